@@ -1,0 +1,1 @@
+freshet_library(freshet_core)

@@ -1,0 +1,26 @@
+// The exception that Freshet throws, and the caller's position that its messages quote.
+#pragma once
+
+#include <stdexcept>
+
+namespace freshet {
+
+/// Every failure, while building a graph or while running it.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// The library's own calls pass no file, so a node made deep inside a layer names the user's line.
+#ifdef FRESHET_BUILDING_LIBRARY
+#define FRESHET_CALLER_FILE nullptr
+#else
+#define FRESHET_CALLER_FILE __builtin_FILE()
+#endif
+
+/// A defaulted last parameter that notes the caller's file and line for the nodes built next.
+struct Site {
+  Site(const char* file = FRESHET_CALLER_FILE, int line = __builtin_LINE());
+};
+
+}  // namespace freshet

@@ -1,0 +1,165 @@
+// The record that defines an op. The library's primitives and users' own are written alike.
+#pragma once
+
+#include <freshet/tensor.h>
+#include <freshet/value.h>
+
+#include <any>
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace freshet {
+
+/// What is known of a value before it is computed.
+struct Type {
+  DType dtype = f32;
+  Shape shape{};
+  /// Above zero only for the lists that frames save, which the fields above then describe an item
+  /// of.
+  int list_depth = 0;
+
+  friend bool operator==(const Type&, const Type&) = default;
+};
+using Types = std::vector<Type>;
+
+/// "f32[32, ?]".
+std::string to_string(const Type& type);
+
+/// One use of a primitive, as its rules see it.
+struct Signature {
+  const std::any& attributes;
+  Types inputs{};
+  /// Empty in the shape rule, whose job it is to say.
+  Types outputs{};
+  /// How many threads a kernel will have.
+  int threads = 1;
+
+  template <class T>
+  const T& get() const {
+    return std::any_cast<const T&>(attributes);
+  }
+  const Shape& shape(std::size_t input) const { return inputs.at(input).shape; }
+  DType dtype(std::size_t input) const { return inputs.at(input).dtype; }
+};
+
+/// What a gradient rule is given.
+struct Backward {
+  const std::any& attributes;
+  Values inputs{};
+  Values outputs{};
+  /// The gradient of each float output; zeros for one that nothing used.
+  Values gradients{};
+
+  template <class T>
+  const T& get() const {
+    return std::any_cast<const T&>(attributes);
+  }
+};
+
+namespace internal {
+class Device;
+class ThreadPool;
+
+/// Where a running plan keeps a tensor: `level` picks the constants or an enclosing frame.
+struct Slot {
+  std::int32_t level = 0;
+  std::int32_t index = 0;
+
+  friend bool operator==(Slot, Slot) = default;
+};
+
+struct KernelFrame {
+  Tensor* const* levels;
+  const Slot* inputs;
+  Tensor* outputs;
+  Device* device;
+  ThreadPool* pool;
+};
+
+struct TensorAccess {
+  static void* data(const Tensor& tensor) { return tensor.data_; }
+  static Storage* storage(const Tensor& tensor) { return tensor.storage_; }
+  /// Takes over one reference to `storage`, which may be null.
+  static Tensor adopt(Storage* storage, void* data, DType dtype, const Shape& shape);
+};
+}  // namespace internal
+
+/// A kernel's inputs, its outputs (allocated, not initialized), memory and threads.
+class KernelContext {
+ public:
+  explicit KernelContext(const internal::KernelFrame& frame) : frame_(frame) {}
+
+  const Tensor& input_tensor(std::size_t i) const {
+    return frame_.levels[frame_.inputs[i].level][frame_.inputs[i].index];
+  }
+  /// Only a kernel with `Traits::makes_outputs` assigns to this.
+  Tensor& output_tensor(std::size_t i) const { return frame_.outputs[i]; }
+  template <class T>
+  const T* input(std::size_t i) const {
+    return static_cast<const T*>(internal::TensorAccess::data(input_tensor(i)));
+  }
+  template <class T>
+  T* output(std::size_t i) const {
+    return static_cast<T*>(internal::TensorAccess::data(output_tensor(i)));
+  }
+
+  /// An uninitialized tensor from the device's pool.
+  Tensor allocate(DType dtype, const Shape& shape) const;
+  /// Calls `body(first, last)` on pieces of [0, count), each of about `grain` or more, in parallel.
+  template <class F>
+  void parallel_for(std::int64_t count, std::int64_t grain, const F& body) const {
+    if (count > grain) {
+      split(count, grain, std::cref(body));
+    } else if (count > 0) {
+      body(std::int64_t{0}, count);
+    }
+  }
+
+  const internal::KernelFrame& frame() const { return frame_; }
+
+ private:
+  void split(std::int64_t count, std::int64_t grain,
+             const std::function<void(std::int64_t, std::int64_t)>& body) const;
+
+  internal::KernelFrame frame_;
+};
+
+/// Computes one op for fixed shapes. Several threads may call it at once.
+using Kernel = std::function<void(const KernelContext&)>;
+
+struct Traits {
+  /// Its outputs are constant as far as gradients go. Without this, a missing rule is an error.
+  bool no_gradient = false;
+  /// Output 0 may share the memory of one of this many leading inputs, if it has the same type.
+  int in_place = 0;
+  /// Its kernel neither throws nor allocates, so it may update a variable as a run commits.
+  bool infallible = false;
+  /// Its kernel assigns the output tensors itself, as views or with sizes that depend on data.
+  bool makes_outputs = false;
+  /// It gives input 0 unchanged whenever the output has the same type.
+  bool keeps_same_type = false;
+  /// Calling it has an effect, so it is never skipped for being empty, nor recomputed.
+  bool stateful = false;
+};
+
+/// An op. Nodes point at their record, which must outlive them: make it a static constant.
+struct Primitive {
+  std::string name{};
+  /// The output types. Sizes may be unknown. Throws an Error for bad inputs.
+  std::function<Types(const Signature&)> infer{};
+  /// A gradient for each input, written with ops; an empty or missing Value is zero.
+  std::function<Values(const Backward&)> gradient{};
+  /// Prepares a kernel for a signature whose input sizes are all known.
+  std::function<Kernel(const Signature&)> cpu{};
+  /// Roughly the nanoseconds that one thread needs; by default, from the number of elements.
+  /// Costly nodes get a thread of their own, and cheap ones run inline.
+  std::function<double(const Signature&)> cost{};
+  Traits traits{};
+};
+
+/// Adds a node to the graph of its inputs, of which there must be at least one.
+Values apply(const Primitive& primitive, const Values& inputs, std::any attributes = {},
+             Site site = {});
+
+}  // namespace freshet

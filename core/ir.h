@@ -1,0 +1,200 @@
+// The graph's representation: nodes in a tree of frames.
+//
+// A node's inputs lie in its own frame or an enclosing one. The exceptions are the roles that
+// cross a frame's border, listed below. Within a frame, `nodes` is in program order, which is also
+// a topological order: a loop or branch takes its place there when it is complete.
+#pragma once
+
+#include <freshet/graph.h>
+#include <freshet/primitive.h>
+
+#include <any>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <set>
+#include <string>
+#include <vector>
+
+namespace freshet::internal {
+
+enum class Role : std::uint8_t {
+  kernel,      // a primitive
+  input,       // attributes: the name
+  constant,    // attributes: the Tensor
+  variable,    // in the root; attributes: VariableInfo
+  read,        // (variable)
+  assign,      // (value, variable)
+  identity,    // (value, others that it needs)
+  stop,        // (value), without a gradient
+  group,       // waits for its controls
+  random_key,  // a hash of seed, step, iterations and the attribute, a std::uint64_t
+  // These stand for a whole frame in its parent. Attributes: Construct.
+  loop,    // (predicate inside, or count outside); gives the trip count
+  branch,  // (predicate)
+  // These bring values into a frame.
+  carried,  // (initial value outside, next value inside); attributes: whether the shape may change
+  item,     // (list outside): one item for each pass; attributes: whether from the end
+  // These follow a loop or branch, their first input, and bring values out.
+  last,     // (loop, carried)
+  merge,    // (branch, value if true, value if false unless the branch is always taken)
+  collect,  // (loop or branch, value inside): a list; attributes: Collect
+};
+
+struct Node;
+struct Frame;
+
+/// One output of a node.
+struct Port {
+  Node* node = nullptr;
+  int index = 0;
+
+  const Type& type() const;
+  friend auto operator<=>(const Port&, const Port&) = default;
+};
+using Ports = std::vector<Port>;
+
+struct SourceLine {
+  const char* file = nullptr;
+  int line = 0;
+};
+
+struct Node {
+  int id = 0;
+  Role role = Role::kernel;
+  /// For a write: it does not run merely because its frame does.
+  bool on_request = false;
+  const Primitive* primitive = nullptr;
+  std::any attributes;
+  Ports inputs;
+  Types types;
+  /// Control edges, from any frame: those that it was given, and that of the scope it was built in.
+  std::vector<Node*> controls;
+  Node* after = nullptr;
+  Frame* frame = nullptr;
+  const std::string* scope = nullptr;
+  const std::string* device = nullptr;
+  SourceLine source;
+
+  template <class T>
+  const T& get() const {
+    return std::any_cast<const T&>(attributes);
+  }
+};
+
+inline const Type& Port::type() const { return node->types[index]; }
+
+struct Frame {
+  enum class Kind : std::uint8_t { root, loop, branch };
+
+  Kind kind = Kind::root;
+  Frame* parent = nullptr;
+  int depth = 0;
+  std::vector<Node*> nodes;
+  /// Its loop or branch node; null while it is being built, and for good if that failed.
+  Node* owner = nullptr;
+  /// In a loop, the nodes before this index make up the test, and also run when it fails.
+  std::size_t body_start = 0;
+  int parallel_iterations = 1;
+  /// For the true side of a branch: the other side is empty and never runs.
+  bool always_taken = false;
+  /// Whether gradients compute its values again instead of saving them.
+  bool recompute = false;
+  /// The writes in it and in the frames inside it.
+  std::vector<Node*> writes;
+  /// The nodes that bring its values out. A branch's merges are listed on its true side.
+  std::vector<Node*> exits;
+
+  /// Finished frames that this one repeats pass for pass, and whose values it may therefore use.
+  struct Mirror {
+    Frame* frame;
+    bool reversed;
+  };
+  std::vector<Mirror> mirrors;
+  /// The stand-in here for each value of theirs.
+  std::map<Port, Port> restored;
+  /// The list that saves a value of this frame, and the node that gives a value's shape.
+  std::map<Port, Port> saved;
+  std::map<Port, Port> shapes;
+};
+
+/// The frames of a loop (one) or a branch (true, false).
+struct Construct {
+  std::vector<Frame*> frames;
+};
+
+struct Collect {
+  Frame* frame;
+  bool reversed;
+};
+
+struct VariableInfo {
+  std::string name;
+  int index;
+  VariableOptions options;
+  Port initial;
+};
+
+/// The updates registered under one scope.
+struct UpdateEntry {
+  struct Use {
+    Node* update;
+    Node* result;  // may be null
+  };
+  const std::string* scope = nullptr;
+  std::vector<Use> uses;
+  /// The op last given out for them, kept so that asking again does not grow the graph.
+  Node* all = nullptr;
+};
+
+/// What new nodes are built under.
+struct BuildContext {
+  Frame* frame = nullptr;
+  const std::string* scope = nullptr;
+  const std::string* device = nullptr;
+  Node* after = nullptr;
+  Reuse reuse = Reuse::no;
+  /// The next random op's identity.
+  std::uint64_t* random_id = nullptr;
+};
+
+struct GraphState : std::enable_shared_from_this<GraphState> {
+  GraphState();
+
+  Frame* root() { return &frames.front(); }
+  const std::string* intern(std::string text) { return &*strings.insert(std::move(text)).first; }
+
+  /// Held while nodes are added or a plan is made. Finished plans read only what never changes.
+  std::recursive_mutex mutex;
+  std::deque<Node> nodes;
+  std::deque<Frame> frames;
+  std::set<std::string> strings;
+  BuildContext context;
+  std::uint64_t random_ops = 0;
+
+  std::vector<Node*> variables;
+  std::map<std::string, Node*, std::less<>> variables_by_name;
+  std::map<std::string, int> layer_counts;
+  std::vector<UpdateEntry> updates;
+  std::map<const std::string*, std::size_t> updates_by_scope;
+  std::map<std::string, std::vector<std::pair<const std::string*, Port>>, std::less<>> collections;
+  /// What `Value::graph()` returns; it does not own this state.
+  Graph self;
+};
+
+/// `matmul in "encoder/fc1" (model.cc:41)`.
+std::string describe(const Node& node);
+/// Whether `frame` is `outer` or lies inside it.
+bool within(const Frame* frame, const Frame* outer);
+
+/// Mixes two words into one whose bits look independent of both.
+constexpr std::uint64_t mix(std::uint64_t a, std::uint64_t b) {
+  const auto scramble = [](std::uint64_t z) {  // the SplitMix64 finalizer
+    z = (z ^ (z >> 30U)) * 0xbf58476d1ce4e5b9U;
+    z = (z ^ (z >> 27U)) * 0x94d049bb133111ebU;
+    return z ^ (z >> 31U);
+  };
+  return scramble(scramble(a + 0x9e3779b97f4a7c15U) + (b * 0xd1b54a32d192ed03U));
+}
+
+}  // namespace freshet::internal

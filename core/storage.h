@@ -1,0 +1,65 @@
+// The memory behind tensors, and the tensors that users never see: views, lists and bare shapes.
+#pragma once
+
+#include <freshet/primitive.h>
+#include <freshet/tensor.h>
+
+#include <atomic>
+#include <cstddef>
+#include <vector>
+
+namespace freshet::internal {
+
+constexpr std::size_t kAlignment = 64;
+
+/// Reference-counted memory. It starts with one reference.
+class Storage {
+ public:
+  explicit Storage(std::size_t bytes) : bytes_(bytes) {}
+  Storage(const Storage&) = delete;
+  Storage& operator=(const Storage&) = delete;
+  Storage(Storage&&) = delete;
+  Storage& operator=(Storage&&) = delete;
+  virtual ~Storage() = default;
+
+  std::size_t bytes() const { return bytes_; }
+  int references() const { return references_.load(std::memory_order_acquire); }
+  void retain() { references_.fetch_add(1, std::memory_order_relaxed); }
+  void release() noexcept {
+    if (references_.fetch_sub(1, std::memory_order_acq_rel) == 1) dispose();
+  }
+
+ protected:
+  /// Called when the last reference goes.
+  virtual void dispose() noexcept { delete this; }
+
+ private:
+  std::atomic<int> references_ = 1;
+  std::size_t bytes_;
+};
+
+/// Whether nothing else can see the tensor's memory, so that it may be overwritten.
+inline bool is_unique(const Tensor& tensor) {
+  const Storage* storage = TensorAccess::storage(tensor);
+  return storage != nullptr && storage->references() == 1;
+}
+
+/// The tensor's memory, whether it is shared or not.
+template <class T>
+T* raw(const Tensor& tensor) {
+  return static_cast<T*>(TensorAccess::data(tensor));
+}
+
+std::size_t byte_size(DType dtype, const Shape& shape);
+/// An uninitialized tensor on the heap.
+Tensor uninitialized(DType dtype, const Shape& shape);
+/// Part of `base`, from element `offset` on, without a copy.
+Tensor view(const Tensor& base, const Shape& shape, std::int64_t offset = 0);
+/// A tensor of dtype `none`.
+Tensor bare_shape(const Shape& shape);
+
+Tensor make_list(std::vector<Tensor> items);
+/// The items of a list, or null for any other tensor.
+std::vector<Tensor>* list_items(const Tensor& tensor);
+
+}  // namespace freshet::internal
