@@ -1,0 +1,94 @@
+// Text files as characters.
+#include <freshet/data.h>
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+
+#include "runtime/data/file.h"
+
+namespace freshet::data {
+
+using namespace internal;
+
+namespace {
+
+constexpr char32_t kInvalid = 0xffffffff;
+constexpr char32_t kByteOrderMark = 0xfeff;
+
+constexpr bool is_character(char32_t c) { return c < 0xd800 || (c >= 0xe000 && c <= 0x10ffff); }
+
+/// Each takes one character from the front of `bytes`.
+char32_t take_utf8(std::string_view& bytes) {
+  const auto lead = static_cast<unsigned char>(bytes[0]);
+  const auto ones = static_cast<std::size_t>(std::countl_one(lead));
+  const std::size_t length = std::max<std::size_t>(ones, 1);
+  if (ones == 1 || length > std::min<std::size_t>(4, bytes.size())) return kInvalid;
+  char32_t c = lead & (0x7fU >> ones);
+  for (const unsigned char byte : bytes.substr(1, length - 1)) {
+    if (std::countl_one(byte) != 1) return kInvalid;
+    c = (c << 6U) | (byte & 0x3fU);
+  }
+  bytes.remove_prefix(length);
+  constexpr std::array<char32_t, 5> kShortest{0, 0, 0x80, 0x800, 0x10000};
+  return c >= kShortest.at(length) ? c : kInvalid;
+}
+
+char32_t take_utf16(std::string_view& bytes, bool big_endian) {
+  const auto take_unit = [&]() -> char32_t {
+    if (bytes.size() < 2) return kInvalid;
+    const char32_t high = static_cast<unsigned char>(bytes[big_endian ? 0 : 1]);
+    const char32_t low = static_cast<unsigned char>(bytes[big_endian ? 1 : 0]);
+    bytes.remove_prefix(2);
+    return (high << 8U) | low;
+  };
+  const char32_t first = take_unit();
+  if (first < 0xd800 || first >= 0xdc00) return first;
+  const char32_t second = take_unit();
+  return second >= 0xdc00 && second < 0xe000
+             ? 0x10000 + ((first - 0xd800) << 10U) + (second - 0xdc00)
+             : kInvalid;
+}
+
+}  // namespace
+
+std::u32string read_text(const std::string& path) {
+  InputFile file(path);
+  const std::string contents = file.read(std::numeric_limits<std::size_t>::max());
+  const bool big_endian = contents.starts_with("\xfe\xff");
+  const bool wide = big_endian || contents.starts_with("\xff\xfe");
+  std::u32string text;
+  char32_t previous = 0;
+  for (std::string_view bytes = contents; !bytes.empty();) {
+    const char32_t c = wide ? take_utf16(bytes, big_endian) : take_utf8(bytes);
+    if (c == 0 || !is_character(c)) {
+      const auto line = std::ranges::count(text, U'\n') + 1;
+      if (c == 0)
+        file.fail("line {} has a NUL, so it is not text, or it is UTF-16 without a byte-order mark",
+                  line);
+      file.fail(
+          "line {} is not valid {}; if it is in another encoding, convert it, as with "
+          "`iconv -f WINDOWS-1252 -t UTF-8`",
+          line, wide ? "UTF-16" : "UTF-8");
+    }
+    const bool skip = (c == U'\n' && previous == U'\r') || (c == kByteOrderMark && text.empty());
+    if (!skip) text.push_back(c == U'\r' ? U'\n' : c);
+    previous = c;
+  }
+  return text;
+}
+
+std::string to_utf8(std::u32string_view text) {
+  std::string bytes;
+  for (const char32_t c : text) {
+    require(is_character(c), "{:#x} is not a Unicode character", static_cast<std::uint32_t>(c));
+    const unsigned more = (c >= 0x80 ? 1U : 0U) + (c >= 0x800 ? 1U : 0U) + (c >= 0x10000 ? 1U : 0U);
+    const unsigned marker = more == 0 ? 0 : 0xff80U >> more;
+    bytes.push_back(static_cast<char>(marker | (c >> (6 * more))));
+    for (unsigned i = more; i-- > 0;)
+      bytes.push_back(static_cast<char>(0x80U | ((c >> (6 * i)) & 0x3fU)));
+  }
+  return bytes;
+}
+
+}  // namespace freshet::data

@@ -1,0 +1,109 @@
+// Running a graph.
+#pragma once
+
+#include <freshet/graph.h>
+
+#include <atomic>
+#include <chrono>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace freshet {
+namespace internal {
+class SessionState;
+struct PreparedStep;
+}  // namespace internal
+
+struct SessionOptions {
+  /// Where nodes without a device scope run.
+  std::string device = "cpu:0";
+  /// The threads that one run may use, the caller's included; 0 is one per core.
+  int threads = 0;
+  /// Determines every random value, initial ones included.
+  std::uint64_t seed = 0;
+};
+
+/// A tensor for an input. A scalar is converted to the input's dtype if it fits.
+struct Feed {
+  Value input;
+  Tensor tensor;
+};
+using Feeds = std::vector<Feed>;
+
+/// A flag that ends the runs that were given it, or a copy of it. Any thread may set it.
+class Cancellation {
+ public:
+  void cancel() const { flag_->store(true); }
+  bool cancelled() const { return flag_->load(std::memory_order_relaxed); }
+
+ private:
+  std::shared_ptr<std::atomic<bool>> flag_ = std::make_shared<std::atomic<bool>>(false);
+};
+
+/// A run that is stopped by either option throws an Error and changes no variable.
+struct RunOptions {
+  std::optional<std::chrono::duration<double>> timeout{};
+  std::optional<Cancellation> cancellation{};
+};
+
+/// Bytes of the tensors that runs made, variables and fetched results included, and feeds not.
+struct MemoryStats {
+  std::size_t in_use = 0;
+  std::size_t peak = 0;
+  /// What is in use, and what is kept for reuse.
+  std::size_t reserved = 0;
+  /// How often memory was taken from the system.
+  std::size_t system_allocations = 0;
+};
+
+/// A run with fixed fetches, inputs and targets. Several threads may call it at once.
+class Step {
+ public:
+  Step() = default;
+  /// Runs with one tensor for each prepared input, and gives the fetches.
+  std::vector<Tensor> operator()(std::vector<Tensor> inputs = {},
+                                 const RunOptions& options = {}) const;
+
+ private:
+  friend class Session;
+  std::shared_ptr<internal::PreparedStep> state_;
+};
+
+/// The variables' values, devices and plans for one graph. Several threads may use it at once:
+/// runs that write variables take turns, and others see the variables as they were when they began.
+class Session {
+ public:
+  explicit Session(const Graph& graph, const SessionOptions& options = {});
+  Session(Session&&) = default;
+  Session& operator=(Session&&) = default;
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session() = default;
+
+  /// Executes what `fetches` and `targets` need. If it throws, no variable has changed.
+  std::vector<Tensor> run(const Values& fetches, const Feeds& feeds = {}, const Ops& targets = {},
+                          const RunOptions& options = {});
+  /// The same as a step to call in a hot loop, with no look-ups.
+  Step prepare(const Values& fetches, const Values& inputs = {}, const Ops& targets = {});
+
+  /// A variable's current value.
+  Tensor get(const Variable& variable);
+  void set(const Variable& variable, const Tensor& value);
+
+  /// For one device, or summed over all.
+  MemoryStats memory(std::string_view device = {}) const;
+  /// Starts measuring the peak again from what is in use.
+  void reset_peak_memory();
+  /// How many plans have been made: one for each new set of fetches, targets and feed shapes.
+  std::size_t plans_made() const;
+  int threads() const;
+
+ private:
+  internal::SessionState& state() const;
+
+  std::shared_ptr<internal::SessionState> state_;
+};
+
+}  // namespace freshet

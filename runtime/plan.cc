@@ -1,0 +1,32 @@
+// Preparing kernels, at planning time or during a run.
+#include "runtime/plan.h"
+
+#include <algorithm>
+
+#include "core/message.h"
+
+namespace freshet::internal {
+
+Prepared prepare(const Node& node, Types inputs, const Device& device, int threads) {
+  const Primitive& primitive = *node.primitive;
+  Signature signature{
+      .attributes = node.attributes, .inputs = std::move(inputs), .threads = threads};
+  signature.outputs = primitive.infer(signature);
+  require(signature.outputs.size() == node.types.size(),
+          "its shape rule gave {} outputs when it was built, and now {}", node.types.size(),
+          signature.outputs.size());
+  bool empty = !primitive.traits.makes_outputs && !primitive.traits.stateful;
+  for (const Type& type : signature.outputs) {
+    require(type.shape.known() || primitive.traits.makes_outputs,
+            "its shape rule gives {} although every input size is known", type);
+    empty = empty && type.shape.elements() == 0;
+  }
+  Kernel kernel = empty ? nullptr : device.prepare(primitive, signature);
+  return {std::move(signature.inputs), std::move(signature.outputs), std::move(kernel)};
+}
+
+bool is_scheduled(const Instruction& instruction) {
+  return std::ranges::any_of(instruction.blocks, [](const Block& block) { return !block.serial; });
+}
+
+}  // namespace freshet::internal

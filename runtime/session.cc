@@ -1,0 +1,149 @@
+// The public face of a session: the checks of what a run is asked for and fed.
+#include <algorithm>
+
+#include "core/builder.h"
+#include "core/frames.h"
+#include "core/scopes.h"
+#include "core/shapes.h"
+#include "runtime/session_state.h"
+
+namespace freshet {
+namespace internal {
+
+struct PreparedStep {
+  std::shared_ptr<SessionState> session;
+  PlanRequest request;
+  std::mutex mutex;
+  std::shared_ptr<CachedPlan> last;
+};
+
+namespace {
+
+PlanRequest make_request(GraphState& graph, const Values& fetches, const Values& inputs,
+                         const Ops& targets) {
+  PlanRequest request{ports_in(graph, fetches), nodes_in(graph, targets), {}};
+  for (const Port fetch : request.fetches) {
+    if (fetch.node->frame->parent == nullptr) continue;
+    fail(
+        "{}: it cannot be fetched, because it lies in a loop or branch; return it from there as "
+        "a result",
+        describe(*fetch.node));
+  }
+  for (const Node* target : request.targets) {
+    if (is_complete(*target)) continue;
+    fail("{}: it cannot be run, because its loop or branch was not built to the end",
+         describe(*target));
+  }
+  for (const Port input : ports_in(graph, inputs)) {
+    if (input.node->role != Role::input) {
+      fail("{}: it cannot be fed; only values made by Graph::input can", describe(*input.node));
+    }
+    if (std::ranges::find(request.inputs, input.node) != request.inputs.end()) {
+      fail("{}: it is fed twice", describe(*input.node));
+    }
+    request.inputs.push_back(input.node);
+  }
+  return request;
+}
+
+/// Gives a scalar the wanted dtype if that keeps its value, and says whether the tensor then fits.
+bool fit(Tensor& tensor, const Type& wanted) {
+  if (tensor.dtype() != wanted.dtype && tensor.shape().rank() == 0) {
+    const Tensor converted = tensor.to(wanted.dtype);
+    if (is_float(wanted.dtype) || converted.item<double>() == tensor.item<double>())
+      tensor = converted;
+  }
+  return tensor.dtype() == wanted.dtype && compatible(tensor.shape(), wanted.shape);
+}
+
+void check_feeds(const PlanRequest& request, std::vector<Tensor>& feeds) {
+  require(feeds.size() == request.inputs.size(), "this step takes {} inputs, but was given {}",
+          request.inputs.size(), feeds.size());
+  for (std::size_t i = 0; i < feeds.size(); ++i) {
+    const Node& input = *request.inputs[i];
+    if (fit(feeds[i], input.types.front())) continue;
+    fail("{}: it takes {}, but was fed {}", describe(input), input.types.front(),
+         Type{feeds[i].dtype(), feeds[i].shape()});
+  }
+}
+
+}  // namespace
+}  // namespace internal
+
+using namespace internal;
+
+std::vector<Tensor> Step::operator()(std::vector<Tensor> inputs, const RunOptions& options) const {
+  require(state_ != nullptr, "this Step is empty; get one from Session::prepare");
+  check_feeds(state_->request, inputs);
+  std::unique_lock lock(state_->mutex);
+  if (state_->last == nullptr ||
+      !std::ranges::equal(state_->last->feed_shapes, inputs, {}, {}, &Tensor::shape)) {
+    state_->last = state_->session->plan_for(state_->request, inputs);
+  }
+  const std::shared_ptr<CachedPlan> plan = state_->last;
+  lock.unlock();
+  return state_->session->run(*plan, std::move(inputs), options);
+}
+
+Session::Session(const Graph& graph, const SessionOptions& options)
+    : state_(std::make_shared<SessionState>(graph_of(graph).shared_from_this(), options)) {}
+
+SessionState& Session::state() const {
+  require(state_ != nullptr, "this Session has been moved from");
+  return *state_;
+}
+
+std::vector<Tensor> Session::run(const Values& fetches, const Feeds& feeds, const Ops& targets,
+                                 const RunOptions& options) {
+  Values inputs;
+  std::vector<Tensor> tensors;
+  for (const Feed& feed : feeds) {
+    inputs.push_back(feed.input);
+    tensors.push_back(feed.tensor);
+  }
+  return prepare(fetches, inputs, targets)(std::move(tensors), options);
+}
+
+Step Session::prepare(const Values& fetches, const Values& inputs, const Ops& targets) {
+  Step step;
+  step.state_ = std::make_shared<PreparedStep>();
+  step.state_->request = make_request(state().graph(), fetches, inputs, targets);
+  step.state_->session = state_;
+  return step;
+}
+
+Tensor Session::get(const Variable& variable) {
+  return state().get(port_in(state().graph(), variable).node->get<VariableInfo>().index);
+}
+
+void Session::set(const Variable& variable, const Tensor& value) {
+  const Port port = port_in(state().graph(), variable);
+  Tensor fitted = value;
+  require(fit(fitted, port.type()), "cannot set the variable \"{}\", which is {}, to {}",
+          variable.name(), port.type(), Type{value.dtype(), value.shape()});
+  state().set(port.node->get<VariableInfo>().index, fitted);
+}
+
+MemoryStats Session::memory(std::string_view device) const {
+  const std::string wanted = device.empty() ? "" : canonical_device(device);
+  MemoryStats total;
+  state().devices().for_each([&](const std::string& name, const Device& each) {
+    if (!wanted.empty() && name != wanted) return;
+    const MemoryStats stats = each.memory();
+    total.in_use += stats.in_use;
+    total.peak += stats.peak;
+    total.reserved += stats.reserved;
+    total.system_allocations += stats.system_allocations;
+  });
+  return total;
+}
+
+void Session::reset_peak_memory() {
+  state().devices().for_each(
+      [](const std::string&, Device& device) { device.reset_peak_memory(); });
+}
+
+std::size_t Session::plans_made() const { return state().plans_made(); }
+int Session::threads() const { return state().threads(); }
+
+}  // namespace freshet

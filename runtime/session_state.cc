@@ -1,0 +1,176 @@
+// The plan cache, the variables' values, and the life of one run.
+#include "runtime/session_state.h"
+
+#include "core/message.h"
+#include "core/storage.h"
+
+namespace freshet::internal {
+namespace {
+
+constexpr std::size_t kMaxPlans = 64;
+constexpr int kMaxThreads = 1024;
+/// A spare buffer that no run wants for between one and two such periods is freed.
+constexpr std::uint64_t kRunsPerTrim = 64;
+
+}  // namespace
+
+SessionState::SessionState(std::shared_ptr<GraphState> graph, const SessionOptions& options)
+    : graph_(std::move(graph)),
+      threads_(options.threads == 0 ? hardware_threads() : options.threads),
+      seed_(options.seed),
+      devices_(options.device) {
+  require(options.threads >= 0 && options.threads <= kMaxThreads,
+          "a session cannot have {} threads; give 1 to {}, or 0 for one per core", options.threads,
+          kMaxThreads);
+}
+
+std::shared_ptr<CachedPlan> SessionState::make_plan(const PlanRequest& request,
+                                                    std::vector<Shape> feed_shapes,
+                                                    int initialize_from) {
+  auto cached = std::make_shared<CachedPlan>();
+  cached->feed_shapes = std::move(feed_shapes);
+  {
+    const std::scoped_lock lock(graph_->mutex);
+    lower(*graph_, request, cached->feed_shapes, {&devices_, threads_, initialize_from},
+          cached->plan);
+  }
+  defer_updates(cached->plan);
+  schedule(cached->plan.root, threads_);
+  plan_memory(cached->plan.root);
+  return cached;
+}
+
+std::shared_ptr<CachedPlan> SessionState::plan_for(const PlanRequest& request,
+                                                   const std::vector<Tensor>& feeds) {
+  Key key{std::ssize(request.fetches), std::ssize(request.targets)};
+  for (const Port fetch : request.fetches) key.insert(key.end(), {fetch.node->id, fetch.index});
+  for (const Node* target : request.targets) key.push_back(target->id);
+  for (std::size_t i = 0; i < feeds.size(); ++i) {
+    key.push_back(request.inputs[i]->id);
+    key.insert(key.end(), feeds[i].shape().begin(), feeds[i].shape().end());
+  }
+  std::unique_lock lock(plans_mutex_);
+  if (!plans_.contains(key)) {
+    lock.unlock();
+    std::vector<Shape> shapes;
+    shapes.reserve(feeds.size());
+    for (const Tensor& feed : feeds) shapes.push_back(feed.shape());
+    std::shared_ptr<CachedPlan> made = make_plan(request, std::move(shapes), -1);
+    ++plans_made_;
+    lock.lock();
+    if (!plans_.contains(key))
+      plans_[key] = recent_plans_.emplace(recent_plans_.begin(), key, made);
+  }
+  recent_plans_.splice(recent_plans_.begin(), recent_plans_, plans_.at(key));
+  if (plans_.size() > kMaxPlans) {
+    plans_.erase(recent_plans_.back().first);
+    recent_plans_.pop_back();
+  }
+  return recent_plans_.front().second;
+}
+
+void SessionState::initialize(int count) {
+  if (count <= initialized_) return;
+  const std::scoped_lock lock(initializing_);
+  if (count <= initialized_) return;
+  PlanRequest request;
+  {
+    const std::scoped_lock graph_lock(graph_->mutex);
+    for (const Node* variable : std::span(graph_->variables).subspan(initialized_)) {
+      request.fetches.push_back(variable->get<VariableInfo>().initial);
+    }
+  }
+  RandomSteps random(seed_, nullptr);
+  const RunOptions unlimited;
+  const std::vector<Tensor> first =
+      execute(*make_plan(request, {}, initialized_), {}, Limits(unlimited), random);
+  const std::scoped_lock values_lock(values_mutex_);
+  values_.insert(values_.end(), first.begin(), first.end());
+  initialized_ = static_cast<int>(values_.size());
+}
+
+std::unique_lock<std::timed_mutex> SessionState::wait_to_write(const Limits& limits) {
+  if (!limits.any()) return std::unique_lock(writing_);
+  while (
+      !writing_.try_lock_until(std::chrono::system_clock::now() + std::chrono::milliseconds(1))) {
+    if (const char* reason = limits.exceeded()) {
+      fail("{} while it waited for another run that writes variables", reason);
+    }
+  }
+  return {writing_, std::adopt_lock};
+}
+
+std::vector<Tensor> SessionState::run(CachedPlan& cached, std::vector<Tensor> feeds,
+                                      const RunOptions& options) {
+  const Limits limits(options);
+  if (const char* reason = limits.exceeded()) fail("{} before it began", reason);
+  initialize(cached.plan.variables);
+  std::unique_lock<std::timed_mutex> turn;
+  if (!cached.plan.writes.empty()) turn = wait_to_write(limits);
+  if (++runs_ % kRunsPerTrim == 0) {
+    devices_.for_each([](const std::string&, Device& device) { device.trim(); });
+  }
+  RandomSteps random(seed_, &random_steps_);
+  try {
+    return execute(cached, std::move(feeds), limits, random);
+  } catch (...) {
+    random.undo();
+    throw;
+  }
+}
+
+std::vector<Tensor> SessionState::execute(CachedPlan& cached, std::vector<Tensor> feeds,
+                                          const Limits& limits, RandomSteps& random) {
+  const Plan& plan = cached.plan;
+  std::unique_ptr<Workspace> workspace = cached.workspaces.take(plan);
+  std::unique_ptr<ThreadPool> pool = pools_.take(threads_);
+  Activation& root = workspace->acquire(plan.root, nullptr);
+  for (const Plan::Binding feed : plan.feeds) root[feed.slot] = std::move(feeds[feed.index]);
+  {
+    const std::scoped_lock lock(values_mutex_);
+    for (const Plan::Binding read : plan.reads) root[read.slot] = values_[read.index];
+  }
+  Execution execution(*workspace, *pool, limits, random);
+  run_root(execution, root);
+  if (const char* reason = limits.exceeded()) fail("{} before it could commit", reason);
+  std::vector<Tensor> results = commit(plan, execution, root);
+  for (const int slot : plan.root.left_at_end) root.slots[slot] = Tensor();
+  workspace->release(root);
+  pools_.put(std::move(pool));
+  cached.workspaces.put(std::move(workspace));
+  return results;
+}
+
+std::vector<Tensor> SessionState::commit(const Plan& plan, Execution& execution, Activation& root) {
+  std::vector<Tensor> results;
+  results.reserve(plan.fetches.size());
+  const std::scoped_lock lock(values_mutex_);
+  for (const Instruction& update : plan.commit) {
+    // The session and this run hold one reference each. Any other is a snapshot, to be left alone.
+    const Tensor& old = root.slots[update.donors.front().slot];
+    root.slots[update.output] = TensorAccess::storage(old)->references() == 2
+                                    ? old
+                                    : update.device->allocate(old.dtype(), old.shape());
+  }
+  // Nothing below can fail.
+  for (const Instruction& update : plan.commit)
+    execution.call(update, update.prepared.kernel, root);
+  for (const Plan::Binding write : plan.writes) values_[write.index] = root[write.slot];
+  for (const Slot fetch : plan.fetches) results.push_back(root[fetch]);
+  return results;
+}
+
+Tensor SessionState::get(int variable) {
+  initialize(variable + 1);
+  const std::scoped_lock lock(values_mutex_);
+  return values_[variable];
+}
+
+void SessionState::set(int variable, const Tensor& value) {
+  initialize(variable + 1);
+  const std::scoped_lock turn(writing_);
+  const std::scoped_lock lock(values_mutex_);
+  values_[variable] = value;
+}
+
+}  // namespace freshet::internal

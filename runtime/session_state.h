@@ -1,0 +1,94 @@
+// What a session owns, and the life of one run: snapshot, execute, commit.
+#pragma once
+
+#include <list>
+#include <map>
+
+#include "runtime/execution.h"
+
+namespace freshet::internal {
+
+/// Objects that each serve one run at a time, kept between runs.
+template <class T>
+class Spares {
+ public:
+  template <class Arg>
+  std::unique_ptr<T> take(const Arg& argument) {
+    std::unique_lock lock(mutex_);
+    if (spares_.empty()) {
+      lock.unlock();
+      return std::make_unique<T>(argument);
+    }
+    std::unique_ptr<T> spare = std::move(spares_.back());
+    spares_.pop_back();
+    return spare;
+  }
+  void put(std::unique_ptr<T> spare) {
+    const std::scoped_lock lock(mutex_);
+    spares_.push_back(std::move(spare));
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<T>> spares_;
+};
+
+struct CachedPlan {
+  Plan plan;
+  std::vector<Shape> feed_shapes;
+  Spares<Workspace> workspaces;
+};
+
+/// Locks are taken in this order: initializing, the graph's or writing, values.
+class SessionState {
+ public:
+  SessionState(std::shared_ptr<GraphState> graph, const SessionOptions& options);
+
+  GraphState& graph() { return *graph_; }
+  Devices& devices() { return devices_; }
+  int threads() const { return threads_; }
+  std::size_t plans_made() const { return plans_made_; }
+
+  std::shared_ptr<CachedPlan> plan_for(const PlanRequest& request,
+                                       const std::vector<Tensor>& feeds);
+  std::vector<Tensor> run(CachedPlan& cached, std::vector<Tensor> feeds, const RunOptions& options);
+  Tensor get(int variable);
+  void set(int variable, const Tensor& value);
+
+ private:
+  using Key = std::vector<std::int64_t>;
+  using Recent = std::list<std::pair<Key, std::shared_ptr<CachedPlan>>>;
+
+  std::shared_ptr<CachedPlan> make_plan(const PlanRequest& request, std::vector<Shape> feed_shapes,
+                                        int initialize_from);
+  /// Makes sure that the first `count` variables have values.
+  void initialize(int count);
+  std::unique_lock<std::timed_mutex> wait_to_write(const Limits& limits);
+  std::vector<Tensor> execute(CachedPlan& cached, std::vector<Tensor> feeds, const Limits& limits,
+                              RandomSteps& random);
+  std::vector<Tensor> commit(const Plan& plan, Execution& execution, Activation& root);
+
+  std::shared_ptr<GraphState> graph_;
+  int threads_;
+  std::uint64_t seed_;
+  Devices devices_;
+  /// Each run has an arena to itself, so a long run never holds up another's deadline.
+  Spares<ThreadPool> pools_;
+  std::atomic<std::uint64_t> random_steps_ = 0;
+  std::atomic<std::uint64_t> runs_ = 0;
+
+  std::mutex plans_mutex_;
+  Recent recent_plans_;  // most recently used first
+  std::map<Key, Recent::iterator> plans_;
+  std::atomic<std::size_t> plans_made_ = 0;
+
+  std::mutex initializing_;
+  std::atomic<int> initialized_ = 0;
+  /// Held for the whole of a run that writes.
+  std::timed_mutex writing_;
+  /// Held only to take a snapshot or to commit.
+  std::mutex values_mutex_;
+  std::vector<Tensor> values_;
+};
+
+}  // namespace freshet::internal
