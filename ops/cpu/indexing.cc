@@ -1,0 +1,84 @@
+// Kernels that move elements by index.
+#include <cstring>
+
+#include "core/elements.h"
+#include "ops/cpu/kernels.h"
+#include "ops/layout.h"
+
+namespace freshet::internal::cpu {
+namespace {
+
+/// The array as [outer, size, inner], indexed along the middle by `count` indices in input 1.
+struct Indexed {
+  Indexed(const Signature& s, int axis)
+      : outer(s.shape(0).axes(0, axis).elements()),
+        size(s.shape(0)[axis]),
+        inner(s.shape(0).axes(axis + 1, s.shape(0).rank()).elements()),
+        count(s.shape(1).elements()),
+        row_bytes(inner * size_of(s.dtype(0))),
+        index_dtype(s.dtype(1)) {}
+
+  /// The row of the array that row `i` of the gathered array stands for.
+  std::int64_t row(const KernelContext& c, std::int64_t i) const {
+    const std::int64_t index = visit_integer(
+        index_dtype, [&]<class I>(I) -> std::int64_t { return c.input<I>(1)[i % count]; });
+    require(index >= 0 && index < size, "index {}, at position {}, is outside [0, {})", index,
+            i % count, size);
+    return (i / count * size) + index;
+  }
+
+  std::int64_t outer;
+  std::int64_t size;
+  std::int64_t inner;
+  std::int64_t count;
+  std::size_t row_bytes;
+  DType index_dtype;
+};
+
+// One thread goes through the indices in order, so repeated ones give the same bits every time.
+template <class Update>
+Kernel scatter_with(const Signature& s, Update update) {
+  return [at = Indexed(s, s.get<Scatter>().axis), update](const KernelContext& c) {
+    if (c.output<void>(0) != c.input<void>(0)) {
+      std::memcpy(c.output<void>(0), c.input<void>(0), at.outer * at.size * at.row_bytes);
+    }
+    for (std::int64_t i = 0; i < at.outer * at.count; ++i) update(c, at, at.row(c, i), i);
+  };
+}
+
+Kernel scatter_add(const Signature& s) {
+  return visit_number(s.dtype(0), [&]<class T>(T) {
+    return scatter_with(
+        s, [](const KernelContext& c, const Indexed& at, std::int64_t row, std::int64_t i) {
+          T* target = c.output<T>(0) + (row * at.inner);
+          const T* source = c.input<T>(2) + (i * at.inner);
+          std::transform(target, target + at.inner, source, target, std::plus<T>());
+        });
+  });
+}
+
+}  // namespace
+
+Kernel gather(const Signature& s) {
+  return [at = Indexed(s, s.get<int>())](const KernelContext& c) {
+    c.parallel_for(at.outer * at.count, grain_for(at.inner),
+                   [&](std::int64_t first, std::int64_t last) {
+                     for (std::int64_t i = first; i < last; ++i) {
+                       const std::int64_t row = at.row(c, i);
+                       std::memcpy(c.output<std::byte>(0) + (i * at.row_bytes),
+                                   c.input<std::byte>(0) + (row * at.row_bytes), at.row_bytes);
+                     }
+                   });
+  };
+}
+
+Kernel scatter(const Signature& s) {
+  if (s.get<Scatter>().adds) return in_f32(scatter_add)(s);
+  return scatter_with(
+      s, [](const KernelContext& c, const Indexed& at, std::int64_t row, std::int64_t i) {
+        std::memcpy(c.output<std::byte>(0) + (row * at.row_bytes),
+                    c.input<std::byte>(2) + (i * at.row_bytes), at.row_bytes);
+      });
+}
+
+}  // namespace freshet::internal::cpu

@@ -1,0 +1,154 @@
+// A Highway vector of floats with operators and full-range math. Included once for each target.
+#if defined(FRESHET_OPS_CPU_PACK_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef FRESHET_OPS_CPU_PACK_INL_H
+#undef FRESHET_OPS_CPU_PACK_INL_H
+#else
+#define FRESHET_OPS_CPU_PACK_INL_H
+#endif
+
+#include <hwy/contrib/math/math-inl.h>
+#include <hwy/highway.h>
+
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+
+HWY_BEFORE_NAMESPACE();
+namespace freshet::internal::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+template <class T>
+struct Pack {
+  using Tag = hn::ScalableTag<T>;
+  using Mask = hn::Mask<Tag>;
+  static constexpr std::int64_t kLanes = hn::MaxLanes(Tag());
+  static constexpr T kInfinity = std::numeric_limits<T>::infinity();
+
+  HWY_INLINE Pack(hn::Vec<Tag> lanes) : v(lanes) {}
+  HWY_INLINE explicit Pack(T value) : v(hn::Set(Tag(), value)) {}
+
+  /// Reads `count` elements if that is fewer than the lanes, and sets the rest to `fill`.
+  static HWY_INLINE Pack load(const T* from, std::int64_t count = kLanes, T fill = 0) {
+    if (count >= kLanes) return hn::LoadU(Tag(), from);
+#if HWY_MEM_OPS_MIGHT_FAULT
+    std::array<T, kLanes> lanes{};
+    for (std::int64_t i = 0; i < kLanes; ++i) lanes[i] = i < count ? from[i] : fill;
+    return hn::LoadU(Tag(), lanes.data());
+#else
+    const Mask mask = hn::FirstN(Tag(), count);
+    return hn::IfThenElse(mask, hn::MaskedLoad(mask, Tag(), from), hn::Set(Tag(), fill));
+#endif
+  }
+
+  HWY_INLINE void store(T* to, std::int64_t count = kLanes) const {
+    if (count >= kLanes) return hn::StoreU(v, Tag(), to);
+#if HWY_MEM_OPS_MIGHT_FAULT
+    const std::array<T, kLanes> all = lanes();
+    for (std::int64_t i = 0; i < count; ++i) to[i] = all[i];
+#else
+    hn::BlendedStore(v, hn::FirstN(Tag(), count), Tag(), to);
+#endif
+  }
+
+  HWY_INLINE std::array<T, kLanes> lanes() const {
+    std::array<T, kLanes> all{};
+    hn::StoreU(v, Tag(), all.data());
+    return all;
+  }
+
+  hn::Vec<Tag> v;
+};
+
+// clang-format off
+template <class T> HWY_INLINE Pack<T> operator+(Pack<T> a, Pack<T> b) { return hn::Add(a.v, b.v); }
+template <class T> HWY_INLINE Pack<T> operator-(Pack<T> a, Pack<T> b) { return hn::Sub(a.v, b.v); }
+template <class T> HWY_INLINE Pack<T> operator*(Pack<T> a, Pack<T> b) { return hn::Mul(a.v, b.v); }
+template <class T> HWY_INLINE Pack<T> operator/(Pack<T> a, Pack<T> b) { return hn::Div(a.v, b.v); }
+template <class T> HWY_INLINE Pack<T> operator-(Pack<T> a) { return hn::Neg(a.v); }
+template <class T> HWY_INLINE auto operator<(Pack<T> a, Pack<T> b) { return hn::Lt(a.v, b.v); }
+template <class T> HWY_INLINE auto operator<=(Pack<T> a, Pack<T> b) { return hn::Le(a.v, b.v); }
+template <class T> HWY_INLINE auto operator>(Pack<T> a, Pack<T> b) { return hn::Gt(a.v, b.v); }
+template <class T> HWY_INLINE auto operator>=(Pack<T> a, Pack<T> b) { return hn::Ge(a.v, b.v); }
+template <class T> HWY_INLINE auto operator==(Pack<T> a, Pack<T> b) { return hn::Eq(a.v, b.v); }
+template <class T> HWY_INLINE Pack<T> quotient(Pack<T> a, Pack<T> b) { return a / b; }
+template <class T> HWY_INLINE Pack<T> sqrt(Pack<T> a) { return hn::Sqrt(a.v); }
+template <class T> HWY_INLINE Pack<T> floor(Pack<T> a) { return hn::Floor(a.v); }
+// clang-format on
+
+template <class T>
+HWY_INLINE Pack<T> where(typename Pack<T>::Mask mask, Pack<T> a, Pack<T> b) {
+  return hn::IfThenElse(mask, a.v, b.v);
+}
+
+template <class T>
+HWY_INLINE auto is_nan(Pack<T> a) {
+  return hn::Not(hn::Eq(a.v, a.v));
+}
+
+/// NaN wins.
+template <class T>
+HWY_INLINE Pack<T> larger(Pack<T> a, Pack<T> b) {
+  return where(hn::Or(a >= b, is_nan(a)), a, b);
+}
+
+template <class T>
+HWY_INLINE Pack<T> smaller(Pack<T> a, Pack<T> b) {
+  return where(hn::Or(a <= b, is_nan(a)), a, b);
+}
+
+// Highway's functions are right only within a range; these add the rest of the line, and NaN.
+template <class T>
+HWY_INLINE Pack<T> exp(Pack<T> a) {
+  using P = Pack<T>;
+  const P overflow(sizeof(T) == 4 ? 88.7228317 : 709.782712893384);
+  return where(a <= overflow, P(hn::Exp(typename P::Tag(), a.v)), a + P(P::kInfinity));
+}
+
+template <class T>
+HWY_INLINE Pack<T> log(Pack<T> a) {
+  using P = Pack<T>;
+  const P outside = where(a == P(0), P(-P::kInfinity), P(std::numeric_limits<T>::quiet_NaN()));
+  return where(a > P(0), where(a < P(P::kInfinity), P(hn::Log(typename P::Tag(), a.v)), a),
+               outside);
+}
+
+template <class T>
+HWY_INLINE Pack<T> log1p(Pack<T> a) {
+  using P = Pack<T>;
+  // The quotient makes up for the rounding of 1 + a.
+  const P sum = a + P(1);
+  return where(hn::Or(sum == P(1), a == P(P::kInfinity)), a, log(sum) * (a / (sum - P(1))));
+}
+
+template <class T>
+HWY_INLINE Pack<T> tanh(Pack<T> a) {
+  return where(is_nan(a), a, Pack<T>(hn::Tanh(typename Pack<T>::Tag(), a.v)));
+}
+
+/// For the rare functions that the C library does better over their whole range.
+template <class T, class F>
+HWY_INLINE Pack<T> by_lane(Pack<T> a, Pack<T> b, F function) {
+  auto lanes = a.lanes();
+  const auto others = b.lanes();
+  for (std::size_t i = 0; i < lanes.size(); ++i) lanes[i] = function(lanes[i], others[i]);
+  return Pack<T>::load(lanes.data());
+}
+
+// clang-format off
+template <class T> Pack<T> sin(Pack<T> a) { return by_lane(a, a, [](T x, T) { return std::sin(x); }); }
+template <class T> Pack<T> cos(Pack<T> a) { return by_lane(a, a, [](T x, T) { return std::cos(x); }); }
+template <class T> Pack<T> pow(Pack<T> a, Pack<T> b) { return by_lane(a, b, [](T x, T y) { return std::pow(x, y); }); }
+template <class T> Pack<T> modulo(Pack<T> a, Pack<T> b) { return by_lane(a, b, [](T x, T y) { return std::fmod(x, y); }); }
+// clang-format on
+
+template <class T>
+HWY_INLINE T sum_of_lanes(Pack<T> a) {
+  return hn::GetLane(hn::SumOfLanes(typename Pack<T>::Tag(), a.v));
+}
+
+}  // namespace freshet::internal::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,157 @@
+// Pooling kernels, vectorized across channels for each instruction set.
+#include <algorithm>
+
+#include "core/elements.h"
+#include "core/shapes.h"
+#include "ops/cpu/kernels.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "ops/cpu/pooling.cc"
+#include <hwy/foreach_target.h>  // must come before any other Highway header
+
+#include "ops/cpu/pack-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace freshet::internal::cpu::HWY_NAMESPACE {
+namespace {
+
+/// Work is shared out by image and by this many channels.
+constexpr std::int64_t kChannelBlock = 64;
+
+/// The part of one window that lies in the image, as offsets from the start of the batch.
+struct Patch {
+  std::int64_t first;
+  std::int64_t rows;
+  std::int64_t columns;
+  std::int64_t row_stride;
+  std::int64_t column_stride;
+
+  std::int64_t at(std::int64_t row, std::int64_t column) const {
+    return first + (row * row_stride) + (column * column_stride);
+  }
+};
+
+template <class T>
+HWY_INLINE void add_to(T* target, Pack<T> amount, std::int64_t count) {
+  (Pack<T>::load(target, count) + amount).store(target, count);
+}
+
+/// `values` at the first maximum, or else a NaN, of `image`; without `values`, that position.
+template <class T>
+HWY_INLINE Pack<T> at_maximum(const T* image, const T* values, const Patch& patch,
+                              std::int64_t count) {
+  using P = Pack<T>;
+  P best = P::load(image + patch.first, count);
+  P chosen = values != nullptr ? P::load(values + patch.first, count) : P(0);
+  P position(0);
+  for (std::int64_t row = 0; row < patch.rows; ++row) {
+    for (std::int64_t column = 0; column < patch.columns; ++column) {
+      const P candidate = P::load(image + patch.at(row, column), count);
+      const auto better = hn::Or(candidate > best, is_nan(candidate));
+      best = where(better, candidate, best);
+      chosen = where(better,
+                     values != nullptr ? P::load(values + patch.at(row, column), count) : position,
+                     chosen);
+      position = position + P(1);
+    }
+  }
+  return chosen;
+}
+
+/// One vector of channels of one window. `pooled` is its offset in the pooled array.
+template <class T, bool IsMax, bool Spreads>
+HWY_INLINE void pool_patch(const T* in, const T* image, T* out, const Patch& patch,
+                           std::int64_t pooled, std::int64_t count, T share) {
+  using P = Pack<T>;
+  if constexpr (IsMax && !Spreads) {
+    at_maximum(image, in, patch, count).store(out + pooled, count);
+    return;
+  }
+  P total = Spreads ? P::load(in + pooled, count) * P(share) : P(0);
+  P steps_to_maximum = IsMax ? at_maximum<T>(image, nullptr, patch, count) : P(0);
+  for (std::int64_t row = 0; row < patch.rows; ++row) {
+    for (std::int64_t column = 0; column < patch.columns; ++column) {
+      if constexpr (!Spreads) {
+        total = total + P::load(in + patch.at(row, column), count);
+      } else if constexpr (IsMax) {
+        add_to(out + patch.at(row, column), where(steps_to_maximum == P(0), total, P(0)), count);
+        steps_to_maximum = steps_to_maximum - P(1);
+      } else {
+        add_to(out + patch.at(row, column), total, count);
+      }
+    }
+  }
+  if constexpr (!Spreads) (total * P(share)).store(out + pooled, count);
+}
+
+std::pair<std::int64_t, std::int64_t> covered(const Slide& slide, std::int64_t output) {
+  const std::int64_t start = (output * slide.stride) - slide.before;
+  const std::int64_t first = std::max<std::int64_t>(start, 0);
+  return {first, std::min(start + slide.window, slide.input) - first};
+}
+
+template <class T, bool IsMax, bool Spreads>
+void pool_block(const KernelContext& c, const Window& w, bool count_padding, std::int64_t block) {
+  const T* in = c.input<T>(0);
+  const T* image = c.input<T>(1);
+  T* out = c.output<T>(0);
+  const std::int64_t channels = w.input_channels;
+  const std::int64_t blocks = ceil_div(channels, kChannelBlock);
+  const std::int64_t first = block % blocks * kChannelBlock;
+  const std::int64_t last = std::min(first + kChannelBlock, channels);
+  const std::int64_t row_stride = w.columns.input * channels;
+  const std::int64_t start = block / blocks * w.rows.input * row_stride;
+  if constexpr (Spreads) {
+    for (std::int64_t at = start; at < start + (w.rows.input * row_stride); at += channels) {
+      for (std::int64_t i = first; i < last; i += Pack<T>::kLanes)
+        Pack<T>(0).store(out + at + i, last - i);
+    }
+  }
+  std::int64_t pooled = block / blocks * w.rows.output * w.columns.output * channels;
+  for (std::int64_t y = 0; y < w.rows.output; ++y) {
+    const auto [top, rows] = covered(w.rows, y);
+    for (std::int64_t x = 0; x < w.columns.output; ++x, pooled += channels) {
+      const auto [left, columns] = covered(w.columns, x);
+      const std::int64_t area = count_padding ? w.rows.window * w.columns.window : rows * columns;
+      const T share = IsMax ? 1 : 1 / static_cast<T>(area);
+      for (std::int64_t i = first; i < last; i += Pack<T>::kLanes) {
+        const Patch patch{start + (top * row_stride) + (left * channels) + i, rows, columns,
+                          row_stride, channels};
+        pool_patch<T, IsMax, Spreads>(in, image, out, patch, pooled + i, last - i, share);
+      }
+    }
+  }
+}
+
+template <class T>
+auto block_loop(PoolPass pass) {
+  if (pass.is_max) return pass.spreads ? pool_block<T, true, true> : pool_block<T, true, false>;
+  return pass.spreads ? pool_block<T, false, true> : pool_block<T, false, false>;
+}
+
+Kernel make_pooling(PoolPass pass, const Window& window, bool count_padding, DType dtype) {
+  const auto loop = dtype == f32 ? block_loop<float>(pass) : block_loop<double>(pass);
+  const std::int64_t blocks = window.batch * ceil_div(window.input_channels, kChannelBlock);
+  const std::int64_t grain = grain_for(window.rows.input * window.columns.input * kChannelBlock);
+  return [=](const KernelContext& c) {
+    c.parallel_for(blocks, grain, [&](std::int64_t first, std::int64_t last) {
+      for (std::int64_t block = first; block < last; ++block) loop(c, window, count_padding, block);
+    });
+  };
+}
+
+}  // namespace
+}  // namespace freshet::internal::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace freshet::internal::cpu {
+
+HWY_EXPORT(make_pooling);
+
+Kernel pooling(PoolPass pass, const Window& window, bool count_padding, DType dtype) {
+  return HWY_DYNAMIC_DISPATCH(make_pooling)(pass, window, count_padding, dtype);
+}
+
+}  // namespace freshet::internal::cpu
+#endif

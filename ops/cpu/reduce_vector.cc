@@ -1,0 +1,129 @@
+// The inner loops of reductions, compiled for each instruction set and chosen at run time.
+#include "ops/cpu/reduce_vector.h"
+
+#include "ops/cpu/scalar_math.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "ops/cpu/reduce_vector.cc"
+#include <hwy/foreach_target.h>  // must come before any other Highway header
+
+#include "ops/cpu/pack-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace freshet::internal::cpu::HWY_NAMESPACE {
+namespace {
+
+template <Fold F, class V>
+HWY_INLINE V combine(V a, V b) {
+  using scalar::larger;
+  using scalar::smaller;
+  if constexpr (F == Fold::sum) return a + b;
+  return F == Fold::max ? larger(a, b) : smaller(a, b);
+}
+
+template <Fold F, class T>
+HWY_INLINE T fold_all(const T* in, std::int64_t count) {
+  using P = Pack<T>;
+  constexpr T kIdentity = identity_of<T>(F);
+  P total(kIdentity);
+  for (std::int64_t i = 0; i < count; i += P::kLanes)
+    total = combine<F>(total, P::load(in + i, count - i, kIdentity));
+  if constexpr (F == Fold::sum) return sum_of_lanes(total);
+  T result = kIdentity;
+  for (const T lane : total.lanes()) result = combine<F>(result, lane);
+  return result;
+}
+
+template <Fold F, class T>
+void fold_rows(const T* in, std::int64_t rows, std::int64_t columns, T* out) {
+  using P = Pack<T>;
+  if (columns == 1) {
+    *out = fold_all<F>(in, rows);
+    return;
+  }
+  for (std::int64_t i = 0; i < columns; i += P::kLanes) {
+    P total(identity_of<T>(F));
+    for (std::int64_t row = 0; row < rows; ++row)
+      total = combine<F>(total, P::load(in + (row * columns) + i, columns - i));
+    total.store(out + i, columns - i);
+  }
+}
+
+template <class T>
+void centered_sums(const std::array<const T*, 4>& in, std::int64_t rows, std::int64_t columns,
+                   T* out) {
+  using P = Pack<T>;
+  for (std::int64_t i = 0; i < columns; i += P::kLanes) {
+    const std::int64_t left = columns - i;
+    const P a_center = P::load(in[1] + i, left);
+    const P b_center = P::load(in[3] + i, left);
+    P sum(0);
+    P products(0);
+    for (std::int64_t at = i; at < rows * columns; at += columns) {
+      const P a = P::load(in[0] + at, left) - a_center;
+      sum = sum + a;
+      products = products + (a * (P::load(in[2] + at, left) - b_center));
+    }
+    sum.store(out + i, left);
+    products.store(out + columns + i, left);
+  }
+}
+
+/// The sum of exp(in - top). The terms go to `out` too, unless it is null.
+template <class T>
+HWY_INLINE T sum_of_exponentials(const T* in, std::int64_t count, T top, T* out) {
+  using P = Pack<T>;
+  P total(0);
+  for (std::int64_t i = 0; i < count; i += P::kLanes) {
+    const P term = exp(P::load(in + i, count - i, -P::kInfinity) - P(top));
+    if (out != nullptr) term.store(out + i, count - i);
+    total = total + term;
+  }
+  return sum_of_lanes(total);
+}
+
+template <class T>
+void softmax_row(const T* in, std::int64_t count, bool logarithm, T* out) {
+  using P = Pack<T>;
+  const T top = fold_all<Fold::max>(in, count);
+  const T total = sum_of_exponentials(in, count, top, logarithm ? nullptr : out);
+  const P factor(logarithm ? std::log(total) : 1 / total);
+  for (std::int64_t i = 0; i < count; i += P::kLanes) {
+    const P result = logarithm ? P::load(in + i, count - i) - P(top) - factor
+                               : P::load(out + i, count - i) * factor;
+    result.store(out + i, count - i);
+  }
+}
+
+template <class T>
+T cross_entropy_row(const T* in, std::int64_t count, std::int64_t label) {
+  const T top = fold_all<Fold::max>(in, count);
+  return std::log(sum_of_exponentials<T>(in, count, top, nullptr)) - (in[label] - top);
+}
+
+template <class T>
+ReduceLoops<T> all_loops() {
+  return {{fold_rows<Fold::sum, T>, fold_rows<Fold::max, T>, fold_rows<Fold::min, T>},
+          centered_sums<T>,
+          softmax_row<T>,
+          cross_entropy_row<T>};
+}
+
+ReduceLoops<float> float_loops() { return all_loops<float>(); }
+ReduceLoops<double> double_loops() { return all_loops<double>(); }
+
+}  // namespace
+}  // namespace freshet::internal::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace freshet::internal::cpu {
+
+HWY_EXPORT(float_loops);
+HWY_EXPORT(double_loops);
+
+ReduceLoops<float> reduce_loops(float /*type*/) { return HWY_DYNAMIC_DISPATCH(float_loops)(); }
+ReduceLoops<double> reduce_loops(double /*type*/) { return HWY_DYNAMIC_DISPATCH(double_loops)(); }
+
+}  // namespace freshet::internal::cpu
+#endif

@@ -1,0 +1,41 @@
+// The inner loops of reductions over floats.
+#pragma once
+
+#include <limits>
+
+#include "ops/cpu/kernels.h"
+
+namespace freshet::internal::cpu {
+
+/// What folding nothing gives.
+template <class T>
+constexpr T identity_of(Fold fold) {
+  using Limits = std::numeric_limits<T>;
+  if (fold == Fold::sum) return 0;
+  if constexpr (Limits::has_infinity) {
+    return fold == Fold::max ? -Limits::infinity() : Limits::infinity();
+  } else {
+    return fold == Fold::max ? Limits::lowest() : Limits::max();
+  }
+}
+
+/// Folds the rows of a dense [rows, columns] array into one.
+template <class T>
+using FoldLoop = void (*)(const T* in, std::int64_t rows, std::int64_t columns, T* out);
+
+template <class T>
+struct ReduceLoops {
+  std::array<FoldLoop<T>, 3> folds;  // by Fold
+  /// `in` is a, a's center, b and b's center; `out` gets the two rows of sums.
+  void (*centered_sums)(const std::array<const T*, 4>& in, std::int64_t rows, std::int64_t columns,
+                        T* out);
+  /// One row. `out` may be `in`.
+  void (*softmax)(const T* in, std::int64_t count, bool logarithm, T* out);
+  T (*cross_entropy)(const T* in, std::int64_t count, std::int64_t label);
+};
+
+/// Those for this CPU; the argument only selects the type.
+ReduceLoops<float> reduce_loops(float);
+ReduceLoops<double> reduce_loops(double);
+
+}  // namespace freshet::internal::cpu

@@ -1,0 +1,56 @@
+// The words that the element-wise table uses, for single numbers. pack-inl.h has them for vectors.
+#pragma once
+
+#include <cmath>
+#include <concepts>
+
+#include "core/message.h"
+
+namespace freshet::internal::cpu::scalar {
+
+using std::cos;
+using std::exp;
+using std::floor;
+using std::log;
+using std::log1p;
+using std::pow;
+using std::sin;
+using std::sqrt;
+using std::tanh;
+
+template <class A, class B>
+auto where(bool condition, A a, B b) {
+  return condition ? a : b;
+}
+
+/// NaN wins.
+template <class T>
+T larger(T a, T b) {
+  return a >= b || std::isnan(a) ? a : b;
+}
+
+template <class T>
+T smaller(T a, T b) {
+  return a <= b || std::isnan(a) ? a : b;
+}
+
+template <class T>
+T quotient(T a, T b) {
+  if constexpr (std::integral<T>) {
+    require(b != 0, "integer division by zero");
+    if (std::is_signed_v<T> && b == T(-1))
+      return static_cast<T>(-a);  // the lowest value would trap
+  }
+  return static_cast<T>(a / b);
+}
+
+template <class T>
+T modulo(T a, T b) {
+  if constexpr (std::integral<T>) {
+    return static_cast<T>(a - (quotient(a, b) * b));
+  } else {
+    return std::fmod(a, b);
+  }
+}
+
+}  // namespace freshet::internal::cpu::scalar

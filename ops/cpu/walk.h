@@ -1,0 +1,62 @@
+// Walking several strided arrays in step.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "ops/cpu/kernels.h"
+
+namespace freshet::internal::cpu {
+
+using Strides = std::array<std::int64_t, Shape::kMaxRank>;
+
+/// The strides of a dense array of `shape`, along the last axes of `rank`; 0 where it broadcasts.
+Strides strides_of(const Shape& shape, int rank);
+
+/// An index space and each array's strides in it, with axes merged wherever all arrays allow.
+class Walk {
+ public:
+  using Offsets = std::array<std::int64_t, kMaxArity + 1>;
+
+  Walk(const Shape& shape, const std::vector<Strides>& arrays);
+
+  const Offsets& row_strides() const { return axes_[1].strides; }
+  const Offsets& column_strides() const { return axes_[0].strides; }
+
+  /// Covers the space, in parallel, with calls of `tile(offsets, rows, columns)`.
+  template <class Tile>
+  void run(const KernelContext& c, const Tile& tile) const {
+    const std::int64_t columns = axes_[0].size;
+    if (rows_ == 1) {
+      c.parallel_for(columns, kGrain, [&](std::int64_t first, std::int64_t last) {
+        Offsets offsets = axes_[0].strides;
+        for (std::int64_t& offset : offsets) offset *= first;
+        tile(offsets, 1, last - first);
+      });
+      return;
+    }
+    c.parallel_for(
+        columns > 0 ? rows_ : 0, grain_for(columns), [&](std::int64_t row, std::int64_t last) {
+          while (row < last) {
+            const std::int64_t rows = std::min(last - row, axes_[1].size - (row % axes_[1].size));
+            tile(offsets_of(row, 1), rows, columns);
+            row += rows;
+          }
+        });
+  }
+
+  /// Where each array has the element (`from_axis` 0) or the row (1) of that number.
+  Offsets offsets_of(std::int64_t number, std::size_t from_axis) const;
+
+ private:
+  struct Axis {
+    std::int64_t size = 1;
+    Offsets strides{};
+  };
+
+  std::vector<Axis> axes_;  // innermost first; at least two
+  std::int64_t rows_ = 1;
+};
+
+}  // namespace freshet::internal::cpu

@@ -1,0 +1,209 @@
+// The records of the element-wise primitives, and the functions that apply them.
+#include "ops/elementwise.h"
+
+#include <algorithm>
+
+#include "ops/cpu/kernels.h"
+#include "ops/internal.h"
+
+namespace freshet {
+namespace internal {
+namespace {
+
+Value chain(const Value& g, const Value& x) { return elementwise(Elementwise::chain, {g, x}); }
+Value chain_divide(const Value& g, const Value& x) {
+  return elementwise(Elementwise::chain_divide, {g, x});
+}
+Value if_positive(const Value& g, const Value& x) {
+  return elementwise(Elementwise::if_positive, {g, x});
+}
+Value tanh_gradient(const Value& g, const Value& y) {
+  return elementwise(Elementwise::tanh_gradient, {g, y});
+}
+Value sigmoid_gradient(const Value& g, const Value& y) {
+  return elementwise(Elementwise::sigmoid_gradient, {g, y});
+}
+
+Values adaptive_step_gradients(const Value& g, const Value& a, const Value& b, const Value& c,
+                               const Value& d, const Value& e, const Value& f) {
+  const Value root = sqrt(e);
+  const Value scaled = -g / (root + f);
+  const Value d_divisor = -scaled * c * d / (root + f);
+  return {g * b, g * a, scaled * d, scaled * c, chain_divide(d_divisor, root * 2), d_divisor};
+}
+
+Types infer(const Signature& s, Domain domain) {
+  const std::size_t first = domain == Domain::choice ? 1 : 0;
+  const DType dtype = s.dtype(first);
+  if (domain == Domain::floats) require_float(s, 0);
+  require(domain != Domain::numbers || dtype != boolean, "it takes numbers, not bool; cast first");
+  require((domain != Domain::logic && domain != Domain::choice) || s.dtype(0) == boolean,
+          "it takes a bool, not {}; compare or cast first", s.inputs[0]);
+  Shape shape;
+  for (std::size_t i = 0; i < s.inputs.size(); ++i) {
+    if (i > first) require_same_dtype(s, first, i);
+    shape = broadcast(shape, s.shape(i));
+  }
+  return {{domain == Domain::comparison ? boolean : dtype, shape}};
+}
+
+/// Sums each gradient back to its input's shape, unless that cannot have been broadcast.
+Values unbroadcast(Values gradients, const Values& inputs) {
+  for (std::size_t i = 0; i < gradients.size(); ++i) {
+    const bool alone = std::ranges::all_of(
+        inputs, [&](const Value& other) { return &other == &inputs[i] || other.rank() == 0; });
+    if (gradients[i].defined() && !alone)
+      gradients[i] = sum_to_shape(gradients[i], shape_of(inputs[i]));
+  }
+  return gradients;
+}
+
+using Rule = Values (*)(const Values& inputs, const Value& y, const Value& g);
+
+Primitive make_record(Elementwise op, const char* name, Domain domain, std::string_view rule_text,
+                      Rule rule) {
+  const bool divides = op == Elementwise::divide || op == Elementwise::remainder;
+  Primitive record{
+      .name = name,
+      .infer = [domain](const Signature& s) { return infer(s, domain); },
+      .cpu = cpu::in_f32([op](const Signature& s) { return cpu::elementwise(op, s); }),
+      .traits = {
+          .no_gradient = rule_text == "zero", .in_place = kMaxArity, .infallible = !divides}};
+  if (record.traits.no_gradient) return record;
+  record.gradient = [rule](const Backward& b) {
+    Values inputs = b.inputs;
+    inputs.resize(kMaxArity);
+    return unbroadcast(rule(inputs, b.outputs[0], b.gradients[0]), b.inputs);
+  };
+  return record;
+}
+
+const Primitive& record_of(Elementwise op) {
+  static const Value zero;
+  static const std::vector<Primitive> records{
+#define FRESHET_OP(name, arity, domain, value, ...)                                                \
+  make_record(                                                                                     \
+      Elementwise::name, #name, Domain::domain, #__VA_ARGS__,                                      \
+      [](const Values& inputs, [[maybe_unused]] const Value& y, [[maybe_unused]] const Value& g) { \
+        [[maybe_unused]] const auto& [a, b, c, d, e, f] =                                          \
+            std::tie(inputs[0], inputs[1], inputs[2], inputs[3], inputs[4], inputs[5]);            \
+        return Values{__VA_ARGS__};                                                                \
+      }),
+#include "ops/elementwise_table.h"
+#undef FRESHET_OP
+  };
+  return records[static_cast<std::size_t>(op)];
+}
+
+const Primitive& cast_record() {
+  static const Primitive record{
+      .name = "cast",
+      .infer =
+          [](const Signature& s) {
+            require(s.get<DType>() != DType::none, "there is no such dtype");
+            return Types{{s.get<DType>(), s.shape(0)}};
+          },
+      .gradient =
+          [](const Backward& b) { return Values{cast(b.gradients[0], b.inputs[0].dtype())}; },
+      .cpu = cpu::cast,
+      .traits = {.keeps_same_type = true}};
+  return record;
+}
+
+}  // namespace
+
+void require_float(const Signature& signature, std::size_t input) {
+  require(is_float(signature.dtype(input)), "it takes floats, not {}; cast first",
+          signature.inputs[input]);
+}
+
+void require_same_dtype(const Signature& signature, std::size_t a, std::size_t b) {
+  require(signature.dtype(a) == signature.dtype(b),
+          "the dtypes of {} and {} differ; cast one of them", signature.inputs[a],
+          signature.inputs[b]);
+}
+
+Value elementwise(Elementwise op, std::initializer_list<Operand> operands) {
+  const Primitive& record = record_of(op);
+  // Numbers take the dtype of the last Value, which for select is not the condition's.
+  Value model;
+  for (const Operand& operand : operands) {
+    if (!operand.is_number()) model = operand.value();
+  }
+  const Check check(model, record.name);
+  Values inputs;
+  for (const Operand& operand : operands)
+    inputs.push_back(operand.to_value(model.graph(), model.dtype()));
+  return apply_one(record, inputs);
+}
+
+}  // namespace internal
+
+using internal::elementwise;
+using E = internal::Elementwise;
+
+Value operator+(const Operand& a, const Operand& b) { return elementwise(E::add, {a, b}); }
+Value operator-(const Operand& a, const Operand& b) { return elementwise(E::subtract, {a, b}); }
+Value operator*(const Operand& a, const Operand& b) { return elementwise(E::multiply, {a, b}); }
+Value operator/(const Operand& a, const Operand& b) { return elementwise(E::divide, {a, b}); }
+Value operator%(const Operand& a, const Operand& b) { return elementwise(E::remainder, {a, b}); }
+Value operator-(const Arg& x) { return elementwise(E::negate, {x}); }
+Value operator<(const Operand& a, const Operand& b) { return elementwise(E::less, {a, b}); }
+Value operator<=(const Operand& a, const Operand& b) { return elementwise(E::less_equal, {a, b}); }
+Value operator>(const Operand& a, const Operand& b) { return elementwise(E::greater, {a, b}); }
+Value operator>=(const Operand& a, const Operand& b) {
+  return elementwise(E::greater_equal, {a, b});
+}
+Value operator==(const Operand& a, const Operand& b) { return elementwise(E::equal, {a, b}); }
+Value operator!=(const Operand& a, const Operand& b) { return elementwise(E::not_equal, {a, b}); }
+Value operator&&(const Operand& a, const Operand& b) { return elementwise(E::logical_and, {a, b}); }
+Value operator||(const Operand& a, const Operand& b) { return elementwise(E::logical_or, {a, b}); }
+Value operator!(const Arg& x) { return elementwise(E::logical_not, {x}); }
+
+Value maximum(const Operand& a, const Operand& b) { return elementwise(E::maximum, {a, b}); }
+Value minimum(const Operand& a, const Operand& b) { return elementwise(E::minimum, {a, b}); }
+Value pow(const Operand& base, const Operand& exponent) {
+  return elementwise(E::pow, {base, exponent});
+}
+Value abs(const Arg& x) { return elementwise(E::abs, {x}); }
+Value sign(const Arg& x) { return elementwise(E::sign, {x}); }
+Value floor(const Arg& x) { return elementwise(E::floor, {x}); }
+Value sqrt(const Arg& x) { return elementwise(E::sqrt, {x}); }
+Value exp(const Arg& x) { return elementwise(E::exp, {x}); }
+Value log(const Arg& x) { return elementwise(E::log, {x}); }
+Value log1p(const Arg& x) { return elementwise(E::log1p, {x}); }
+Value sin(const Arg& x) { return elementwise(E::sin, {x}); }
+Value cos(const Arg& x) { return elementwise(E::cos, {x}); }
+Value tanh(const Arg& x) { return elementwise(E::tanh, {x}); }
+Value sigmoid(const Arg& x) { return elementwise(E::sigmoid, {x}); }
+Value relu(const Arg& x) { return elementwise(E::relu, {x}); }
+
+Value square(const Arg& x) { return x * x; }
+Value rsqrt(const Arg& x) { return 1 / sqrt(x); }
+Value is_finite(const Arg& x) { return x - x == 0; }
+Value clip(const Arg& x, const Operand& low, const Operand& high) {
+  return minimum(maximum(x, low), high);
+}
+
+Value divide_no_nan(const Operand& a, const Operand& b) {
+  const Value& model = b.is_number() ? a.value() : b.value();
+  const Value divisor = b.to_value(model.graph(), model.dtype());
+  const Value is_zero = divisor == 0;
+  return select(is_zero, 0, a / select(is_zero, 1, divisor));
+}
+
+Value select(const Arg& condition, const Operand& a, const Operand& b) {
+  if (a.is_number() && b.is_number())
+    return select(condition, a.to_value(condition.graph(), f32), b);
+  return elementwise(E::select, {condition, a, b});
+}
+
+Value cast(const Arg& x, DType dtype) {
+  if (x.dtype() == dtype) return x;
+  return internal::apply_one(internal::cast_record(), {x}, dtype);
+}
+
+Value Variable::assign_add(const Operand& amount) const { return assign(read() + amount); }
+Value Variable::assign_sub(const Operand& amount) const { return assign(read() - amount); }
+
+}  // namespace freshet

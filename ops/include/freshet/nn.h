@@ -1,0 +1,127 @@
+// Layers and losses. A layer is a function that declares its variables under its name, so calling
+// it again by that name in a reusing scope shares them.
+#pragma once
+
+#include <freshet/random.h>
+#include <freshet/scan.h>
+#include <freshet/spatial.h>
+
+#include <string>
+
+namespace freshet::nn {
+
+/// Whether a layer is training: a bool, or a bool scalar that a run feeds or computes.
+struct Training {
+  template <std::same_as<bool> T>
+  Training(T fixed) : always(fixed) {}
+  Training(Value computed) : value(std::move(computed)), is_value(true) {}
+
+  bool always = false;
+  Value value;
+  bool is_value = false;
+};
+
+struct DenseOptions {
+  std::string name{};
+  bool bias = true;
+  Initializer kernel_initializer = init::glorot_uniform();
+  Initializer bias_initializer = init::zeros();
+};
+/// `x · kernel + bias` over the last axis.
+Value dense(const Arg& x, std::int64_t units, const DenseOptions& options = {});
+
+struct Conv2dOptions {
+  std::string name{};
+  Size2 strides = 1;
+  Padding padding = Padding::same;
+  Size2 dilations = 1;
+  std::int64_t groups = 1;
+  bool bias = true;
+  Initializer kernel_initializer = init::glorot_uniform();
+  Initializer bias_initializer = init::zeros();
+};
+Value conv2d(const Arg& x, std::int64_t filters, Size2 window, const Conv2dOptions& options = {});
+Value conv2d_transpose(const Arg& x, std::int64_t filters, Size2 window,
+                       const Conv2dOptions& options = {});
+
+struct EmbeddingOptions {
+  std::string name{};
+  Initializer initializer = init::normal();
+  DType dtype = f32;
+};
+/// The row of a [count, width] table for each integer in `ids`.
+Value embedding(const Arg& ids, std::int64_t count, std::int64_t width,
+                const EmbeddingOptions& options = {});
+
+/// In training, zeroes each element with probability `rate` and scales the rest to keep the mean.
+Value dropout(const Arg& x, double rate, const Training& training = true);
+
+/// When a norm's moving statistics are updated.
+enum class NormUpdate : std::uint8_t {
+  each_call,  ///< on request, once for each call or iteration, in order
+  pooled,     ///< on request, once a run, from the moments of all calls' examples together
+  in_place,   ///< whenever the layer is computed in training, unasked
+};
+
+struct BatchNormOptions {
+  std::string name{};
+  /// moving ← decay · moving + (1 − decay) · batch
+  double decay = 0.9;
+  double epsilon = 0.001;
+  /// Whether it has the variables "gamma" and "beta".
+  bool scale = true;
+  bool center = true;
+  Initializer gamma_initializer = init::ones();
+  Initializer beta_initializer = init::zeros();
+  NormUpdate update = NormUpdate::each_call;
+  /// Names a set of moving statistics, so that data streams share gamma and beta but not those.
+  std::string statistics{};
+  /// Uses the stored statistics even in training, and gives gamma and beta no gradient.
+  bool frozen = false;
+};
+/// Normalizes each channel, the last axis, over all the others. The moving variance takes the
+/// unbiased variance, and stays as it is for a batch of one value per channel.
+Value batch_norm(const Arg& x, const Training& training, const BatchNormOptions& options = {});
+
+/// One step of a recurrent layer, or all of them.
+struct Recurrent {
+  Value output;
+  Values state;
+};
+using Cell = std::function<Recurrent(const Value& x, const Values& state)>;
+
+struct CellOptions {
+  std::string name{};
+  /// The first bias of an LSTM's forget gate.
+  double forget_bias = 1;
+  Initializer kernel_initializer = init::glorot_uniform();
+};
+/// `state` is {h, c}, each [batch, units]. The gates are in the order input, forget, cell, output.
+Recurrent lstm_cell(const Arg& x, const Values& state, const CellOptions& options = {});
+/// The same over images: `state` is {h, c}, each [batch, height, width, filters].
+Recurrent conv_lstm_cell(const Arg& x, const Values& state, Size2 window,
+                         const CellOptions& options = {});
+/// `state` is {h}. The gates are reset, update, new; reset applies after the product with h.
+Recurrent gru_cell(const Arg& x, const Values& state, const CellOptions& options = {});
+
+struct RnnOptions {
+  /// Integers, [batch]. Past its length an example's output is zero and its state stays.
+  Value lengths{};
+  /// Whether inputs and outputs are [time, batch, ...] instead of [batch, time, ...].
+  bool time_major = false;
+  /// Whether each example goes from its last step to its first.
+  bool reverse = false;
+  int parallel_iterations = 8;
+  bool recompute = false;
+};
+/// Runs `cell` in a loop, and gives every output and the last state.
+Recurrent dynamic_rnn(const Cell& cell, const Arg& inputs, const Values& initial_state,
+                      const RnnOptions& options = {});
+
+/// The loss of each example, over the last axis of `logits`. `labels` are integer classes without
+/// that axis, or probabilities with it.
+Value softmax_cross_entropy(const Arg& logits, const Arg& labels);
+/// The loss of each element, for `labels` from 0 to 1.
+Value sigmoid_cross_entropy(const Arg& logits, const Arg& labels);
+
+}  // namespace freshet::nn

@@ -1,0 +1,48 @@
+// Ops that the library builds on and users do not see.
+//
+// Shapes travel through the graph as values of dtype `none`. Their sizes are in their type, so
+// shape rules need no constant folding, and planning turns most of them into constants.
+#pragma once
+
+#include <freshet/array.h>
+#include <freshet/control_flow.h>
+#include <freshet/math.h>
+#include <freshet/primitive.h>
+
+#include "core/builder.h"
+#include "core/shapes.h"
+
+namespace freshet::internal {
+
+/// Checks for shape rules.
+void require_float(const Signature& signature, std::size_t input);
+void require_same_dtype(const Signature& signature, std::size_t a, std::size_t b);
+
+Value shape_of(const Value& x);
+Value make_shape(Graph& graph, const Sizes& sizes);
+/// The product of the sizes along `axes`.
+Value count_along(const Value& x, const std::vector<int>& axes, DType dtype);
+/// The axes from `first` up to, but not including, `last`.
+std::vector<int> axis_range(int first, int last);
+
+Value reshape_to(const Value& x, const Value& shape);
+Value broadcast_to_shape(const Value& x, const Value& shape);
+/// Sums `x` over the axes along which `shape` would be broadcast to it.
+Value sum_to_shape(const Value& x, const Value& shape);
+/// `x` with two axes exchanged.
+Value swap_axes(const Value& x, int a, int b);
+/// Per channel, the sums of (a - a_center) and of (a - a_center) * (b - b_center).
+Values centered_sums(const Value& a, const Value& a_center, const Value& b, const Value& b_center);
+Value sparse_cross_entropy(const Value& logits, const Value& labels);
+
+/// The rows of `x` as a list; `length` is a shape whose first size is how many there must be.
+Value unstack_list(const Value& x, const Value& length);
+Value stack_list(const Value& list, const Value& length);
+
+/// Zeros like, and the sum of, gradients: tensors or lists.
+Value zero_gradient(const Value& like);
+Value add_gradients(const Value& a, const Value& b);
+/// `total + part` without the dense zeros, if `part` was scattered into zeros; else empty.
+Value add_scattered(const Value& total, const Value& part);
+
+}  // namespace freshet::internal

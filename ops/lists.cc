@@ -1,0 +1,90 @@
+// The lists that loops take and give, and arithmetic on gradients, which may be lists.
+#include "core/storage.h"
+#include "ops/cpu/kernels.h"
+#include "ops/internal.h"
+
+namespace freshet::internal {
+namespace {
+
+constexpr Traits kMakesOutputs{.makes_outputs = true};
+
+Types infer_unstack(const Signature& s) {
+  const Shape& shape = s.shape(0);
+  require(compatible(shape[0], s.shape(1)[0]),
+          "an input has {} rows, but the loop has {} iterations", shape[0], s.shape(1)[0]);
+  return {{s.dtype(0), shape.axes(1, shape.rank()), 1}};
+}
+
+const Primitive& unstack_record() {
+  static const Primitive record{
+      .name = "unstack",
+      .infer = infer_unstack,
+      .gradient =
+          [](const Backward& b) {
+            return Values{stack_list(b.gradients[0], shape_of(b.inputs[0]))};
+          },
+      .cpu = cpu::unstack,
+      .cost = [](const Signature& s) { return 20 * static_cast<double>(s.shape(0)[0]); },
+      .traits = kMakesOutputs};
+  return record;
+}
+
+/// The shape in input 1 gives the length, or all the sizes, which an empty list cannot.
+Types infer_stack(const Signature& s) {
+  Shape shape{s.shape(1)[0]};
+  shape.append(s.shape(0));
+  return {{s.dtype(0), s.shape(1).rank() == shape.rank() ? s.shape(1) : shape}};
+}
+
+const Primitive& stack_record() {
+  static const Primitive record{
+      .name = "stack",
+      .infer = infer_stack,
+      .gradient =
+          [](const Backward& b) { return Values{unstack_list(b.gradients[0], b.inputs[1])}; },
+      .cpu = cpu::stack,
+      .traits = kMakesOutputs};
+  return record;
+}
+
+const Primitive& list_zeros_record() {
+  static const Primitive record{.name = "list_zeros",
+                                .infer = [](const Signature& s) { return s.inputs; },
+                                .cpu = cpu::list_zeros,
+                                .traits = {.no_gradient = true, .makes_outputs = true}};
+  return record;
+}
+
+const Primitive& list_add_record() {
+  static const Primitive record{
+      .name = "list_add",
+      .infer = [](const Signature& s) { return Types{s.inputs[0]}; },
+      .gradient = [](const Backward& b) { return Values(2, b.gradients[0]); },
+      .cpu = cpu::list_add,
+      .traits = kMakesOutputs};
+  return record;
+}
+
+bool is_list(const Value& value) { return port_of(value).type().list_depth > 0; }
+
+}  // namespace
+
+Value unstack_list(const Value& x, const Value& length) {
+  return apply_one(unstack_record(), {x, length});
+}
+Value stack_list(const Value& list, const Value& length) {
+  return apply_one(stack_record(), {list, length});
+}
+
+Value zero_gradient(const Value& like) {
+  return is_list(like) ? apply_one(list_zeros_record(), {like}) : zeros_like(like);
+}
+
+Value add_gradients(const Value& a, const Value& b) {
+  if (is_list(a)) return apply_one(list_add_record(), {a, b});
+  // Indexing in a loop then costs a row per iteration, not the whole array.
+  const Value sparse = add_scattered(a, b);
+  return sparse.defined() ? sparse : a + b;
+}
+
+}  // namespace freshet::internal

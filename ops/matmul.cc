@@ -1,0 +1,72 @@
+// Matrix products.
+#include "ops/cpu/kernels.h"
+#include "ops/internal.h"
+
+namespace freshet {
+
+using namespace internal;
+
+namespace {
+
+Types infer_matmul(const Signature& s) {
+  const auto [flip_a, flip_b] = s.get<MatmulOptions>();
+  const Shape& a = s.shape(0);
+  const Shape& b = s.shape(1);
+  require_same_dtype(s, 0, 1);
+  require(s.dtype(0) != boolean, "it takes numbers, not bool; cast first");
+  const std::int64_t inner_a = a[flip_a ? -2 : -1];
+  const std::int64_t inner_b = b[flip_b ? -1 : -2];
+  require(compatible(inner_a, inner_b),
+          "cannot multiply {}{} by {}{}: the inner sizes {} and {} differ", a,
+          flip_a ? " transposed" : "", b, flip_b ? " transposed" : "", inner_a, inner_b);
+  Shape shape = broadcast(a.axes(0, a.rank() - 2), b.axes(0, b.rank() - 2));
+  shape.append({a[flip_a ? -1 : -2], b[flip_b ? -2 : -1]});
+  return {{s.dtype(0), shape}};
+}
+
+Values matmul_gradient(const Backward& back) {
+  const auto [flip_a, flip_b] = back.get<MatmulOptions>();
+  const Value& a = back.inputs[0];
+  const Value& b = back.inputs[1];
+  const Value& g = back.gradients[0];
+  const Value da = flip_a ? matmul(b, g, {flip_b, true}) : matmul(g, b, {false, !flip_b});
+  const Value db = flip_b ? matmul(g, a, {true, flip_a}) : matmul(a, g, {!flip_a, false});
+  if (g.rank() == 2) return {da, db};
+  return {sum_to_shape(da, shape_of(a)), sum_to_shape(db, shape_of(b))};
+}
+
+double matmul_cost(const Signature& s) {
+  const std::int64_t inner = s.shape(0)[s.get<MatmulOptions>().transpose_a ? -2 : -1];
+  return cpu::kNanosecondsPerMultiply * static_cast<double>(s.outputs[0].shape.elements()) *
+         static_cast<double>(inner);
+}
+
+const Primitive& matmul_record() {
+  static const Primitive record{.name = "matmul",
+                                .infer = infer_matmul,
+                                .gradient = matmul_gradient,
+                                .cpu = cpu::in_f32(cpu::matmul),
+                                .cost = matmul_cost};
+  return record;
+}
+
+}  // namespace
+
+Value matmul(const Arg& a, const Arg& b, const MatmulOptions& options) {
+  const Check check(a, "matmul");
+  check(a.rank() > 0 && b.rank() > 0, "cannot multiply {} by {}: for a scalar, use *", a.shape(),
+        b.shape());
+  if (b.rank() == 1) return squeeze(matmul(a, expand_dims(b, 1), {options.transpose_a, false}), -1);
+  if (a.rank() == 1) return squeeze(matmul(expand_dims(a, 0), b, {false, options.transpose_b}), -2);
+  if (a.rank() == 2 || b.rank() > 2 || options.transpose_a ||
+      !compatible(a.shape()[-1], b.shape()[options.transpose_b ? 1 : 0])) {
+    return apply_one(matmul_record(), {a, b}, options);
+  }
+  // A batch times one matrix is one large product, and so is the matrix's gradient.
+  Sizes sizes = dims(a);
+  const Value rows = reshape(a, {count_along(a, axis_range(0, a.rank() - 1), i64), sizes.back()});
+  sizes.back() = dim(b, options.transpose_b ? 0 : 1, i64);
+  return reshape(matmul(rows, b, options), sizes);
+}
+
+}  // namespace freshet

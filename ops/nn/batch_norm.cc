@@ -1,0 +1,137 @@
+// Batch norm. Its updates are ordinary writes, registered with `Graph::add_update`.
+#include "ops/elementwise.h"
+#include "ops/nn/layer.h"
+
+namespace freshet {
+
+using namespace internal;
+
+namespace {
+
+/// Per channel: the mean of `count` values, and the sum of their squared distances from it.
+struct Moments {
+  Value count;
+  Value mean;
+  Value squares;
+};
+
+struct Statistics {
+  Variable mean;
+  Variable variance;
+};
+
+Value count_per_channel(const Value& x) {
+  return count_along(x, axis_range(0, x.rank() - 1), x.dtype());
+}
+
+Moments moments_of(const Value& x) {
+  const Value count = count_per_channel(x);
+  const Value mean = sum(x, axis_range(0, x.rank() - 1)) / maximum(count, 1);
+  return {count, mean, centered_sums(x, mean, x, mean)[1]};
+}
+
+/// Writes the statistics that follow from old ones and a batch. Too small a batch changes nothing.
+Op move_statistics(const Statistics& statistics, const Value& old_mean, const Value& old_variance,
+                   const Moments& batch, double decay) {
+  const Value mean_rate = cast(batch.count > 0, batch.count.dtype()) * (1 - decay);
+  const Value variance_rate = cast(batch.count > 1, batch.count.dtype()) * (1 - decay);
+  const Value scale = variance_rate / maximum(batch.count - 1, 1);
+  return group({statistics.mean.assign(elementwise(
+                    Elementwise::blend, {old_mean, 1 - mean_rate, batch.mean, mean_rate})),
+                statistics.variance.assign(elementwise(
+                    Elementwise::blend, {old_variance, 1 - variance_rate, batch.squares, scale}))});
+}
+
+/// Each call merges its moments into the run's, and writes the statistics anew from those that the
+/// run began with. So the last call leaves the pooled update, wherever and whichever that call is.
+Op update_pooled(const Statistics& statistics, const Moments& batch, double decay) {
+  Graph& graph = statistics.mean.graph();
+  const auto scope = graph.scope("/" + statistics.mean.name() + "/pooled", Reuse::automatic);
+  const auto transient = [&](std::string_view name, const Shape& shape) {
+    return graph.variable(name, shape, init::zeros(),
+                          {.dtype = batch.mean.dtype(), .transient = true});
+  };
+  const Shape& channels = statistics.mean.shape();
+  const Variable count = transient("count", {});
+  const Variable mean = transient("mean", channels);
+  const Variable squares = transient("squares", channels);
+  const Value seen = count.read();
+  const auto at_start = [&](std::string_view name, const Variable& statistic) {
+    const Variable saved = transient(name, channels);
+    return saved.assign(select(seen == 0, statistic, saved));
+  };
+  const Value old_mean = at_start("old_mean", statistics.mean);
+  const Value old_variance = at_start("old_variance", statistics.variance);
+  const Value total = count.assign(seen + batch.count);
+  const Value share = batch.count / maximum(total, 1);
+  const Value shift = batch.mean - mean;
+  const Moments pooled{total, mean.assign_add(shift * share),
+                       squares.assign_add(batch.squares + (square(shift) * (seen * share)))};
+  return move_statistics(statistics, old_mean, old_variance, pooled, decay);
+}
+
+Statistics declare_statistics(const Value& x, const std::string& stream) {
+  Graph& graph = x.graph();
+  // A stream's first call is usually a reuse of the layer.
+  const auto scope = graph.scope(stream, stream.empty() ? Reuse::inherit : Reuse::automatic);
+  const VariableOptions options{.dtype = x.dtype(), .trainable = false};
+  return {graph.variable("moving_mean", {x.shape()[-1]}, init::zeros(), options),
+          graph.variable("moving_variance", {x.shape()[-1]}, init::ones(), options)};
+}
+
+}  // namespace
+
+Values internal::batch_norm_gradients(const Value& g, const Value& x, const Value& mean,
+                                      const Value& inverse_deviation, const Value& gamma) {
+  const Values sums = centered_sums(g, zeros_like(mean), x, mean);
+  const Value scale = gamma * inverse_deviation;
+  const Value share = scale / -count_per_channel(x);
+  const Value d_gamma = sums[1] * inverse_deviation;
+  const Value d_x =
+      elementwise(Elementwise::batch_norm_gradient,
+                  {g, scale, x, mean, share * d_gamma * inverse_deviation, share * sums[0]});
+  return {d_x, {}, {}, d_gamma, sums[0]};
+}
+
+Value nn::batch_norm(const Arg& x, const Training& training, const BatchNormOptions& options) {
+  const Check check(x, "batch_norm");
+  Graph& graph = x.graph();
+  const auto scope = graph.layer_scope("batch_norm", options.name);
+  const Shape channels{channels_of(x, check)};
+  check(options.decay >= 0 && options.decay <= 1, "the decay must be from 0 to 1, not {}",
+        options.decay);
+  check(options.epsilon >= 0, "epsilon cannot be {}", options.epsilon);
+  const Value wide = cast(x, state_dtype(x.dtype()));
+  const auto parameter = [&](bool present, std::string_view name, const Initializer& initializer,
+                             int otherwise) {
+    if (!present) return full(graph, channels, otherwise, wide.dtype());
+    const Value value = graph.variable(name, channels, initializer,
+                                       {.dtype = wide.dtype(), .trainable = !options.frozen});
+    return options.frozen ? stop_gradient(value) : value;
+  };
+  const Value gamma = parameter(options.scale, "gamma", options.gamma_initializer, 1);
+  const Value beta = parameter(options.center, "beta", options.beta_initializer, 0);
+  const Statistics statistics = declare_statistics(wide, options.statistics);
+
+  const auto from_batch = [&] {
+    const Moments batch = moments_of(wide);
+    const Value inverse_deviation =
+        rsqrt((batch.squares / maximum(batch.count, 1)) + options.epsilon);
+    const Value y =
+        elementwise(Elementwise::batch_norm, {wide, batch.mean, inverse_deviation, gamma, beta});
+    const Op update = options.update == NormUpdate::pooled
+                          ? update_pooled(statistics, batch, options.decay)
+                          : move_statistics(statistics, statistics.mean, statistics.variance, batch,
+                                            options.decay);
+    if (options.update == NormUpdate::in_place) return with_dependencies({update}, y);
+    graph.add_update(update, y);
+    return y;
+  };
+  const auto from_statistics = [&] {
+    const Value scale = gamma / sqrt(statistics.variance + options.epsilon);
+    return elementwise(Elementwise::affine, {wide, statistics.mean, scale, beta});
+  };
+  return cast(by_mode(options.frozen ? false : training, from_batch, from_statistics), x.dtype());
+}
+
+}  // namespace freshet

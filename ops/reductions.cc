@@ -1,0 +1,244 @@
+// Reductions, and the softmax family.
+#include <algorithm>
+
+#include "core/elements.h"
+#include "ops/cpu/kernels.h"
+#include "ops/elementwise.h"
+#include "ops/internal.h"
+
+namespace freshet {
+namespace internal {
+namespace {
+
+using cpu::Fold;
+
+struct Reduce {
+  Fold fold;
+  std::vector<int> axes;
+  bool keep_dims;
+};
+
+Shape reduced(const Shape& shape, const std::vector<int>& axes, bool keep_dims) {
+  Shape result;
+  for (int axis = 0; axis < shape.rank(); ++axis) {
+    const bool gone = std::ranges::find(axes, axis) != axes.end();
+    if (!gone || keep_dims) result.push_back(gone ? 1 : shape[axis]);
+  }
+  return result;
+}
+
+Types infer_reduce(const Signature& s) {
+  const auto& [fold, axes, keep_dims] = s.get<Reduce>();
+  require(s.dtype(0) != boolean, "it takes numbers, not bool; cast first, or use any or all");
+  return {{s.dtype(0), reduced(s.shape(0), axes, keep_dims)}};
+}
+
+Values reduce_gradient(const Backward& b) {
+  const auto& reduce = b.get<Reduce>();
+  const Value& x = b.inputs[0];
+  const auto restore_axes = [&](const Value& value) {
+    if (value.rank() == 0 || reduce.keep_dims) return value;
+    Sizes sizes = dims(x);
+    for (const int axis : reduce.axes) sizes[axis] = 1;
+    return reshape(value, sizes);
+  };
+  const Value g = restore_axes(b.gradients[0]);
+  if (reduce.fold == Fold::sum) return {broadcast_to_shape(g, shape_of(x))};
+  const Value chosen = x == restore_axes(b.outputs[0]);
+  return {select(chosen, g / maximum(sum(cast(chosen, x.dtype()), reduce.axes, true), 1), 0)};
+}
+
+const Primitive& reduce_record() {
+  static const Primitive record{.name = "reduce",
+                                .infer = infer_reduce,
+                                .gradient = reduce_gradient,
+                                .cpu = cpu::in_f32([](const Signature& s) {
+                                  const auto& reduce = s.get<Reduce>();
+                                  return cpu::reduce(reduce.fold, s.inputs[0],
+                                                     reduced(s.shape(0), reduce.axes, true));
+                                })};
+  return record;
+}
+
+const Primitive& sum_to_record() {
+  static const Primitive record{
+      .name = "sum_to",
+      .infer =
+          [](const Signature& s) {
+            require(compatible(broadcast(s.shape(0), s.shape(1)), s.shape(0)),
+                    "cannot sum {} to {}", s.shape(0), s.shape(1));
+            return Types{{s.dtype(0), s.shape(1)}};
+          },
+      .gradient =
+          [](const Backward& b) {
+            return Values{broadcast_to_shape(b.gradients[0], shape_of(b.inputs[0]))};
+          },
+      .cpu = cpu::in_f32(
+          [](const Signature& s) { return cpu::reduce(Fold::sum, s.inputs[0], s.shape(1)); }),
+      .traits = {.keeps_same_type = true}};
+  return record;
+}
+
+Types infer_centered_sums(const Signature& s) {
+  const Shape channels{s.shape(0)[-1]};
+  for (std::size_t i = 1; i < s.inputs.size(); ++i) {
+    require_same_dtype(s, 0, i);
+    require(compatible(s.shape(i), i == 2 ? s.shape(0) : channels), "{} does not go with {}",
+            s.shape(i), s.shape(0));
+  }
+  return Types(2, {s.dtype(0), channels});
+}
+
+Values centered_sums_gradient(const Backward& b) {
+  const Values& in = b.inputs;
+  const Value da = elementwise(Elementwise::affine, {in[2], in[3], b.gradients[1], b.gradients[0]});
+  const Value db = (in[0] - in[1]) * b.gradients[1];
+  return {da, -sum_to_shape(da, shape_of(in[1])), db, -sum_to_shape(db, shape_of(in[3]))};
+}
+
+const Primitive& centered_sums_record() {
+  static const Primitive record{.name = "centered_sums",
+                                .infer = infer_centered_sums,
+                                .gradient = centered_sums_gradient,
+                                .cpu = cpu::in_f32(cpu::centered_sums)};
+  return record;
+}
+
+const Primitive& argmax_record() {
+  static const Primitive record{
+      .name = "argmax",
+      .infer =
+          [](const Signature& s) {
+            const int axis = s.get<int>();
+            require(s.dtype(0) != boolean, "it takes numbers, not bool; cast first");
+            require(s.shape(0)[axis] != 0, "axis {} of {} is empty", axis, s.shape(0));
+            return Types{{i64, reduced(s.shape(0), {axis}, false)}};
+          },
+      .cpu = cpu::in_f32(cpu::argmax),
+      .traits = {.no_gradient = true}};
+  return record;
+}
+
+double exponential_cost(const Signature& s) { return static_cast<double>(s.shape(0).elements()); }
+
+/// Over the last axis. The attribute is whether it gives logarithms.
+const Primitive& softmax_record() {
+  static const Primitive record{.name = "softmax",
+                                .infer =
+                                    [](const Signature& s) {
+                                      require_float(s, 0);
+                                      return s.inputs;
+                                    },
+                                .gradient =
+                                    [](const Backward& b) {
+                                      const Value& g = b.gradients[0];
+                                      const Value& y = b.outputs[0];
+                                      return Values{b.get<bool>() ? g - (exp(y) * sum(g, -1, true))
+                                                                  : y * (g - sum(g * y, -1, true))};
+                                    },
+                                .cpu = cpu::in_f32(cpu::softmax),
+                                .cost = exponential_cost,
+                                .traits = {.in_place = 1}};
+  return record;
+}
+
+Types infer_cross_entropy(const Signature& s) {
+  require_float(s, 0);
+  const Shape examples = s.shape(0).axes(0, s.shape(0).index(-1));
+  require(compatible(examples, s.shape(1)), "logits {} need integer labels of shape {}, not {}",
+          s.shape(0), examples, s.shape(1));
+  return {{s.dtype(0), refine(examples, s.shape(1))}};
+}
+
+const Primitive& cross_entropy_record() {
+  static const Primitive record{
+      .name = "softmax_cross_entropy",
+      .infer = infer_cross_entropy,
+      .gradient =
+          [](const Backward& b) {
+            const Value& logits = b.inputs[0];
+            const Value error =
+                softmax(logits) - one_hot(b.inputs[1], dim(logits, -1), logits.dtype());
+            return Values{
+                elementwise(Elementwise::chain, {expand_dims(b.gradients[0], -1), error})};
+          },
+      .cpu = cpu::in_f32(cpu::cross_entropy),
+      .cost = exponential_cost};
+  return record;
+}
+
+std::vector<int> axes_of(const Value& x, const Axes& axes, std::string_view name) {
+  const Check check(x, name);
+  std::vector<int> list = axes.list.value_or(axis_range(0, x.rank()));
+  for (int& axis : list) axis = check.axis(x.shape(), axis);
+  std::ranges::sort(list);
+  check(std::ranges::adjacent_find(list) == list.end(), "an axis is named twice");
+  return list;
+}
+
+Value fold(Fold fold, std::string_view name, const Value& x, const Axes& axes, bool keep_dims) {
+  return apply_one(reduce_record(), {x}, Reduce{fold, axes_of(x, axes, name), keep_dims});
+}
+
+Value as_bytes(const Value& x, std::string_view name) {
+  Check(x, name)(x.dtype() == boolean, "it takes a bool, not {}; compare first", x.dtype());
+  return cast(x, u8);
+}
+
+Value along_last(const Value& x, int axis, bool logarithm) {
+  axis = Check(x, "softmax").axis(x.shape(), axis);
+  return swap_axes(apply_one(softmax_record(), {swap_axes(x, axis, -1)}, logarithm), axis, -1);
+}
+
+}  // namespace
+
+Value sum_to_shape(const Value& x, const Value& shape) {
+  if (shape.shape().known() && x.shape() == shape.shape()) return x;
+  return apply_one(sum_to_record(), {x, shape});
+}
+
+Values centered_sums(const Value& a, const Value& a_center, const Value& b, const Value& b_center) {
+  return freshet::apply(centered_sums_record(), {a, a_center, b, b_center});
+}
+
+Value sparse_cross_entropy(const Value& logits, const Value& labels) {
+  return apply_one(cross_entropy_record(), {logits, cast(labels, i64)});
+}
+
+}  // namespace internal
+
+using namespace internal;
+
+Value sum(const Arg& x, const Axes& axes, bool keep_dims) {
+  return fold(Fold::sum, "sum", x, axes, keep_dims);
+}
+Value max(const Arg& x, const Axes& axes, bool keep_dims) {
+  return fold(Fold::max, "max", x, axes, keep_dims);
+}
+Value min(const Arg& x, const Axes& axes, bool keep_dims) {
+  return fold(Fold::min, "min", x, axes, keep_dims);
+}
+
+Value mean(const Arg& x, const Axes& axes, bool keep_dims) {
+  Check(x, "mean")(is_float(x.dtype()), "it takes floats, not {}; cast first", x.dtype());
+  const DType wide = is_half(x.dtype()) ? f32 : x.dtype();  // a sum or count can overflow f16
+  return cast(sum(cast(x, wide), axes, keep_dims) / count_along(x, axes_of(x, axes, "mean"), wide),
+              x.dtype());
+}
+
+Value any(const Arg& x, const Axes& axes, bool keep_dims) {
+  return cast(max(as_bytes(x, "any"), axes, keep_dims), boolean);
+}
+
+Value all(const Arg& x, const Axes& axes, bool keep_dims) {
+  return cast(min(as_bytes(x, "all"), axes, keep_dims), boolean);
+}
+
+Value argmax(const Arg& x, int axis) {
+  return apply_one(argmax_record(), {x}, Check(x, "argmax").axis(x.shape(), axis));
+}
+
+Value softmax(const Arg& logits, int axis) { return along_last(logits, axis, false); }
+Value log_softmax(const Arg& logits, int axis) { return along_last(logits, axis, true); }
+
+}  // namespace freshet

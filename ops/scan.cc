@@ -1,0 +1,66 @@
+// Loops over the first axis of arrays.
+#include <freshet/scan.h>
+
+#include "core/loops.h"
+#include "ops/internal.h"
+
+namespace freshet {
+
+using namespace internal;
+
+Scanned scan(const std::function<Scanned(const Values&, const Values&)>& body, const Values& inputs,
+             const Values& initial, const ScanOptions& options, Site /*site*/) {
+  const bool has_length_value = options.length && options.length->value.defined();
+  Graph& graph = has_length_value ? options.length->value.graph()
+                                  : first_graph(inputs.empty() ? initial : inputs, "scan");
+  const Check check(graph_of(graph), "scan");
+  check(options.length || !inputs.empty(), "with no inputs, it needs the `length` option");
+  for (const Value& input : inputs) check(input.rank() > 0, "cannot loop over a scalar");
+  const Value length =
+      make_shape(graph, {options.length ? *options.length : dim(inputs[0], 0, i64)});
+  const auto carried = std::ssize(initial);
+
+  LoopSpec spec{.what = "scan",
+                .count = count_along(length, {0}, i64),
+                .initial = initial,
+                .reversed = options.reverse,
+                .options = {options.parallel_iterations, options.shapes, options.recompute}};
+  for (const Value& input : inputs) spec.lists.push_back(unstack_list(input, length));
+  spec.body = [&](const Values& arguments) {
+    const auto rows = arguments.begin() + carried;
+    Scanned step = body({arguments.begin(), rows}, {rows, arguments.end()});
+    check(step.state.size() == initial.size(), "the body returns a state of {} values, not {}",
+          step.state.size(), initial.size());
+    step.state.insert(step.state.end(), step.outputs.begin(), step.outputs.end());
+    return step.state;
+  };
+  const Values results = build_loop(graph_of(graph), spec);
+  Scanned scanned{{results.begin(), results.begin() + carried}};
+  for (const Value& list : std::span(results).subspan(carried)) {
+    scanned.outputs.push_back(stack_list(list, length));
+  }
+  return scanned;
+}
+
+Value scan(const std::function<Value(const Value&, const Value&)>& body, const Arg& input,
+           const Arg& initial, const ScanOptions& options) {
+  const auto step = [&](const Values& state, const Values& rows) {
+    const Value next = body(state[0], rows[0]);
+    return Scanned{{next}, {next}};
+  };
+  return scan(step, Values{input}, Values{initial}, options).outputs[0];
+}
+
+Values map_fn(const std::function<Values(const Values&)>& body, const Values& inputs,
+              const ScanOptions& options, Site /*site*/) {
+  const auto step = [&](const Values&, const Values& rows) { return Scanned{{}, body(rows)}; };
+  return scan(step, inputs, Values{}, options).outputs;
+}
+
+Value map_fn(const std::function<Value(const Value&)>& body, const Arg& input,
+             const ScanOptions& options) {
+  return map_fn([&](const Values& rows) { return Values{body(rows[0])}; }, Values{input},
+                options)[0];
+}
+
+}  // namespace freshet

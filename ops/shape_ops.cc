@@ -1,0 +1,315 @@
+// Shapes as values, and the ops that only give an array one: reshape, broadcast and fills.
+#include <algorithm>
+#include <numeric>
+
+#include "core/storage.h"
+#include "ops/cpu/kernels.h"
+#include "ops/internal.h"
+
+namespace freshet {
+namespace internal {
+namespace {
+
+constexpr Traits kMakesShape{.no_gradient = true, .makes_outputs = true};
+
+std::int64_t product_along(const Shape& shape, const std::vector<int>& axes) {
+  Shape chosen;
+  for (const int axis : axes) chosen.push_back(shape[axis]);
+  return chosen.elements();
+}
+
+const Primitive& shape_of_record() {
+  static const Primitive record{
+      .name = "shape_of",
+      .infer = [](const Signature& s) { return Types{{DType::none, s.shape(0)}}; },
+      .cpu = [](const Signature&) -> Kernel {
+        return [](const KernelContext& c) {
+          c.output_tensor(0) = bare_shape(c.input_tensor(0).shape());
+        };
+      },
+      .cost = [](const Signature&) { return 0; },
+      .traits = kMakesShape};
+  return record;
+}
+
+struct Count {
+  std::vector<int> axes;
+  DType dtype;
+};
+
+const Primitive& count_record() {
+  static const Primitive record{
+      .name = "count",
+      .infer = [](const Signature& s) { return Types{{s.get<Count>().dtype}}; },
+      .cpu = [](const Signature& s) -> Kernel {
+        const std::int64_t count = product_along(s.shape(0), s.get<Count>().axes);
+        const Tensor value = Tensor(count).to(s.get<Count>().dtype);
+        require(is_float(value.dtype()) || value.item<std::int64_t>() == count,
+                "the size {} does not fit in {}", count, value.dtype());
+        return [value](const KernelContext& c) {
+          std::ranges::copy(value.bytes(), c.output<std::byte>(0));
+        };
+      },
+      .traits = {.no_gradient = true}};
+  return record;
+}
+
+/// One size of a shape being made: a number, an input's sizes along some axes, or an input's value.
+struct SizeSource {
+  std::int64_t number = 0;
+  int input = -1;
+  std::vector<int> axes{};
+};
+using SizeSources = std::vector<SizeSource>;
+
+template <class ValueOf>
+Shape assemble(const SizeSources& sources, const Types& inputs, ValueOf value_of) {
+  Shape shape;
+  for (const SizeSource& source : sources) {
+    if (source.input < 0) {
+      shape.push_back(source.number);
+    } else if (inputs[source.input].dtype == DType::none) {
+      shape.push_back(product_along(inputs[source.input].shape, source.axes));
+    } else {
+      shape.push_back(value_of(source.input));
+    }
+  }
+  return shape;
+}
+
+const Primitive& make_shape_record() {
+  static const Primitive record{
+      .name = "make_shape",
+      .infer =
+          [](const Signature& s) {
+            return Types{{DType::none, assemble(s.get<SizeSources>(), s.inputs, [&](int i) {
+                            require(is_integer(s.dtype(i)) && s.shape(i).rank() == 0,
+                                    "a size must be an integer scalar, not {}", s.inputs[i]);
+                            return kUnknown;
+                          })}};
+          },
+      .cpu = [](const Signature& s) -> Kernel {
+        return [sources = s.get<SizeSources>(), inputs = s.inputs](const KernelContext& c) {
+          c.output_tensor(0) = bare_shape(assemble(sources, inputs, [&](int i) {
+            const auto size = c.input_tensor(i).item<std::int64_t>();
+            require(size >= 0, "a size cannot be {}", size);
+            return size;
+          }));
+        };
+      },
+      .traits = kMakesShape};
+  return record;
+}
+
+/// The attribute is the axis that takes whatever is left, or -1.
+Types infer_reshape(const Signature& s) {
+  const int open = s.get<int>();
+  const std::int64_t have = s.shape(0).elements();
+  const std::int64_t want = s.shape(1).elements();
+  const bool known = have >= 0 && want >= 0;
+  const Shape asked = open < 0 ? s.shape(1) : s.shape(1).with(open, kUnknown);
+  require(!known || (open < 0 ? have == want : want > 0 && have % want == 0),
+          "cannot reshape {}, of {} elements, to {}", s.shape(0), have, asked);
+  return {{s.dtype(0), open >= 0 && known ? asked.with(open, have / want) : asked}};
+}
+
+const Primitive& reshape_record() {
+  static const Primitive record{
+      .name = "reshape",
+      .infer = infer_reshape,
+      .gradient =
+          [](const Backward& b) {
+            return Values{reshape_to(b.gradients[0], shape_of(b.inputs[0]))};
+          },
+      .cpu = [](const Signature& s) -> Kernel {
+        return [shape = s.outputs[0].shape](const KernelContext& c) {
+          c.output_tensor(0) = view(c.input_tensor(0), shape);
+        };
+      },
+      .cost = [](const Signature&) { return 0; },
+      .traits = {.makes_outputs = true, .keeps_same_type = true}};
+  return record;
+}
+
+Types infer_broadcast(const Signature& s) {
+  require(s.shape(0).rank() <= s.shape(1).rank() &&
+              compatible(broadcast(s.shape(0), s.shape(1)), s.shape(1)),
+          "cannot broadcast {} to {}", s.shape(0), s.shape(1));
+  return {{s.dtype(0), s.shape(1)}};
+}
+
+const Primitive& broadcast_record() {
+  static const Primitive record{
+      .name = "broadcast",
+      .infer = infer_broadcast,
+      .gradient =
+          [](const Backward& b) {
+            return Values{sum_to_shape(b.gradients[0], shape_of(b.inputs[0]))};
+          },
+      .cpu = cpu::broadcast,
+      .traits = {.keeps_same_type = true}};
+  return record;
+}
+
+const Primitive& range_record() {
+  static const Primitive record{
+      .name = "range",
+      .infer = [](const Signature& s) { return Types{{i64, s.shape(0)}}; },
+      .cpu = [](const Signature& s) -> Kernel {
+        return [count = s.shape(0)[0]](const KernelContext& c) {
+          std::iota(c.output<std::int64_t>(0), c.output<std::int64_t>(0) + count, std::int64_t{0});
+        };
+      },
+      .traits = {.no_gradient = true}};
+  return record;
+}
+
+Value number_like(const Value& x, int number) {
+  return broadcast_to_shape(Operand(number).to_value(x.graph(), x.dtype()), shape_of(x));
+}
+
+}  // namespace
+
+Value shape_of(const Value& x) {
+  if (x.shape().known()) return x.graph().constant(bare_shape(x.shape()));
+  // It is taken where x is, so that a backward loop saves the shape and not the data.
+  GraphState& graph = graph_of(x);
+  const Port port = port_of(x);
+  Port& shape = port.node->frame->shapes[port];
+  if (shape.node == nullptr) {
+    const ContextGuard beside(graph, port.node->frame);
+    shape = port_of(apply_one(shape_of_record(), {x}));
+  }
+  return value_of(graph, shape);
+}
+
+Value make_shape(Graph& graph, const Sizes& sizes) {
+  GraphState& state = graph_of(graph);
+  SizeSources sources;
+  Values inputs;
+  for (const Size& size : sizes) {
+    SizeSource& source = sources.emplace_back(SizeSource{size.number});
+    if (!size.value.defined()) {
+      Check(state, "a shape")(size.number >= 0,
+                              "{} is not a size; for one that a run decides, use dim(x, axis)",
+                              size.number);
+      continue;
+    }
+    source.input = static_cast<int>(inputs.size());
+    const Node& node = *port_in(state, size.value).node;
+    const bool is_count = node.primitive == &count_record();
+    if (is_count) source.axes = node.get<Count>().axes;
+    inputs.push_back(is_count ? value_of(state, node.inputs[0]) : size.value);
+  }
+  if (!inputs.empty()) return apply_one(make_shape_record(), inputs, sources);
+  return graph.constant(bare_shape(assemble(sources, {}, [](int) { return 0; })));
+}
+
+Value count_along(const Value& x, const std::vector<int>& axes, DType dtype) {
+  const std::int64_t count = product_along(x.shape(), axes);
+  if (count >= 0) return Operand(count).to_value(x.graph(), dtype);
+  return apply_one(count_record(), {shape_of(x)}, Count{axes, dtype});
+}
+
+std::vector<int> axis_range(int first, int last) {
+  std::vector<int> axes(std::max(last - first, 0));
+  std::iota(axes.begin(), axes.end(), first);
+  return axes;
+}
+
+Value reshape_to(const Value& x, const Value& shape) {
+  return apply_one(reshape_record(), {x, shape}, -1);
+}
+
+Value broadcast_to_shape(const Value& x, const Value& shape) {
+  return apply_one(broadcast_record(), {x, shape});
+}
+
+}  // namespace internal
+
+using namespace internal;
+
+Size::Size(const Value& size) : value(size) {
+  const Node& node = *port_of(size).node;
+  if (node.role == Role::constant && is_integer(size.dtype()) && size.rank() == 0) {
+    *this = Size(node.get<Tensor>().item<std::int64_t>());
+  }
+}
+
+Value dim(const Arg& x, int axis, DType dtype) {
+  return count_along(x, {Check(x, "dim").axis(x.shape(), axis)}, dtype);
+}
+
+Sizes dims(const Arg& x) {
+  Sizes sizes(x.shape());
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (x.shape()[axis] < 0) sizes[axis] = dim(x, axis, i64);
+  }
+  return sizes;
+}
+
+Value full(Graph& graph, const Sizes& sizes, const Operand& value, DType dtype) {
+  return broadcast_to(cast(value.to_value(graph, dtype), dtype), sizes);
+}
+
+Value zeros(Graph& graph, const Sizes& sizes, DType dtype, Site /*site*/) {
+  return full(graph, sizes, 0, dtype);
+}
+Value ones(Graph& graph, const Sizes& sizes, DType dtype, Site /*site*/) {
+  return full(graph, sizes, 1, dtype);
+}
+Value zeros_like(const Arg& x) { return number_like(x, 0); }
+Value ones_like(const Arg& x) { return number_like(x, 1); }
+
+Value range(Graph& graph, const Size& count, DType dtype, Site /*site*/) {
+  return cast(apply_one(range_record(), {make_shape(graph, {count})}), dtype);
+}
+
+Value one_hot(const Arg& indices, const Size& depth, DType dtype) {
+  Check(indices, "one_hot")(is_integer(indices.dtype()), "indices must be integers, not {}",
+                            indices.dtype());
+  return cast(expand_dims(cast(indices, i64), -1) == range(indices.graph(), depth, i64), dtype);
+}
+
+Value reshape(const Arg& x, const Sizes& sizes) {
+  Sizes fixed = sizes;
+  int open = -1;
+  for (int axis = 0; axis < std::ssize(sizes); ++axis) {
+    if (sizes[axis].number != -1) continue;
+    Check(x, "reshape")(open < 0, "only one size can be -1; give another as dim(x, axis)");
+    open = axis;
+    fixed[axis] = 1;
+  }
+  return apply_one(reshape_record(), {x, make_shape(x.graph(), fixed)}, open);
+}
+
+Value expand_dims(const Arg& x, int axis) {
+  Check(x, "expand_dims")(axis >= -x.rank() - 1 && axis <= x.rank(),
+                          "cannot add an axis {} to the shape {}", axis, x.shape());
+  Sizes sizes = dims(x);
+  sizes.insert(axis < 0 ? sizes.end() + (axis + 1) : sizes.begin() + axis, Size(1));
+  return reshape(x, sizes);
+}
+
+Value squeeze(const Arg& x, int axis) {
+  const Check check(x, "squeeze");
+  axis = check.axis(x.shape(), axis);
+  check(compatible(x.shape()[axis], 1), "axis {} of {} is not of size 1", axis, x.shape());
+  Sizes sizes = dims(x);
+  sizes.erase(sizes.begin() + axis);
+  return reshape(x, sizes);
+}
+
+Value flatten(const Arg& x, int first) {
+  if (first != x.rank()) first = Check(x, "flatten").axis(x.shape(), first);
+  Sizes sizes = dims(x);
+  sizes.erase(sizes.begin() + first, sizes.end());
+  sizes.emplace_back(count_along(x, axis_range(first, x.rank()), i64));
+  return reshape(x, sizes);
+}
+
+Value broadcast_to(const Arg& x, const Sizes& sizes) {
+  return broadcast_to_shape(x, make_shape(x.graph(), sizes));
+}
+
+}  // namespace freshet
