@@ -1,0 +1,2 @@
+freshet_library(freshet_autodiff)
+target_link_libraries(freshet_autodiff PUBLIC freshet_ops)

@@ -1,0 +1,67 @@
+// Which nodes a gradient passes through.
+#include "autodiff/activity.h"
+
+namespace freshet::internal {
+namespace {
+
+/// The inputs that the node's gradient can go to, if they are floats.
+std::span<const Port> differentiable_inputs(const Node& node) {
+  const std::span<const Port> inputs = node.inputs;
+  switch (node.role) {
+    case Role::kernel:
+      return node.primitive->traits.no_gradient ? inputs.first(0) : inputs;
+    case Role::read:
+    case Role::assign:
+    case Role::identity:
+      return inputs.first(1);
+    case Role::carried:
+    case Role::item:
+      return node.frame->owner != nullptr ? inputs : inputs.first(0);
+    case Role::last:
+    case Role::merge:
+    case Role::collect:
+      return inputs.subspan(1);
+    default:
+      return {};
+  }
+}
+
+/// Visits what `next(id, stack)` leads to from the nodes of `start`.
+template <class Next>
+std::vector<bool> reach(std::size_t count, const Ports& start, Next next) {
+  std::vector<bool> seen(count);
+  std::vector<int> stack;
+  for (const Port port : start) stack.push_back(port.node->id);
+  while (!stack.empty()) {
+    const int id = stack.back();
+    stack.pop_back();
+    if (seen[id]) continue;
+    seen[id] = true;
+    next(id, stack);
+  }
+  return seen;
+}
+
+}  // namespace
+
+std::vector<bool> active_nodes(const GraphState& graph, const Ports& xs, const Ports& ys) {
+  // Walking back from ys notes each node's users, as linked lists; then they lead forward from xs.
+  struct Use {
+    int user;
+    int next;
+  };
+  std::vector<Use> uses;
+  std::vector<int> first_use(graph.nodes.size(), -1);
+  reach(graph.nodes.size(), ys, [&](int id, std::vector<int>& stack) {
+    for (const Port input : differentiable_inputs(graph.nodes[id])) {
+      if (!is_float(input.type().dtype)) continue;
+      uses.push_back({id, std::exchange(first_use[input.node->id], static_cast<int>(uses.size()))});
+      stack.push_back(input.node->id);
+    }
+  });
+  return reach(graph.nodes.size(), xs, [&](int id, std::vector<int>& stack) {
+    for (int use = first_use[id]; use >= 0; use = uses[use].next) stack.push_back(uses[use].user);
+  });
+}
+
+}  // namespace freshet::internal

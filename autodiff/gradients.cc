@@ -1,0 +1,90 @@
+// The public ways to ask for gradients, and to change them.
+#include <freshet/gradients.h>
+
+#include "autodiff/reverse.h"
+#include "core/frames.h"
+#include "ops/internal.h"
+
+namespace freshet {
+
+using namespace internal;
+
+namespace {
+
+struct CustomGradient {
+  std::ptrdiff_t outputs;
+  std::function<Values(const Backward&)> rule;
+};
+
+/// Its inputs are the values to pass on, and then those that get the gradients.
+const Primitive& custom_gradient_record() {
+  static const Primitive record{
+      .name = "custom_gradient",
+      .infer =
+          [](const Signature& s) {
+            return Types(s.inputs.begin(), s.inputs.begin() + s.get<CustomGradient>().outputs);
+          },
+      .gradient =
+          [](const Backward& b) {
+            const auto& custom = b.get<CustomGradient>();
+            Values gradients = custom.rule({b.attributes,
+                                            {b.inputs.begin() + custom.outputs, b.inputs.end()},
+                                            b.outputs,
+                                            b.gradients});
+            gradients.insert(gradients.begin(), custom.outputs, Value());
+            return gradients;
+          },
+      .cpu = [](const Signature& s) -> Kernel {
+        return [count = s.outputs.size()](const KernelContext& c) {
+          for (std::size_t i = 0; i < count; ++i) c.output_tensor(i) = c.input_tensor(i);
+        };
+      },
+      .cost = [](const Signature&) { return 0; },
+      .traits = {.makes_outputs = true}};
+  return record;
+}
+
+}  // namespace
+
+Values gradients(const Arg& y, const Sources& sources) {
+  return gradients({y}, sources, {Value()});
+}
+
+Values gradients(const Values& ys, const Sources& sources, const Values& seeds, Site /*site*/) {
+  GraphState& graph = graph_of(first_graph(ys, "gradients"));
+  const Check check(graph, "gradients");
+  check(seeds.size() == ys.size(), "there are {} seeds for {} values", seeds.size(), ys.size());
+  Values fitted = seeds;
+  for (std::size_t i = 0; i < ys.size(); ++i) {
+    const Type& type = port_in(graph, ys[i]).type();
+    check(is_float(type.dtype), "only floats can be differentiated, not {}", type);
+    if (!seeds[i].defined()) continue;
+    check(seeds[i].dtype() == type.dtype && compatible(seeds[i].shape(), type.shape),
+          "a seed of {} does not fit a value of {}", port_of(seeds[i]).type(), type);
+    fitted[i] = broadcast_to_shape(seeds[i], shape_of(ys[i]));
+  }
+  Ports xs;
+  for (const auto& source : sources) {
+    const Port x = std::visit([&](const auto& handle) { return port_in(graph, handle); }, source);
+    check(is_float(x.type().dtype), "there is no gradient with respect to {}, which is {}",
+          describe(*x.node), x.type());
+    xs.push_back(capture(graph, x, "gradients"));
+  }
+  Values results = differentiate(graph, ys, fitted, xs);
+  for (std::size_t i = 0; i < xs.size(); ++i) {
+    if (!results[i].defined()) results[i] = zeros_like(value_of(graph, xs[i]));
+  }
+  return results;
+}
+
+Values custom_gradient(const Values& outputs, const Values& inputs,
+                       std::function<Values(const Backward&)> rule, Site /*site*/) {
+  Check(graph_of(first_graph(outputs, "custom_gradient")), "custom_gradient")(rule != nullptr,
+                                                                              "it needs a rule");
+  Values operands = outputs;
+  operands.insert(operands.end(), inputs.begin(), inputs.end());
+  return freshet::apply(custom_gradient_record(), operands,
+                        CustomGradient{std::ssize(outputs), std::move(rule)});
+}
+
+}  // namespace freshet

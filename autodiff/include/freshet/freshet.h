@@ -1,0 +1,16 @@
+// All of Freshet's public API.
+#pragma once
+
+#include <freshet/array.h>
+#include <freshet/control_flow.h>
+#include <freshet/data.h>
+#include <freshet/gradients.h>
+#include <freshet/graph.h>
+#include <freshet/math.h>
+#include <freshet/nn.h>
+#include <freshet/optimizers.h>
+#include <freshet/primitive.h>
+#include <freshet/random.h>
+#include <freshet/scan.h>
+#include <freshet/session.h>
+#include <freshet/spatial.h>

@@ -1,0 +1,149 @@
+// Optimizers, gradient clipping and learning-rate schedules.
+#pragma once
+
+#include <freshet/graph.h>
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace freshet {
+
+/// The i64 variable "global_step", which every training step adds 1 to.
+Variable global_step(Graph& graph);
+
+/// A number, a scalar Value, or a function of the steps taken so far, which it gets as an f64.
+class LearningRate {
+ public:
+  LearningRate(double rate);
+  LearningRate(const Value& rate);
+  template <class F>
+    requires std::is_invocable_r_v<Value, F, const Value&>
+  LearningRate(F schedule) : schedule_(std::move(schedule)) {}
+
+  /// The rate, as an f64.
+  Value at(const Value& step) const;
+
+ private:
+  std::function<Value(const Value&)> schedule_;
+};
+
+namespace schedule {
+
+/// Half a cosine from `first` to `last` over `steps`, and then `last`.
+LearningRate cosine(double first, std::int64_t steps, double last = 0);
+/// `first` times `factor` for every `steps`, smoothly or, as a staircase, at once.
+LearningRate exponential(double first, double factor, std::int64_t steps, bool staircase = false);
+/// `rates[i]` from step `boundaries[i - 1]` on; there is one more rate than boundaries.
+LearningRate piecewise(const std::vector<std::int64_t>& boundaries,
+                       const std::vector<double>& rates);
+/// Rises in a line over `steps` to where `then` begins, and follows that from there.
+LearningRate warmup(std::int64_t steps, const LearningRate& then);
+
+}  // namespace schedule
+
+/// The Euclidean norm of all the elements together.
+Value global_norm(const Values& values, Site site = {});
+/// `values`, all scaled down alike if their global norm exceeds `limit`.
+Values clip_by_global_norm(const Values& values, const Operand& limit);
+
+struct Gradient {
+  Value value;
+  Variable variable;
+};
+using Gradients = std::vector<Gradient>;
+
+namespace internal {
+class Update;
+}
+
+/// An optimizer keeps its state in variables named "<its name>/<variable>/<slot>". Unnamed ones get
+/// names of their own, and all the steps built with one optimizer share its state.
+class Optimizer {
+ public:
+  /// A training step: `apply_gradients(compute_gradients(loss))`.
+  Op minimize(const Arg& loss);
+  Op minimize(const Arg& loss, const Variables& variables);
+
+  /// For those of the variables, by default the trainable ones, that the scalar `loss` depends on.
+  static Gradients compute_gradients(const Arg& loss);
+  static Gradients compute_gradients(const Arg& loss, const Variables& variables);
+  /// Clips, updates the variables, counts the global step, and runs the registered updates of the
+  /// layers that the gradients come from.
+  Op apply_gradients(const Gradients& gradients, Site site = {});
+
+ protected:
+  struct Recipe {
+    std::string kind;
+    std::string name;
+    LearningRate learning_rate;
+    double clip_norm;
+    std::function<void(internal::Update&)> update;
+  };
+  explicit Optimizer(Recipe recipe);
+
+ private:
+  Recipe recipe_;
+  std::weak_ptr<internal::GraphState> graph_;
+  std::string scope_;
+};
+
+// In all the options, `clip_norm` is a limit on the gradients' global norm, or 0 for none, and
+// `weight_decay` adds that multiple of each variable to its gradient, except in AdamW.
+
+struct SgdOptions {
+  LearningRate learning_rate = 0.01;
+  double momentum = 0;
+  bool nesterov = false;
+  double weight_decay = 0;
+  double clip_norm = 0;
+  std::string name{};
+};
+/// m ← momentum · m + g; w ← w − rate · m.
+struct Sgd : Optimizer {
+  explicit Sgd(const SgdOptions& options = {}, Site site = {});
+};
+
+struct AdamOptions {
+  LearningRate learning_rate = 0.001;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double epsilon = 1e-8;
+  double weight_decay = 0;
+  double clip_norm = 0;
+  std::string name{};
+};
+struct Adam : Optimizer {
+  explicit Adam(const AdamOptions& options = {}, Site site = {});
+};
+
+struct AdamWOptions {
+  LearningRate learning_rate = 0.001;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double epsilon = 1e-8;
+  /// Each step first multiplies the variables by 1 − rate · weight_decay.
+  double weight_decay = 0.01;
+  double clip_norm = 0;
+  std::string name{};
+};
+struct AdamW : Optimizer {
+  explicit AdamW(const AdamWOptions& options = {}, Site site = {});
+};
+
+struct RmsPropOptions {
+  LearningRate learning_rate = 0.001;
+  double decay = 0.9;
+  double momentum = 0;
+  double epsilon = 1e-8;
+  double weight_decay = 0;
+  double clip_norm = 0;
+  std::string name{};
+};
+/// v ← decay · v + (1 − decay) · g²; m ← momentum · m + g / (√v + epsilon); w ← w − rate · m.
+struct RmsProp : Optimizer {
+  explicit RmsProp(const RmsPropOptions& options = {}, Site site = {});
+};
+
+}  // namespace freshet

@@ -1,0 +1,283 @@
+// The reverse sweep. The gradient of a loop is a loop and that of a branch is a branch.
+//
+// Each backward frame mirrors its forward frame, so a gradient rule simply uses forward values:
+// `capture` saves exactly those, and what a rule does not use is never kept.
+#include "autodiff/reverse.h"
+
+#include <algorithm>
+
+#include "autodiff/activity.h"
+#include "autodiff/replay.h"
+#include "core/frames.h"
+#include "ops/internal.h"
+
+namespace freshet::internal {
+namespace {
+
+struct InProgramOrder {
+  bool operator()(Port a, Port b) const {
+    return std::pair(a.node->id, a.index) < std::pair(b.node->id, b.index);
+  }
+};
+/// The gradient gathered so far for each forward value, as values of one backward frame.
+using Totals = std::map<Port, Value, InProgramOrder>;
+
+Value take(Totals& totals, Port port) {
+  auto entry = totals.extract(port);
+  return entry.empty() ? Value() : entry.mapped();
+}
+
+class Reverse {
+ public:
+  Reverse(GraphState& graph, const Ports& xs, const Ports& ys)
+      : graph_(graph), active_(active_nodes(graph, xs, ys)), replay_(graph) {
+    for (const Port x : xs) results_[x] = {};
+  }
+
+  void add(Totals& totals, Port port, const Value& gradient) {
+    if (!gradient.defined() || !is_active(*port.node) || !is_float(port.type().dtype)) return;
+    Value& total = totals[port];
+    total = total.defined() ? add_gradients(total, gradient) : gradient;
+  }
+
+  /// Passes gradients back through the nodes of `frame`. What remains in `totals` is for its loop
+  /// variables and items, and for values outside it.
+  void sweep(const Frame& frame, Totals& totals) {
+    for (std::size_t i = frame.nodes.size(); i-- > 0 && !totals.empty();) {
+      Node& node = *frame.nodes[i];
+      const bool is_construct = node.role == Role::loop || node.role == Role::branch;
+      if (!is_construct && !is_active(node)) continue;
+      const ContextGuard guard(graph_);
+      graph_.context.scope = node.scope;
+      graph_.context.device = node.device;
+      current_line() = node.source;
+      note_results(node, totals);
+      if (node.role == Role::kernel) {
+        through_kernel(node, totals);
+      } else if (node.role == Role::read || node.role == Role::assign ||
+                 node.role == Role::identity) {
+        add(totals, node.inputs[0], take(totals, {&node}));
+      } else if (is_construct && has_gradient(node, totals)) {
+        node.role == Role::loop ? through_loop(node, totals) : through_branch(node, totals);
+      }
+    }
+  }
+
+  const Value& result(Port x) const { return results_.at(x); }
+
+ private:
+  bool is_active(const Node& node) const {
+    return node.id < std::ssize(active_) && active_[node.id];
+  }
+  Value primal(Port port) { return value_of(graph_, replay_.primal(port)); }
+  Port visible(const Value& value) { return capture(graph_, port_of(value), "gradients"); }
+  Value or_zeros(const Value& gradient, Port port) {
+    return gradient.defined() ? gradient : zero_gradient(primal(port));
+  }
+
+  void note_results(Node& node, const Totals& totals) {
+    for (auto x = results_.lower_bound({&node}); x != results_.end() && x->first.node == &node;
+         ++x) {
+      if (const auto total = totals.find(x->first); total != totals.end())
+        x->second = total->second;
+    }
+  }
+
+  static bool has_gradient(const Node& owner, const Totals& totals) {
+    return std::ranges::any_of(owner.get<Construct>().frames, [&](const Frame* frame) {
+      return std::ranges::any_of(frame->exits, [&](Node* exit) { return totals.contains({exit}); });
+    });
+  }
+
+  void through_kernel(Node& node, Totals& totals) {
+    Backward backward{node.attributes};
+    const Ports outputs = outputs_of(&node);
+    for (const Port output : outputs) backward.gradients.push_back(take(totals, output));
+    const auto wanted = [&](Port input) {
+      return is_active(*input.node) && is_float(input.type().dtype);
+    };
+    if (node.primitive->traits.no_gradient || std::ranges::none_of(node.inputs, wanted) ||
+        std::ranges::none_of(backward.gradients, &Value::defined)) {
+      return;
+    }
+    if (!node.primitive->gradient) {
+      fail(
+          "{}: it has no gradient rule; give its record one, or use stop_gradient or "
+          "custom_gradient",
+          describe(node));
+    }
+    for (const Port input : node.inputs) backward.inputs.push_back(primal(input));
+    for (const Port output : outputs) {
+      backward.outputs.push_back(primal(output));
+      Value& gradient = backward.gradients[output.index];
+      if (is_float(output.type().dtype)) gradient = or_zeros(gradient, output);
+    }
+    const Values gradients = node.primitive->gradient(backward);
+    const Check check(graph_, node.primitive->name);
+    check(gradients.size() <= node.inputs.size(), "its rule gives {} gradients for {} inputs",
+          gradients.size(), node.inputs.size());
+    for (std::size_t i = 0; i < gradients.size(); ++i) {
+      if (!gradients[i].defined() || !wanted(node.inputs[i])) continue;
+      const Type& type = node.inputs[i].type();
+      const Type& given = port_in(graph_, gradients[i]).type();
+      check(given.dtype == type.dtype && compatible(given.shape, type.shape),
+            "its rule gives a gradient of {} for an input of {}", given, type);
+      add(totals, node.inputs[i], gradients[i]);
+    }
+  }
+
+  /// Builds the body of the current frame as the gradient of `forward`, side `side` of its owner.
+  void build_side(Frame* forward, std::size_t side, const Totals& outer, Totals& inner) {
+    if (forward->recompute) {
+      // Iterations that overlapped would each hold a block's activations.
+      for (Frame* frame = graph_.context.frame; !frame->mirrors.empty(); frame = frame->parent) {
+        frame->parallel_iterations = 1;
+      }
+      replay_.copy_nodes(*forward);
+    }
+    for (Node* exit : std::vector(forward->owner->get<Construct>().frames[0]->exits)) {
+      const auto total = outer.find({exit});
+      if (total == outer.end() || exit->role != Role::merge) continue;
+      const Port value = leaving_value(*exit, forward, side);
+      if (value.node != nullptr) add(inner, value, total->second);
+    }
+    for (Node* exit : std::vector(forward->exits)) {
+      const auto total = outer.find({exit});
+      if (total == outer.end() || exit->role != Role::collect) continue;
+      const Port item = add_item(graph_, port_of(total->second), !exit->get<Collect>().reversed);
+      add(inner, exit->inputs[1], value_of(graph_, item));
+    }
+    sweep(*forward, inner);
+  }
+
+  /// Moves the gradients of `forward`'s items out of `inner`, as the current frame sees them.
+  std::vector<std::pair<Node*, Port>> take_items(const Frame* forward, Totals& inner) {
+    std::vector<std::pair<Node*, Port>> items;
+    std::erase_if(inner, [&](const auto& entry) {
+      Node* node = entry.first.node;
+      if (node->frame == forward && node->role == Role::item)
+        items.emplace_back(node, visible(entry.second));
+      return node->frame == forward;
+    });
+    return items;
+  }
+
+  void collect_items(Frame* backward, const std::vector<std::pair<Node*, Port>>& items,
+                     Totals& outer) {
+    for (const auto& [item, gradient] : items) {
+      add(outer, item->inputs[0],
+          value_of(graph_, add_collect(graph_, backward, gradient, !item->get<bool>())));
+    }
+  }
+
+  static void forget_exits(const Node& owner, Totals& totals) {
+    for (const Frame* frame : owner.get<Construct>().frames) {
+      for (Node* exit : frame->exits) totals.erase({exit});
+    }
+  }
+
+  void through_loop(Node& owner, Totals& outer) {
+    Frame* forward = owner.get<Construct>().frames[0];
+    struct Carried {
+      Port forward;  // a loop variable, or an outer value whose gradient adds up over iterations
+      Port backward;
+    };
+    std::vector<Carried> carried;
+    for (Node* exit : std::vector(forward->exits)) {
+      if (exit->role != Role::last || !is_active(*exit->inputs[1].node)) continue;
+      carried.push_back({exit->inputs[1], visible(or_zeros(take(outer, {exit}), {exit}))});
+    }
+    const std::size_t variables = carried.size();
+    Frame* backward = replay_.mirror_of(forward, true);
+    std::vector<std::pair<Node*, Port>> items;
+    {
+      const ContextGuard inside(graph_, backward);
+      Totals inner;
+      for (auto& [variable, gradient] : carried) {
+        const bool changes_shape = variable.node->get<bool>();
+        gradient = add_carried(graph_, gradient, (changes_shape ? variable : gradient).type(),
+                               changes_shape);
+        add(inner, variable.node->inputs[1], value_of(graph_, gradient));
+      }
+      build_side(forward, 0, outer, inner);
+      for (const auto& [variable, gradient] : carried) {
+        set_next(graph_, gradient, port_of(or_zeros(take(inner, variable), variable)));
+      }
+      items = take_items(forward, inner);
+      for (const auto& [captured, gradient] : inner)
+        carried.push_back({captured, accumulate(captured, gradient)});
+    }
+    finish_loop(graph_, backward, visible(value_of(graph_, {&owner})));
+    forget_exits(owner, outer);
+    for (std::size_t i = 0; i < carried.size(); ++i) {
+      const Port target = i < variables ? carried[i].forward.node->inputs[0] : carried[i].forward;
+      add(outer, target, value_of(graph_, add_last(graph_, carried[i].backward)));
+    }
+    collect_items(backward, items, outer);
+  }
+
+  /// A variable of the current loop that sums `gradient` over its iterations.
+  Port accumulate(Port captured, const Value& gradient) {
+    Port zeros;
+    {
+      const ContextGuard outside(graph_, graph_.context.frame->parent);
+      zeros = visible(zero_gradient(primal(captured)));
+    }
+    const Port total = add_carried(graph_, zeros, zeros.type(), false);
+    set_next(graph_, total, port_of(add_gradients(value_of(graph_, total), gradient)));
+    return total;
+  }
+
+  void through_branch(Node& owner, Totals& outer) {
+    const std::vector<Frame*>& forward = owner.get<Construct>().frames;
+    std::array<Frame*, 2> backward{};
+    std::array<Totals, 2> inner;
+    std::array<std::vector<std::pair<Node*, Port>>, 2> items;
+    std::map<Port, Ports, InProgramOrder> captured;
+    for (std::size_t side = 0; side < 2; ++side) {
+      backward[side] = replay_.mirror_of(forward[side], false);
+      const ContextGuard inside(graph_, backward[side]);
+      build_side(forward[side], side, outer, inner[side]);
+      items[side] = take_items(forward[side], inner[side]);
+      for (const auto& entry : inner[side]) captured[entry.first];
+    }
+    for (std::size_t side = 0; side < (forward[0]->always_taken ? 1 : 2); ++side) {
+      const ContextGuard inside(graph_, backward[side]);
+      for (auto& [port, sides] : captured)
+        sides.push_back(visible(or_zeros(take(inner[side], port), port)));
+    }
+    Node* branch =
+        finish_branch(graph_, backward[0], backward[1], visible(primal(owner.inputs[0])));
+    forget_exits(owner, outer);
+    for (const auto& [port, sides] : captured)
+      add(outer, port, value_of(graph_, add_merge(graph_, branch, sides)));
+    for (std::size_t side = 0; side < 2; ++side) collect_items(backward[side], items[side], outer);
+  }
+
+  GraphState& graph_;
+  std::vector<bool> active_;
+  Replay replay_;
+  Totals results_;
+};
+
+}  // namespace
+
+Values differentiate(GraphState& graph, const Values& ys, const Values& seeds, const Ports& xs) {
+  const Ports outputs = capture(graph, ports_in(graph, ys), "gradients");
+  Reverse reverse(graph, xs, outputs);
+  Totals totals;
+  // A gradient needs its y even where the arithmetic does not, so that fetching one runs the
+  // writes and control dependencies that fetching y would.
+  for (std::size_t i = 0; i < ys.size(); ++i) {
+    reverse.add(totals, outputs[i],
+                needing({seeds[i].defined() ? seeds[i] : ones_like(ys[i]), ys[i]}));
+  }
+  for (const Frame* frame = graph.context.frame; frame != nullptr; frame = frame->parent) {
+    reverse.sweep(*frame, totals);
+  }
+  Values results;
+  for (const Port x : xs) results.push_back(reverse.result(x));
+  return results;
+}
+
+}  // namespace freshet::internal

@@ -1,0 +1,12 @@
+// The reverse sweep over a graph's frames.
+#pragma once
+
+#include "core/ir.h"
+
+namespace freshet::internal {
+
+/// The gradient for each of `xs`, built in the current frame; empty where there is no path.
+/// A variable is named by the port of its node. An empty seed stands for ones.
+Values differentiate(GraphState& graph, const Values& ys, const Values& seeds, const Ports& xs);
+
+}  // namespace freshet::internal
