@@ -1,0 +1,13 @@
+# Finds the libraries that Freshet itself needs. cmake/setup.sh installs them on Debian and Ubuntu.
+find_package(fmt REQUIRED)
+find_package(TBB REQUIRED)
+find_package(ZLIB REQUIRED)
+find_package(hwy REQUIRED)
+
+# oneDNN's own package file asks for OpenCL's headers, which nothing here uses.
+find_path(FRESHET_DNNL_INCLUDE_DIR oneapi/dnnl/dnnl.hpp REQUIRED)
+find_library(FRESHET_DNNL_LIBRARY dnnl REQUIRED)
+add_library(freshet::dnnl UNKNOWN IMPORTED)
+set_target_properties(freshet::dnnl PROPERTIES
+  IMPORTED_LOCATION ${FRESHET_DNNL_LIBRARY}
+  INTERFACE_INCLUDE_DIRECTORIES ${FRESHET_DNNL_INCLUDE_DIR})

@@ -1,0 +1,25 @@
+# How Freshet's own targets are compiled.
+
+function(freshet_compile_options target)
+  target_compile_features(${target} PUBLIC cxx_std_20)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wpedantic $<$<BOOL:${FRESHET_WERROR}>:-Werror>)
+endfunction()
+
+# A library of all the sources in and under the current folder, with its public headers in include/.
+function(freshet_library name)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+  add_library(${name} STATIC ${sources})
+  freshet_compile_options(${name})
+  set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  target_include_directories(${name} PUBLIC include)
+  target_compile_definitions(${name} PRIVATE FRESHET_BUILDING_LIBRARY)
+  target_compile_options(${name} PRIVATE -fno-semantic-interposition)
+  target_link_libraries(${name} PRIVATE fmt::fmt)
+endfunction()
+
+function(freshet_program name)
+  add_executable(${name} ${ARGN})
+  freshet_compile_options(${name})
+  target_link_libraries(${name} PRIVATE freshet::freshet)
+endfunction()

@@ -1,0 +1,73 @@
+// Text as a sequence of character ids.
+#include "examples/support/corpus.h"
+
+#include <fmt/core.h>
+#include <freshet/data.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <set>
+
+namespace examples {
+
+namespace fr = freshet;
+namespace fs = std::filesystem;
+
+namespace {
+
+constexpr std::string_view kFortunes = "/usr/share/games/fortunes/";
+
+std::set<fs::path> files_at(const fs::path& path) {
+  if (path.string().starts_with(kFortunes) && !fs::exists(path)) {
+    throw fr::Error(
+        fmt::format("cannot read \"{}\": no such file; install the package fortunes, "
+                    "or give text files with --data",
+                    path.string()));
+  }
+  if (!fs::is_directory(path)) return {path};
+  std::set<fs::path> files;
+  for (const fs::directory_entry& entry : fs::directory_iterator(path)) {
+    if (!entry.is_directory() && !entry.path().filename().string().starts_with('.'))
+      files.insert(entry.path());
+  }
+  if (files.empty())
+    throw fr::Error(fmt::format("cannot use \"{}\": the folder has no files", path.string()));
+  return files;
+}
+
+}  // namespace
+
+std::vector<std::string> default_texts() {
+  std::vector<std::string> paths{"computers", "literature", "science", "wisdom"};
+  for (std::string& path : paths) path.insert(0, kFortunes);
+  return paths;
+}
+
+std::string Corpus::decode(std::span<const std::int32_t> text) const {
+  std::u32string characters;
+  for (const std::int32_t id : text) characters.push_back(alphabet.at(id));
+  return fr::data::to_utf8(characters);
+}
+
+Corpus read_corpus(const std::vector<std::string>& paths) {
+  std::u32string text;
+  for (const std::string& path : paths) {
+    for (const fs::path& file : files_at(path)) {
+      const std::u32string part = fr::data::read_text(file.string());
+      if (part.empty())
+        throw fr::Error(fmt::format("cannot use \"{}\": it is empty", file.string()));
+      text += part;
+      if (part.back() != U'\n') text += U'\n';
+    }
+  }
+  const std::set<char32_t> distinct(text.begin(), text.end());
+  Corpus corpus{{distinct.begin(), distinct.end()}, {}};
+  corpus.ids.reserve(text.size());
+  for (const char32_t c : text) {
+    corpus.ids.push_back(static_cast<std::int32_t>(std::ranges::lower_bound(corpus.alphabet, c) -
+                                                   corpus.alphabet.begin()));
+  }
+  return corpus;
+}
+
+}  // namespace examples

@@ -1,0 +1,78 @@
+// The command line that the trainers share.
+#include "examples/support/flags.h"
+
+#include <fmt/core.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <cmath>
+
+namespace examples {
+namespace {
+
+constexpr double kLargest = 1e12;
+
+CLI::Validator positive() {
+  return {[](const std::string& text) -> std::string {
+            const double value = std::strtod(text.c_str(), nullptr);
+            return value > 0 && value <= kLargest
+                       ? ""
+                       : fmt::format("it must be a number above 0 and at most {:g}, not \"{}\"",
+                                     kLargest, text);
+          },
+          ""};
+}
+
+void add_extra(CLI::App& app, const ExtraFlag& flag) {
+  if (auto* const* number = std::get_if<std::int64_t*>(&flag.value)) {
+    app.add_option(flag.name, **number, flag.help)->check(positive());
+  } else if (auto* const* choice = std::get_if<std::string*>(&flag.value)) {
+    app.add_option(flag.name, **choice, flag.help)->check(CLI::IsMember(flag.choices));
+  } else {
+    app.add_flag(flag.name, *std::get<bool*>(flag.value), flag.help);
+  }
+}
+
+}  // namespace
+
+std::int64_t Flags::total_steps(double steps_per_epoch) const {
+  const auto by_epochs =
+      static_cast<std::int64_t>(std::min(std::ceil(epochs * steps_per_epoch), kLargest));
+  return steps > 0 && (by_epochs == 0 || steps < by_epochs) ? steps : by_epochs;
+}
+
+int run_program(const Program& program, int argc, char** argv,
+                const std::function<void(const Flags&)>& body) {
+  Flags flags = program.defaults;
+  CLI::App app(program.description, program.name);
+  app.option_defaults()->always_capture_default();
+  CLI::Option* data = app.add_option("--data", flags.data, program.data_help);
+  if (!program.takes_several_data) data->expected(1)->allow_extra_args(false);
+  CLI::Option* steps = app.add_option("--steps", flags.steps, "Training steps")->check(positive());
+  CLI::Option* epochs = app.add_option("--epochs", flags.epochs,
+                                       "Passes over the data; with --steps, whichever ends first")
+                            ->check(positive());
+  (flags.steps == 0 ? steps : epochs)->default_str("");
+  app.add_option("--batch-size", flags.batch_size, "Examples in a step")->check(positive());
+  app.add_option("--learning-rate", flags.learning_rate,
+                 "Adam's first rate, which decays along a cosine")
+      ->check(positive());
+  app.add_option("--threads", flags.threads, "Threads; 0 is one for each core");
+  app.add_option("--seed", flags.seed, "Determines the initial weights and the order of the data");
+  for (const ExtraFlag& flag : program.extra) add_extra(app, flag);
+  try {
+    app.parse(argc, argv);
+    // Giving either one replaces the default length, whichever of the two that is.
+    if (steps->empty() && !epochs->empty()) flags.steps = 0;
+    if (epochs->empty() && !steps->empty()) flags.epochs = 0;
+    body(flags);
+    return 0;
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error);
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "{}: {}\n", program.name, error.what());
+    return 1;
+  }
+}
+
+}  // namespace examples

@@ -1,0 +1,48 @@
+// The command line that the trainers share.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace examples {
+
+/// Its initial values are the program's defaults.
+struct Flags {
+  std::vector<std::string> data{};
+  /// 0 leaves the length of training to the other.
+  std::int64_t steps = 0;
+  double epochs = 0;
+  std::int64_t batch_size = 32;
+  double learning_rate = 0.001;
+  int threads = 0;
+  std::uint64_t seed = 1;
+
+  /// The steps to take: `steps` or `epochs`, whichever ends first.
+  std::int64_t total_steps(double steps_per_epoch) const;
+};
+
+/// A flag of one program's own: a positive number, a switch, or one of `choices`.
+struct ExtraFlag {
+  std::string name;
+  std::string help;
+  std::variant<std::int64_t*, bool*, std::string*> value;
+  std::vector<std::string> choices{};
+};
+
+struct Program {
+  std::string name;
+  std::string description;
+  std::string data_help;
+  bool takes_several_data = false;
+  Flags defaults{};
+  std::vector<ExtraFlag> extra{};
+};
+
+/// Parses the arguments and calls `body`. Gives the exit status, having printed any error.
+int run_program(const Program& program, int argc, char** argv,
+                const std::function<void(const Flags&)>& body);
+
+}  // namespace examples

@@ -1,0 +1,67 @@
+// Trains an Inception-style network on Fashion-MNIST, and prints its accuracy on the test images.
+#include <fmt/core.h>
+
+#include "examples/models/inception.h"
+#include "examples/support/flags.h"
+#include "examples/support/image_data.h"
+#include "examples/support/progress.h"
+
+namespace fr = freshet;
+
+namespace {
+
+void train(const examples::Flags& flags) {
+  const examples::ImageData data = examples::read_image_data(flags.data.front());
+  fr::data::Batches batches({data.train.images, data.train.labels},
+                            {.size = flags.batch_size, .shuffle = true, .seed = flags.seed});
+  const std::int64_t steps = flags.total_steps(static_cast<double>(batches.count()));
+
+  fr::Graph g;
+  const fr::Value images = g.input("images", fr::u8, data.train.images.shape().with(0, -1));
+  const fr::Value labels = g.input("labels", fr::u8, {-1});
+  const fr::Value training = g.input("training", fr::boolean, {});
+  const fr::Value x = (fr::expand_dims(fr::cast(images, fr::f32), -1) - data.mean) / data.deviation;
+  const fr::Value logits = examples::inception_small(x, data.classes, training);
+  const fr::Value loss = fr::mean(fr::nn::softmax_cross_entropy(logits, labels));
+  const fr::Value correct =
+      fr::sum(fr::cast(fr::argmax(logits) == fr::cast(labels, fr::i64), fr::i64));
+  const fr::Op update =
+      fr::Adam({.learning_rate = fr::schedule::cosine(flags.learning_rate, steps)}).minimize(loss);
+
+  fr::Session session(g, {.threads = flags.threads, .seed = flags.seed});
+  std::int64_t parameters = 0;
+  for (const fr::Variable& variable : g.trainable_variables())
+    parameters += variable.shape().elements();
+  fmt::print("{} parameters, {} training images in {} classes, {} threads\n", parameters,
+             data.train.labels.size(), data.classes, session.threads());
+
+  const fr::Step train_step = session.prepare({loss}, {images, labels, training}, {update});
+  examples::Progress progress(steps, "images");
+  for (std::int64_t step = 0; step < steps; ++step) {
+    const std::vector<fr::Tensor> batch = batches.next();
+    progress.step(train_step({batch[0], batch[1], true})[0].item<double>(), batch[1].size());
+  }
+
+  const fr::Step test_step = session.prepare({correct}, {images, labels, training});
+  fr::data::Batches tests({data.test.images, data.test.labels}, {.size = flags.batch_size});
+  double right = 0;
+  for (std::int64_t i = 0; i < tests.count(); ++i) {
+    const std::vector<fr::Tensor> batch = tests.next();
+    right += test_step({batch[0], batch[1], false})[0].item<double>();
+  }
+  fmt::print("test accuracy: {:.4f}\n", right / static_cast<double>(data.test.labels.size()));
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  return examples::run_program(
+      {.name = "train_inception",
+       .description = "Trains an Inception-style network on Fashion-MNIST.",
+       .data_help = "A folder with the four IDX files, named as in MNIST, gzipped or not",
+       .defaults = {.data = {examples::kFashionMnist},
+                    .epochs = 1,
+                    .batch_size = 64,
+                    .learning_rate = 3e-3}},
+      argc, argv, train);
+}

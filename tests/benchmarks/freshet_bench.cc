@@ -1,0 +1,106 @@
+// The benchmark workloads. One iteration is one f32 training step on random data: forward,
+// backward, SGD with momentum, and the loss read back. `scalar_loop` is one run of its loop.
+//
+// FRESHET_THREADS sets the number of threads; the default is one for each core.
+#include <benchmark/benchmark.h>
+
+#include <cstdlib>
+
+#include "examples/models/inception.h"
+#include "examples/models/language_model.h"
+
+namespace fr = freshet;
+
+namespace {
+
+fr::SessionOptions session_options() {
+  const char* threads =
+      std::getenv("FRESHET_THREADS");  // NOLINT(concurrency-mt-unsafe): nothing sets it
+  return {.threads = threads != nullptr ? std::stoi(threads) : 0};
+}
+
+void time_step(benchmark::State& state, fr::Session& session, const fr::Step& step,
+               const std::vector<fr::Tensor>& feeds) {
+  step(feeds);  // plans, initializes and fills the memory pool
+  step(feeds);
+  while (state.KeepRunning()) benchmark::DoNotOptimize(step(feeds)[0].item<float>());
+  state.counters["peak_tensor_mb"] = static_cast<double>(session.memory().peak) / (1 << 20);
+}
+
+/// Draws `x` and `y` once, and feeds them to every step.
+template <class Loss>
+void time_training(benchmark::State& state, const fr::Value& x, const fr::Value& y, Loss loss_of) {
+  fr::Graph& g = x.graph();
+  const fr::Values inputs{g.input("x", x.dtype(), x.shape()), g.input("y", y.dtype(), y.shape())};
+  const fr::Value loss = loss_of(inputs[0], inputs[1]);
+  const fr::Op train = fr::Sgd({.learning_rate = 0.01, .momentum = 0.9}).minimize(loss);
+  fr::Session session(g, session_options());
+  time_step(state, session, session.prepare({loss}, inputs, {train}), session.run({x, y}));
+}
+
+fr::Value random_classes(fr::Graph& g, const fr::Shape& shape, std::int64_t classes) {
+  return fr::cast(fr::random_uniform(g, shape, fr::f64) * classes, fr::i32);
+}
+
+using Classifier = fr::Value (*)(const fr::Value&, std::int64_t, const fr::nn::Training&);
+
+void classifier(benchmark::State& state, Classifier model, const fr::Shape& images,
+                std::int64_t classes) {
+  fr::Graph g;
+  time_training(state, fr::random_normal(g, images), random_classes(g, {images[0]}, classes),
+                [&](const fr::Value& x, const fr::Value& y) {
+                  return fr::mean(fr::nn::softmax_cross_entropy(model(x, classes, true), y));
+                });
+}
+
+void language_model(benchmark::State& state, const examples::LanguageModel& model,
+                    std::int64_t steps, std::int64_t batch) {
+  fr::Graph g;
+  time_training(state, random_classes(g, {steps, batch}, model.vocabulary),
+                random_classes(g, {steps, batch}, model.vocabulary),
+                [&](const fr::Value& x, const fr::Value& y) {
+                  return fr::mean(fr::nn::softmax_cross_entropy(
+                      model.predict(x, model.zero_state(g, batch)).output, y));
+                });
+}
+
+void inception_small(benchmark::State& state) {
+  classifier(state, examples::inception_small, {64, 28, 28, 1}, 10);
+}
+void lstm(benchmark::State& state) { language_model(state, {96, 64, 256}, 100, 32); }
+void lstm_small(benchmark::State& state) { language_model(state, {96, 16, 32}, 200, 8); }
+
+void mlp_bn(benchmark::State& state) {
+  fr::Graph g;
+  const fr::Value angles = fr::random_uniform(g, {10, 1}) * 6.28;
+  time_training(state, angles, fr::sin(angles), [](const fr::Value& x, const fr::Value& y) {
+    const fr::Value h = fr::nn::batch_norm(fr::tanh(fr::nn::dense(x, 20)), true, {.epsilon = 1e-5});
+    return fr::mean(fr::square(fr::nn::dense(fr::tanh(fr::nn::dense(h, 20)), 1) - y));
+  });
+}
+
+void scalar_loop(benchmark::State& state) {
+  fr::Graph g;
+  const fr::Value count = g.input("count", fr::i32, {});
+  const fr::Value a = g.input("a", fr::f32, {});
+  const auto [done, result] = fr::while_loop(
+      [&](const fr::Value& i, const fr::Value&) { return i < count; },
+      [&](const fr::Value& i, const fr::Value& y) { return std::tuple{i + 1, (y * a) + 1}; },
+      std::tuple{g.constant(0), g.constant(0.0F)});
+  fr::Session session(g, session_options());
+  time_step(state, session, session.prepare({result}, {count, a}), {100'000, 0.5F});
+}
+
+void in_real_time(benchmark::internal::Benchmark* entry) {
+  entry->UseRealTime()->Unit(benchmark::kMillisecond);
+}
+
+BENCHMARK(inception_small)->Apply(in_real_time);
+BENCHMARK(lstm)->Apply(in_real_time);
+BENCHMARK(lstm_small)->Apply(in_real_time);
+BENCHMARK(mlp_bn)->Apply(in_real_time);
+BENCHMARK(scalar_loop)->Apply(in_real_time);
+
+}  // namespace
+
+BENCHMARK_MAIN();

@@ -1,0 +1,145 @@
+// The trainers, run as a user would: their output, their flags and their errors.
+#include <sys/wait.h>
+
+#include <cstdio>
+#include <filesystem>
+
+#include "examples/support/corpus.h"
+#include "examples/support/image_data.h"
+#include "tests/support.h"
+
+namespace {
+
+struct Outcome {
+  int status;
+  std::string output;  // both streams
+
+  bool has(const std::string& text) const { return output.find(text) != std::string::npos; }
+  /// Everything from `label` on.
+  std::string from(const std::string& label) const { return output.substr(output.rfind(label)); }
+  double number_after(const std::string& label) const {
+    return std::stod(from(label).substr(label.size()));
+  }
+};
+
+Outcome run(const std::string& arguments) {
+  FILE* pipe = popen(("'" FRESHET_PROGRAMS "'/" + arguments + " 2>&1").c_str(), "r");
+  if (pipe == nullptr) throw std::runtime_error("cannot start a shell");
+  std::string output;
+  for (int c = std::fgetc(pipe); c != EOF; c = std::fgetc(pipe))
+    output.push_back(static_cast<char>(c));
+  const int status = pclose(pipe);
+  return {WIFEXITED(status) ? WEXITSTATUS(status) : -1, output};
+}
+
+testing::AssertionResult refuses(const std::string& arguments,
+                                 std::initializer_list<std::string> parts) {
+  const Outcome outcome = run(arguments);
+  if (outcome.status <= 0)
+    return testing::AssertionFailure() << "status " << outcome.status << ": " << outcome.output;
+  return fails_with([&] { throw fr::Error(outcome.output); }, parts);
+}
+
+/// 8x8 images of horizontal or vertical stripes.
+void write_stripes(const TemporaryFolder& folder, const std::string& part, std::uint32_t count) {
+  std::string pixels;
+  std::string labels;
+  for (std::uint32_t i = 0; i < count; ++i) {
+    labels.push_back(static_cast<char>(i % 2));
+    for (std::uint32_t p = 0; p < 64; ++p) {
+      pixels.push_back(
+          static_cast<char>(((i % 2 == 0 ? p / 8 : p) % 2 * 150) + ((i * 31 + p * p) % 50)));
+    }
+  }
+  folder.write(part + "-images-idx3-ubyte.gz", gzipped(idx_file(0x08, {count, 8, 8}, pixels)));
+  folder.write(part + "-labels-idx1-ubyte", idx_file(0x08, {count}, labels));
+}
+
+TEST(Trainers, ListTheirFlagsAndRefuseBadOnes) {
+  for (const std::string program : {"train_inception", "train_rnn"}) {
+    const Outcome help = run(program + " --help");
+    EXPECT_EQ(help.status, 0);
+    for (const char* flag : {"--data", "--steps", "--epochs", "--batch-size", "--learning-rate",
+                             "--threads", "--seed"}) {
+      EXPECT_TRUE(help.has(flag)) << flag;
+    }
+    EXPECT_TRUE(refuses(program + " --batch-size 0", {"--batch-size", "above 0"}));
+    EXPECT_TRUE(refuses(program + " --learning-rate nan", {"--learning-rate"}));
+    EXPECT_TRUE(refuses(program + " --stepz 3", {"--stepz"}));
+  }
+}
+
+TEST(TrainInception, LearnsASmallSetAndRepeatsItself) {
+  const TemporaryFolder folder;
+  write_stripes(folder, "train", 50);
+  write_stripes(folder, "t10k", 21);
+  const std::string command =
+      "train_inception --epochs 20 --batch-size 16 --threads 2 --data " + folder.path();
+  const Outcome outcome = run(command);
+  EXPECT_EQ(outcome.status, 0) << outcome.output;
+  EXPECT_TRUE(outcome.has("step 80/80") && outcome.has("images/s") && outcome.has(" left\n"))
+      << outcome.output;
+  EXPECT_FALSE(outcome.has("\r"));
+  EXPECT_EQ(outcome.from("test accuracy"), "test accuracy: 1.0000\n");
+  EXPECT_EQ(run(command).number_after("loss "), outcome.number_after("loss "));
+  EXPECT_TRUE(run(command + " --steps 3").has("step 3/3"));
+}
+
+TEST(TrainInception, NamesTheFileThatIsMissingOrDamaged) {
+  const TemporaryFolder folder;
+  const std::string command = "train_inception --data " + folder.path();
+  EXPECT_TRUE(refuses(command, {"train-images-idx3-ubyte.gz", "No such file"}));
+  write_stripes(folder, "train", 10);
+  write_stripes(folder, "t10k", 4);
+  folder.write("t10k-labels-idx1-ubyte", idx_file(0x08, {4}, "\1\1\1\7"));
+  EXPECT_TRUE(refuses(command, {"t10k-labels-idx1-ubyte", "the label 7"}));
+  folder.write("t10k-labels-idx1-ubyte", idx_file(0x08, {3}, "\1\1\1"));
+  EXPECT_TRUE(refuses(command, {"t10k-labels-idx1-ubyte", "3 labels", "4 images"}));
+  std::filesystem::resize_file(folder.path() + "/train-images-idx3-ubyte.gz", 40);
+  EXPECT_TRUE(refuses(command, {"train-images-idx3-ubyte.gz", "cut short"}));
+}
+
+TEST(TrainInception, ReachesItsAccuracyOnFashionMnistWithDefaultFlags) {
+  if (!std::filesystem::exists(examples::kFashionMnist))
+    GTEST_SKIP() << "dataset-fashion-mnist is not installed";
+  const Outcome outcome = run("train_inception");
+  ASSERT_EQ(outcome.status, 0) << outcome.output;
+  EXPECT_TRUE(outcome.has("99402 parameters"));
+  EXPECT_GE(outcome.number_after("test accuracy: "), 0.895);
+}
+
+TEST(TrainRnn, LearnsARepeatingTextAndWritesItBack) {
+  const TemporaryFolder folder;
+  const std::string line = "na\xc3\xafve \xe2\x82\xac fox\n";
+  std::string text;
+  for (int i = 0; i < 100; ++i) text += line;
+  folder.write("a.txt", text);
+  folder.write("b.txt.gz", gzipped(text));
+  const Outcome outcome =
+      run("train_rnn --steps 60 --batch-size 4 --sequence-length 20 --data " + folder.path());
+  ASSERT_EQ(outcome.status, 0) << outcome.output;
+  EXPECT_TRUE(outcome.has("2400 characters of 11 kinds, the last 120 held out")) << outcome.output;
+  EXPECT_TRUE(outcome.has(line + line + line)) << outcome.output;
+  EXPECT_LT(outcome.number_after("validation bits per character: "), 0.1);
+}
+
+TEST(TrainRnn, NamesTheFileThatIsMissingOrDamaged) {
+  const TemporaryFolder folder;
+  const std::string command = "train_rnn --data " + folder.write("good.txt", "short") + " ";
+  EXPECT_TRUE(refuses(command, {"good.txt", "has 6 characters"}));
+  EXPECT_TRUE(refuses(command + folder.path() + "/none.txt", {"none.txt", "No such file"}));
+  EXPECT_TRUE(refuses(command + folder.write("empty.txt", ""), {"empty.txt", "it is empty"}));
+  EXPECT_TRUE(refuses(command + folder.write("latin.txt", "caf\xe9!"),
+                      {"latin.txt", "line 1 is not valid UTF-8"}));
+}
+
+TEST(TrainRnn, ReachesItsScoreOnFortunesWithDefaultFlags) {
+  if (!std::filesystem::exists(examples::default_texts().front()))
+    GTEST_SKIP() << "fortunes is not installed";
+  const Outcome outcome = run("train_rnn");
+  ASSERT_EQ(outcome.status, 0) << outcome.output;
+  EXPECT_TRUE(outcome.has("step 600/600"));
+  EXPECT_LE(outcome.number_after("validation bits per character: "), 2.55);
+}
+
+}  // namespace

@@ -1,0 +1,335 @@
+// Runs every check on every row of the op table, and checks that the table leaves no primitive out.
+#include <hwy/targets.h>
+
+#include <algorithm>
+#include <cmath>
+#include <filesystem>
+#include <fstream>
+#include <numeric>
+#include <random>
+#include <sstream>
+
+#include "core/builder.h"
+#include "core/liveness.h"
+#include "tests/ops/op_table.h"
+#include "tests/support.h"
+
+namespace op_table {
+
+void Table::add(std::string name, std::vector<Input> inputs, Build build, ref::Function expected) {
+  rows.push_back({std::move(name), std::move(inputs), std::move(build), std::move(expected)});
+}
+
+void Table::reject(std::string name, std::vector<Input> inputs, Build build, std::string message) {
+  bad_rows.push_back({std::move(name), std::move(inputs), std::move(build), std::move(message)});
+}
+
+namespace {
+
+const Table& table() {
+  static const Table all = [] {
+    Table t;
+    for (const auto add :
+         {add_elementwise_rows, add_array_rows, add_reduction_rows, add_product_rows})
+      add(t);
+    return t;
+  }();
+  return all;
+}
+
+/// When the inputs' sizes become known.
+enum class Known : std::uint8_t { at_build, at_plan, at_run };
+
+fr::Tensor make_tensor(const Input& input, fr::DType float_dtype, unsigned seed) {
+  const fr::Shape shape(input.shape);
+  const fr::DType dtype = input.dtype.value_or(float_dtype);
+  if (!input.values.empty()) return fr::Tensor(input.values).to(dtype);
+  std::mt19937 random(seed);
+  Numbers values(shape.elements());
+  const double spacing = (input.high - input.low) / static_cast<double>(values.size());
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const double fraction = std::uniform_real_distribution(0.0, 1.0)(random);
+    values[i] = input.dtype
+                    ? std::floor(input.low + (fraction * (input.high - input.low)))
+                    : input.low + ((static_cast<double>(i) + 0.3 + (0.4 * fraction)) * spacing);
+  }
+  std::ranges::shuffle(values, random);
+  return fr::Tensor(values, shape).to(dtype);
+}
+
+ref::Array to_array(const fr::Tensor& tensor) {
+  return {{tensor.shape().begin(), tensor.shape().end()}, numbers(tensor)};
+}
+
+/// A row's graph and feeds.
+struct Instance {
+  Instance(const std::vector<Input>& specs, const Build& build, fr::DType dtype, Known known)
+      : known(known) {
+    for (const Input& spec : specs) {
+      const fr::Tensor tensor = make_tensor(spec, dtype, inputs.size());
+      arrays.push_back(to_array(tensor));
+      if (!spec.dtype && spec.values.empty()) smooth.push_back(inputs.size());
+      feed_of.push_back(feeds.size());
+      inputs.push_back(fed(tensor));
+    }
+    output = build(inputs);
+  }
+
+  fr::Value fed(const fr::Tensor& tensor) {
+    const fr::Shape& shape = tensor.shape();
+    const fr::Shape unknown(std::vector<std::int64_t>(shape.rank(), -1));
+    fr::Value input = graph.input("x", tensor.dtype(), known == Known::at_build ? shape : unknown);
+    feeds.push_back({input, tensor});
+    if (known != Known::at_run) return input;
+    fr::Sizes sizes;
+    for (const std::int64_t size : shape) sizes.emplace_back(graph.constant(size) + 0);
+    return fr::reshape(input, sizes);
+  }
+
+  std::vector<fr::Tensor> run(const fr::Values& fetches, int threads = 1) const {
+    return fr::Session(graph, {.threads = threads}).run(fetches, feeds);
+  }
+
+  /// The gradients of `ys` for the smooth inputs, under random upstream gradients.
+  fr::Values gradients(const fr::Values& ys, const std::vector<fr::Tensor>& upstream) {
+    fr::Values seeds;
+    fr::Values sources;
+    for (std::size_t i = 0; i < ys.size(); ++i) seeds.push_back(fed(upstream[i].to(ys[i].dtype())));
+    for (const std::size_t input : smooth) sources.push_back(inputs[input]);
+    return fr::gradients(ys, sources, seeds);
+  }
+
+  Known known;
+  fr::Graph graph;
+  fr::Feeds feeds;
+  fr::Values inputs;
+  ref::Arrays arrays;
+  std::vector<std::size_t> smooth;
+  std::vector<std::size_t> feed_of;
+  fr::Value output;
+};
+
+/// Rounding errors are relative to the largest terms, so the tolerance is for the largest value.
+testing::AssertionResult matches(const fr::Tensor& actual, const ref::Array& expected,
+                                 double precision) {
+  if (actual.shape() != fr::Shape(expected.shape))
+    return testing::AssertionFailure() << "its shape is " << to_string(actual.shape());
+  if (!fr::is_float(actual.dtype())) return near(actual, expected.data, 0);
+  const Numbers rounded = numbers(fr::Tensor(expected.data).to(actual.dtype()));
+  double scale = 1;
+  for (const double value : rounded)
+    scale = std::isfinite(value) ? std::max(scale, std::abs(value)) : scale;
+  return near(actual, rounded, precision * scale);
+}
+
+double precision_of(fr::DType dtype) {
+  if (dtype == fr::f64) return 1e-11;
+  if (dtype == fr::f32) return 5e-6;
+  return dtype == fr::f16 ? 3e-3 : 2.4e-2;
+}
+
+/// Checks `gradients` against central differences of `objective`, at every element of small inputs.
+/// A large one has too many near a kink; those rows compare f32 with f64 and thread counts instead.
+void expect_derivatives(const Instance& instance, const std::vector<fr::Tensor>& gradients,
+                        const std::function<double(const ref::Arrays&)>& objective) {
+  constexpr double kStep = 1e-6;
+  ref::Arrays inputs = instance.arrays;
+  for (std::size_t k = 0; k < gradients.size(); ++k) {
+    ref::Array& input = inputs[instance.smooth[k]];
+    ref::Array expected = input;
+    for (std::size_t i = 0; i < input.data.size(); ++i) {
+      const double middle = input.data[i];
+      input.data[i] = middle + kStep;
+      const double above = objective(inputs);
+      input.data[i] = middle - kStep;
+      expected.data[i] = (above - objective(inputs)) / (2 * kStep);
+      input.data[i] = middle;
+    }
+    EXPECT_TRUE(matches(gradients[k], expected, 1e-6)) << "input " << instance.smooth[k];
+  }
+}
+
+bool is_small(const Instance& instance, const ref::Array& output) {
+  return output.data.size() <= 1000 &&
+         std::ranges::all_of(instance.arrays,
+                             [](const ref::Array& x) { return x.data.size() <= 1000; });
+}
+
+void for_each_row(const std::function<void(const Row&)>& check) {
+  for (const Row& row : table().rows) {
+    SCOPED_TRACE(row.name);
+    EXPECT_NO_THROW(check(row));
+  }
+}
+
+/// Calls `check` for the rows that have gradients and finite values, with an upstream gradient.
+void for_each_differentiable_row(
+    const std::function<void(const Row&, const fr::Tensor&, bool small)>& check) {
+  for_each_row([&](const Row& row) {
+    const Instance instance(row.inputs, row.build, fr::f64, Known::at_build);
+    if (instance.smooth.empty() || !fr::is_float(instance.output.dtype())) return;
+    const ref::Array output = to_array(instance.run({instance.output})[0]);
+    if (!std::isfinite(ref::total(output.data))) return;
+    check(row, noise(output.shape, fr::f64), is_small(instance, output));
+  });
+}
+
+void expect_reference_values(const Row& row, fr::DType dtype,
+                             std::initializer_list<Known> variants) {
+  std::optional<ref::Array> expected;
+  for (const Known known : variants) {
+    const Instance instance(row.inputs, row.build, dtype, known);
+    if (!expected) expected = row.expected(instance.arrays);
+    EXPECT_TRUE(matches(instance.run({instance.output})[0], *expected, precision_of(dtype)))
+        << "sizes known " << static_cast<int>(known);
+    if (instance.output.shape().known()) {
+      EXPECT_EQ(to_string(instance.output.shape()), to_string(fr::Shape(expected->shape)));
+    }
+  }
+}
+
+class ForwardInEachDtype : public testing::TestWithParam<fr::DType> {};
+
+TEST_P(ForwardInEachDtype, MatchesTheReference) {
+  for_each_row([](const Row& row) {
+    expect_reference_values(row, GetParam(), {Known::at_build, Known::at_plan, Known::at_run});
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(OpTable, ForwardInEachDtype,
+                         testing::Values(fr::f64, fr::f32, fr::f16, fr::bf16),
+                         [](const auto& info) { return std::string(to_string(info.param)); });
+
+TEST(OpTable, NarrowerInstructionSetsMatchTheReference) {
+  for (const std::int64_t target : {HWY_AVX2, HWY_SSE4, HWY_EMU128 | HWY_SCALAR}) {
+    if ((hwy::SupportedTargets() & target) == 0) continue;
+    SCOPED_TRACE(target);
+    hwy::SetSupportedTargetsForTest(target);
+    for_each_row([](const Row& row) { expect_reference_values(row, fr::f32, {Known::at_build}); });
+    hwy::SetSupportedTargetsForTest(0);
+  }
+}
+
+TEST(OpTable, GradientsMatchFiniteDifferencesOfTheReference) {
+  for_each_differentiable_row([](const Row& row, const fr::Tensor& upstream, bool small) {
+    if (!small) return;
+    const ref::Array weights = to_array(upstream);
+    for (const Known known : {Known::at_build, Known::at_plan, Known::at_run}) {
+      Instance instance(row.inputs, row.build, fr::f64, known);
+      expect_derivatives(
+          instance, instance.run(instance.gradients({instance.output}, {upstream})),
+          [&](const ref::Arrays& inputs) { return ref::dot(row.expected(inputs), weights); });
+    }
+  });
+}
+
+TEST(OpTable, SecondGradientsMatchFiniteDifferencesOfTheFirst) {
+  for_each_differentiable_row([](const Row& row, const fr::Tensor& upstream, bool small) {
+    if (!small) return;
+    Instance instance(row.inputs, row.build, fr::f64, Known::at_plan);
+    // The square makes the upstream gradient depend on the inputs, which tests linear rules too.
+    const fr::Values first = instance.gradients({fr::square(instance.output)}, {upstream});
+    std::vector<fr::Tensor> weights;
+    for (const std::size_t input : instance.smooth)
+      weights.push_back(noise(instance.arrays[input].shape, fr::f64, input + 2));
+    const std::vector<fr::Tensor> second = instance.run(instance.gradients(first, weights));
+    fr::Session session(instance.graph, {.threads = 1});
+    expect_derivatives(instance, second, [&](const ref::Arrays& inputs) {
+      fr::Feeds feeds = instance.feeds;
+      for (const std::size_t i : instance.smooth)
+        feeds[instance.feed_of[i]].tensor = fr::Tensor(inputs[i].data, inputs[i].shape);
+      const std::vector<fr::Tensor> values = session.run(first, feeds);
+      double total = 0;
+      for (std::size_t k = 0; k < values.size(); ++k)
+        total += ref::dot(to_array(values[k]), to_array(weights[k]));
+      return total;
+    });
+  });
+}
+
+TEST(OpTable, GradientsInF32MatchThoseInF64) {
+  for_each_differentiable_row([](const Row& row, const fr::Tensor& upstream, bool /*small*/) {
+    Instance narrow(row.inputs, row.build, fr::f32, Known::at_build);
+    Instance wide(row.inputs, row.build, fr::f64, Known::at_build);
+    for (const std::size_t i : wide.smooth)
+      wide.feeds[i].tensor = narrow.feeds[i].tensor.to(fr::f64);
+    const std::vector<fr::Tensor> actual =
+        narrow.run(narrow.gradients({narrow.output}, {upstream}));
+    const std::vector<fr::Tensor> expected = wide.run(wide.gradients({wide.output}, {upstream}));
+    for (std::size_t k = 0; k < actual.size(); ++k)
+      EXPECT_TRUE(matches(actual[k], to_array(expected[k]), 2e-5)) << "input " << k;
+  });
+}
+
+TEST(OpTable, SeveralThreadsMatchOneAndRepeatTheirBits) {
+  for_each_row([](const Row& row) {
+    Instance instance(row.inputs, row.build, fr::f32, Known::at_build);
+    fr::Values fetches;
+    if (fr::is_float(instance.output.dtype())) {
+      fetches = instance.gradients({instance.output},
+                                   {noise(instance.run({instance.output})[0].shape())});
+    }
+    fetches.push_back(instance.output);
+    const std::vector<fr::Tensor> one = instance.run(fetches, 1);
+    const std::vector<fr::Tensor> several = instance.run(fetches, 4);
+    const std::vector<fr::Tensor> again = instance.run(fetches, 4);
+    for (std::size_t k = 0; k < fetches.size(); ++k) {
+      EXPECT_TRUE(matches(several[k], to_array(one[k]), precision_of(fr::f32))) << "fetch " << k;
+      EXPECT_TRUE(std::ranges::equal(several[k].bytes(), again[k].bytes())) << "fetch " << k;
+    }
+  });
+}
+
+TEST(OpTable, BadArgumentsGiveErrorsThatNameTheCallersLine) {
+  for (const BadRow& row : table().bad_rows) {
+    const auto attempt = [&](Known known) {
+      return [&row, known] {
+        const Instance instance(row.inputs, row.build, fr::f32, known);
+        instance.run({instance.output});
+      };
+    };
+    EXPECT_TRUE(fails_with(attempt(Known::at_build), {row.message, "_rows.cc:"})) << row.name;
+    EXPECT_TRUE(fails_with(attempt(Known::at_plan), {"_rows.cc:"})) << row.name;
+    EXPECT_TRUE(fails_with(attempt(Known::at_run), {"_rows.cc:"})) << row.name;
+  }
+}
+
+/// Records are not registered anywhere, so the list of them comes from the sources.
+std::set<std::string> primitives_in_sources() {
+  std::set<std::string> names;
+  for (const char* folder : {"ops", "autodiff"}) {
+    for (const auto& entry : std::filesystem::recursive_directory_iterator(
+             std::filesystem::path(FRESHET_SOURCE_DIR) / folder)) {
+      if (!entry.is_regular_file() || entry.path().parent_path().filename() == "freshet") continue;
+      const std::string text = (std::ostringstream() << std::ifstream(entry.path()).rdbuf()).str();
+      for (const std::string_view marker : {".name = \"", "\nFRESHET_OP("}) {
+        for (std::size_t at = text.find(marker); at != std::string::npos;
+             at = text.find(marker, at)) {
+          at += marker.size();
+          names.insert(text.substr(at, text.find_first_of("\",", at) - at));
+        }
+      }
+    }
+  }
+  return names;
+}
+
+TEST(OpTable, EveryPrimitiveHasARowAndAGradientOrAMark) {
+  std::set<std::string> tested;
+  for_each_row([&](const Row& row) {
+    const Instance instance(row.inputs, row.build, fr::f32, Known::at_plan);
+    const fr::internal::GraphState& graph = fr::internal::graph_of(instance.graph);
+    const std::vector<bool> needed =
+        needed_by(graph, {fr::internal::port_of(instance.output).node}, fr::internal::Edges::data);
+    for (const fr::internal::Node& node : graph.nodes) {
+      if (!needed[node.id] || node.primitive == nullptr) continue;
+      tested.insert(node.primitive->name);
+      EXPECT_NE(node.primitive->gradient != nullptr, node.primitive->traits.no_gradient)
+          << node.primitive->name;
+    }
+  });
+  EXPECT_EQ(tested, primitives_in_sources());
+}
+
+}  // namespace
+}  // namespace op_table

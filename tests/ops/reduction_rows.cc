@@ -1,0 +1,184 @@
+// The op table: reductions, softmax, losses and batch norm.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "ops/internal.h"
+#include "tests/ops/op_table.h"
+
+namespace op_table {
+namespace {
+
+using Numbers = std::vector<double>;
+using V = const double*;
+
+constexpr double kInf = std::numeric_limits<double>::infinity();
+constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
+
+double largest(const Numbers& v) { return v.empty() ? -kInf : std::ranges::max(v); }
+double least(const Numbers& v) { return v.empty() ? kInf : std::ranges::min(v); }
+double position_of_largest(const Numbers& v) {
+  return static_cast<double>(std::ranges::max_element(v) - v.begin());
+}
+
+ref::Function is(const ref::Array& array) {
+  return [array](Ref) { return array; };
+}
+
+void add_fold_rows(Table& t) {
+  struct Variant {
+    std::string name;
+    ref::Index shape;
+    std::vector<int> axes;
+    bool keep;
+  };
+  const std::vector<Variant> variants{
+      {"all", {2, 3, 4}, {0, 1, 2}, false},   {"first", {3, 19}, {0}, false},
+      {"last", {3, 19}, {1}, true},           {"apart", {2, 3, 4, 2}, {0, 2}, false},
+      {"no_axes", {2, 3}, {}, false},         {"scalar", {}, {}, false},
+      {"of_nothing", {0, 3}, {0}, false},     {"to_nothing", {0, 3}, {1}, false},
+      {"long_rows", {3, 40'001}, {1}, false}, {"long_columns", {2, 4201, 21}, {1}, true}};
+  for (const Variant& v : variants) {
+    const auto add = [&](const std::string& name, const Input& input, auto op,
+                         double (*function)(const Numbers&)) {
+      t.add(
+          name + v.name, {input}, [v, op](In x) { return op(x[0], v.axes, v.keep); },
+          [v, function](Ref x) {
+            return ref::reduce(x[0], {v.axes.begin(), v.axes.end()}, v.keep, function);
+          });
+    };
+    add("sum_", {v.shape, -1, 2}, fr::sum, ref::total);
+    add("sum_i64_", integer(v.shape, -9, 9, fr::i64), fr::sum, ref::total);
+    add("mean_", real(v.shape), fr::mean, ref::average);
+    add("max_", real(v.shape), fr::max, largest);
+    add("min_", real(v.shape), fr::min, least);
+    add("any_", flags(v.shape), fr::any,
+        [](const Numbers& x) { return std::ranges::count(x, 1) > 0 ? 1.0 : 0.0; });
+    add("all_", flags(v.shape), fr::all,
+        [](const Numbers& x) { return std::ranges::count(x, 0) > 0 ? 0.0 : 1.0; });
+    if (v.axes.size() == 1 && v.shape[v.axes[0]] > 0) {
+      t.add(
+          "argmax_" + v.name, {real(v.shape)}, [v](In x) { return fr::argmax(x[0], v.axes[0]); },
+          [v](Ref x) { return ref::reduce(x[0], {v.axes[0]}, false, position_of_largest); });
+    }
+  }
+  t.add(
+      "max_of_nan", {exactly({1, kNan, 3})}, [](In x) { return fr::max(x[0]); }, is({{}, {kNan}}));
+  t.add(
+      "argmax_of_nan", {exactly({1, kNan, 3})}, [](In x) { return fr::argmax(x[0]); },
+      is({{}, {1}}));
+  t.add(
+      "sum_to", {real({2, 3, 4}), real({3, 1})},
+      [](In x) { return fr::internal::sum_to_shape(x[0], fr::internal::shape_of(x[1])); },
+      [](Ref x) { return ref::Array{{3, 1}, ref::reduce(x[0], {0, 2}, false, ref::total).data}; });
+  t.reject(
+      "sum_axis", {real({2, 3})}, [](In x) { return fr::sum(x[0], -3); },
+      "there is no axis -3 in the shape [2, 3]");
+  t.reject(
+      "sum_axis_twice", {real({2, 3})}, [](In x) { return fr::sum(x[0], {1, -1}); }, "named twice");
+  t.reject(
+      "mean_of_integers", {integer({2}, 0, 3)}, [](In x) { return fr::mean(x[0]); },
+      "it takes floats");
+  t.reject("argmax_of_nothing", {real({2, 0})}, [](In x) { return fr::argmax(x[0]); }, "is empty");
+}
+
+void add_softmax_rows(Table& t) {
+  for (const ref::Index& shape : {ref::Index{3, 19}, {0, 4}, {700, 33}}) {
+    const std::string size = std::to_string(shape[0]);
+    for (const int axis : {0, 1}) {
+      const std::string suffix = size + (axis == 0 ? "_first" : "_last");
+      t.add(
+          "log_softmax_" + suffix, {real(shape)},
+          [axis](In x) { return fr::log_softmax(x[0], axis); },
+          [axis](Ref x) { return ref::log_softmax(x[0], axis); });
+      t.add(
+          "softmax_" + suffix, {real(shape)}, [axis](In x) { return fr::softmax(x[0], axis); },
+          [axis](Ref x) {
+            return ref::map({ref::log_softmax(x[0], axis)}, [](V v) { return std::exp(v[0]); });
+          });
+    }
+    const Build entropy = [](In x) { return fr::nn::softmax_cross_entropy(x[0], x[1]); };
+    t.add("cross_entropy_" + size,
+          {real(shape), integer({shape[0]}, 0, static_cast<double>(shape[1]))}, entropy, [](Ref x) {
+            const ref::Array logs = ref::log_softmax(x[0], 1);
+            return ref::tabulate(x[1].shape,
+                                 [&](At at) { return -logs({at[0], std::llround(x[1](at))}); });
+          });
+    t.add("soft_cross_entropy_" + size, {real(shape), {shape, 0, 1}}, entropy, [](Ref x) {
+      return ref::reduce(
+          ref::map({ref::log_softmax(x[0], 1), x[1]}, [](V v) { return -v[0] * v[1]; }), {1}, false,
+          ref::total);
+    });
+    t.add(
+        "sigmoid_cross_entropy_" + size, {real(shape), {shape, 0, 1}},
+        [](In x) { return fr::nn::sigmoid_cross_entropy(x[0], x[1]); },
+        [](Ref x) {
+          return ref::map(x, [](V v) {
+            const double p = 1 / (1 + std::exp(-v[0]));
+            return -(v[1] * std::log(p)) - ((1 - v[1]) * std::log(1 - p));
+          });
+        });
+  }
+  t.add(
+      "softmax_extremes", {exactly({1000, -kInf, 1000, -1000})},
+      [](In x) { return fr::softmax(x[0]); }, is({{4}, {0.5, 0, 0.5, 0}}));
+  t.add(
+      "cross_entropy_masked", {exactly({0, -kInf, 0}), exactly({1, 0, 0})},
+      [](In x) { return fr::nn::softmax_cross_entropy(x[0], x[1]); }, is({{}, {std::log(2)}}));
+  t.reject(
+      "softmax_of_scalar", {real({})}, [](In x) { return fr::softmax(x[0]); },
+      "there is no axis -1");
+  t.reject(
+      "label_too_large", {real({2, 3}), integer({2}, 3, 4)},
+      [](In x) { return fr::nn::softmax_cross_entropy(x[0], x[1]); },
+      "label 3, at position 0, is outside [0, 3)");
+  t.reject(
+      "labels_shape", {real({2, 3}), integer({3}, 0, 2)},
+      [](In x) { return fr::nn::softmax_cross_entropy(x[0], x[1]); },
+      "need integer labels of shape [2], not [3]");
+}
+
+void add_norm_rows(Table& t) {
+  for (const ref::Index& shape : {ref::Index{5, 3}, {2, 3, 2, 18}, {4}, {0, 3}, {9, 21, 20, 19}}) {
+    const ref::Index channels{shape.back()};
+    const std::string suffix = std::to_string(shape[0]);
+    const auto norm = [channels](const fr::Value& x, bool training) {
+      fr::Sizes sizes = fr::dims(x);
+      sizes.back() = channels[0];
+      return fr::nn::batch_norm(fr::reshape(x, sizes), training,
+                                {.gamma_initializer = fr::init::constant(1.5),
+                                 .beta_initializer = fr::init::constant(0.5)});
+    };
+    t.add(
+        "batch_norm_" + suffix, {real(shape)}, [norm](In x) { return norm(x[0], true); },
+        [](Ref x) { return ref::batch_norm(x[0], {{}, {1.5}}, {{}, {0.5}}, 0.001); });
+    t.add(
+        "batch_norm_inference_" + suffix, {real(shape)}, [norm](In x) { return norm(x[0], false); },
+        [](Ref x) {
+          return ref::map(x, [](V v) { return (1.5 * v[0] / std::sqrt(1.001)) + 0.5; });
+        });
+  }
+  t.add(
+      "centered_sums", {real({5, 18}), real({18}), real({5, 18}), real({18})},
+      [](In x) { return fr::concat(fr::internal::centered_sums(x[0], x[1], x[2], x[3]), 0); },
+      [](Ref x) {
+        return ref::concat(
+            {ref::reduce(ref::map(x, [](V v) { return v[0] - v[1]; }), {0}, false, ref::total),
+             ref::reduce(ref::map(x, [](V v) { return (v[0] - v[1]) * (v[2] - v[3]); }), {0}, false,
+                         ref::total)},
+            0);
+      });
+  t.reject(
+      "batch_norm_of_scalar", {real({})}, [](In x) { return fr::nn::batch_norm(x[0], true); },
+      "the last size of its input");
+}
+
+}  // namespace
+
+void add_reduction_rows(Table& t) {
+  add_fold_rows(t);
+  add_softmax_rows(t);
+  add_norm_rows(t);
+}
+
+}  // namespace op_table
