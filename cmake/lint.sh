@@ -10,5 +10,5 @@ if [ "$1" = --format ]; then
   exit
 fi
 sources | xargs clang-format-19 --dry-run --Werror
-sources | grep '\.cc$' | xargs -n 1 -P "$(nproc)" clang-tidy-19 -p "$1" --quiet --extra-arg=-fno-caret-diagnostics
+sources | grep '\.cc$' | xargs -n 1 -P "$(nproc)" clang-tidy-19 -p "$1" --quiet
 echo "clang-format and clang-tidy found nothing"

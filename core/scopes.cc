@@ -1,7 +1,9 @@
 // The scopes that nodes are built under: names, devices and control dependencies.
 #include "core/scopes.h"
 
+#include <algorithm>
 #include <charconv>
+#include <numeric>
 
 #include "core/builder.h"
 
@@ -13,6 +15,19 @@ std::string_view trim_slashes(std::string_view name) {
   while (name.starts_with('/')) name.remove_prefix(1);
   while (name.ends_with('/')) name.remove_suffix(1);
   return name;
+}
+
+std::size_t edit_distance(std::string_view a, std::string_view b) {
+  std::vector<std::size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : a) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t j = 1; j <= b.size(); ++j) {
+      const std::size_t replace = diagonal + (letter == b[j - 1] ? 0 : 1);
+      diagonal = std::exchange(row[j], std::min({replace, row[j] + 1, row[j - 1] + 1}));
+    }
+  }
+  return row.back();
 }
 
 /// Runs `undo` on the build context when the guard goes, if the graph is still there.
@@ -35,6 +50,20 @@ bool under_scope(std::string_view name, std::string_view prefix) {
   prefix = trim_slashes(prefix);
   return prefix.empty() ||
          (name.starts_with(prefix) && (name.size() == prefix.size() || name[prefix.size()] == '/'));
+}
+
+std::string near_names(const GraphState& graph, std::string_view name) {
+  std::multimap<std::size_t, std::string> ranked;
+  for (const auto& [other, node] : graph.variables_by_name) {
+    ranked.emplace(edit_distance(name, other), message("\"{}\" {}", other, node->types.front()));
+  }
+  if (ranked.empty()) return "the graph has no variables yet";
+  std::string text = "the nearest names are";
+  int listed = 0;
+  for (auto it = ranked.begin(); it != ranked.end() && listed < 3; ++it) {
+    text += (listed++ == 0 ? " " : ", ") + it->second;
+  }
+  return text;
 }
 
 std::string canonical_device(std::string_view name) {
@@ -74,12 +103,14 @@ ScopeGuard Graph::scope(std::string_view name, bool reuse, Site site) {
 ScopeGuard Graph::layer_scope(std::string_view kind, std::string_view name, Site /*site*/) {
   if (!name.empty()) return scope(name);
   GraphState& graph = graph_of(*this);
-  internal::Check(graph, kind)(
-      graph.context.reuse == Reuse::no,
-      "an unnamed layer cannot be shared, and this scope reuses variables; name the layer, as in "
-      "{{.name = \"{}1\"}}",
-      kind);
   const std::string base = internal::join_names(*graph.context.scope, kind);
+  if (graph.context.reuse != Reuse::no) {
+    internal::Check(graph, kind)
+        .fail(
+            "an unnamed layer cannot be shared, and this scope reuses variables; name the layer, "
+            "as in {{.name = \"{}1\"}}; {}",
+            kind, near_names(graph, base));
+  }
   while (true) {
     const int count = graph.layer_counts[base]++;
     const std::string unique = count == 0 ? base : internal::message("{}_{}", base, count);

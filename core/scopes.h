@@ -6,11 +6,16 @@
 
 namespace freshet::internal {
 
+struct GraphState;
+
 /// "scope/name".
 std::string join_names(std::string_view scope, std::string_view name);
 /// Whether `name` is `prefix` or lies under it: "net/w" is under "net", and "net2/w" is not.
 bool under_scope(std::string_view name, std::string_view prefix);
 /// "cpu:0" for "cpu" or "cpu:0"; an error for what is not a device's name.
 std::string canonical_device(std::string_view name);
+
+/// The variables whose names are most like `name`, as a phrase for an error.
+std::string near_names(const GraphState& graph, std::string_view name);
 
 }  // namespace freshet::internal

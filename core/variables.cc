@@ -17,33 +17,6 @@ const VariableInfo& info(const Variable& variable) {
   return port_of(variable).node->get<VariableInfo>();
 }
 
-std::size_t edit_distance(std::string_view a, std::string_view b) {
-  std::vector<std::size_t> row(b.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char letter : a) {
-    std::size_t diagonal = row[0]++;
-    for (std::size_t j = 1; j <= b.size(); ++j) {
-      const std::size_t replace = diagonal + (letter == b[j - 1] ? 0 : 1);
-      diagonal = std::exchange(row[j], std::min({replace, row[j] + 1, row[j - 1] + 1}));
-    }
-  }
-  return row.back();
-}
-
-std::string near_names(const GraphState& graph, std::string_view name) {
-  std::multimap<std::size_t, std::string> ranked;
-  for (const auto& [other, node] : graph.variables_by_name) {
-    ranked.emplace(edit_distance(name, other), message("\"{}\" {}", other, node->types.front()));
-  }
-  if (ranked.empty()) return "the graph has no variables yet";
-  std::string text = "the nearest names are";
-  int listed = 0;
-  for (auto it = ranked.begin(); it != ranked.end() && listed < 3; ++it) {
-    text += (listed++ == 0 ? " " : ", ") + it->second;
-  }
-  return text;
-}
-
 /// `value` in the root frame: the nodes of it that were built in a loop or branch are copied there.
 Port hoist(GraphState& graph, Port value, const Check& check) {
   std::map<int, const Node*> sources;

@@ -30,8 +30,8 @@ double estimate_cost(const Primitive& primitive, const Signature& signature) {
   for (const Types* types : {&signature.inputs, &signature.outputs}) {
     for (const Type& type : *types) {
       if (type.dtype == DType::none) continue;
-      cost +=
-          type.shape.known() ? kPerElement * static_cast<double>(type.shape.elements()) : kCostly;
+      cost += type.shape.known() ? kPerElement * static_cast<double>(type.shape.elements())
+                                 : kUnknownCost;
     }
   }
   return cost;
@@ -224,7 +224,7 @@ class Lowering {
     Instruction& instruction = begin(Kind::kernel, node);
     for (const Port input : node.inputs) instruction.inputs.push_back(out_.read(value(input)));
     instruction.device = &device;
-    instruction.cost = fixed ? estimate_cost(primitive, signature) : kCostly;
+    instruction.cost = fixed ? estimate_cost(primitive, signature) : kUnknownCost;
     if (fixed) {
       instruction.prepared = {{}, std::move(prepared.outputs), std::move(prepared.kernel)};
     } else {

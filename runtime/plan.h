@@ -17,8 +17,8 @@ namespace freshet::internal {
 constexpr int kRootLevel = 1;
 /// A slot keeps a tensor of up to this size for its next turn, instead of freeing it.
 constexpr std::size_t kKeptBytes = 1024;
-/// Nanoseconds of work that repay handing it to another thread.
-constexpr double kCostly = 20'000;
+/// The nanoseconds assumed for work whose size only a run knows.
+constexpr double kUnknownCost = 100'000;
 
 /// A kernel with the types that it was prepared for.
 struct Prepared {
@@ -107,7 +107,8 @@ struct Task {
   std::vector<int> successors{};
   /// Its successors in the next iteration.
   std::vector<int> carries{};
-  double cost = 0;
+  /// Whether it repays waking another thread for the tasks that are ready beside it.
+  bool costly = false;
 };
 
 /// The instructions of one frame, in program order. A loop's are: a parameter for each of its
@@ -179,8 +180,8 @@ void lower(GraphState& graph, const PlanRequest& request, const std::vector<Shap
            const PlanOptions& options, Plan& plan);
 /// Moves the updates that can be made in place from the root to `commit`.
 void defer_updates(Plan& plan);
-/// Groups instructions into tasks.
-void schedule(Block& block, int threads);
+/// Groups instructions into tasks. `grain` is the nanoseconds of work that are worth a thread.
+void schedule(Block& block, int threads, double grain);
 /// Decides when each slot is freed, and whose memory an instruction may take.
 void plan_memory(Block& block);
 

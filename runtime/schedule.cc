@@ -26,8 +26,11 @@ void drop_unused_lists(Block& inner, const Block& outer) {
 
 class Clustering {
  public:
-  explicit Clustering(Block& block)
-      : block_(block), task_of_(block.instructions.size()), successors_(block.instructions.size()) {
+  Clustering(Block& block, double grain)
+      : block_(block),
+        grain_(grain),
+        task_of_(block.instructions.size()),
+        successors_(block.instructions.size()) {
     for (const Instruction& instruction : block.instructions) {
       for (const int earlier : instruction.after) ++successors_[earlier];
     }
@@ -41,6 +44,7 @@ class Clustering {
     int edges_out = 0;
     /// The work that those instructions wait for without needing it.
     double delay = 0;
+    double cost = 0;
   };
 
   /// An instruction may extend a task that holds all its predecessors, which cannot make a cycle.
@@ -49,7 +53,7 @@ class Clustering {
     Growth& growth = growth_[task];
     const auto edges = static_cast<int>(instruction.after.size());
     const double delay = growth.edges_out == edges && edges > 0 ? 0 : instruction.cost;
-    if (growth.closed || growth.delay + delay >= kCostly) return false;
+    if (growth.closed || growth.delay + delay >= grain_) return false;
     growth.delay += delay;
     growth.edges_out -= edges;
     return true;
@@ -74,18 +78,20 @@ class Clustering {
       growth_.push_back({.closed = alone});
       for (const int earlier : before) block_.tasks[earlier].successors.push_back(task);
       if (in_body) ++block_.body_tasks;
-      if (is_source && instruction.cost < kCostly && !alone) source_task_ = task;
+      if (is_source && instruction.cost < grain_ && !alone) source_task_ = task;
     }
     task_of_[i] = task;
     growth_[task].edges_out += successors_[i];
     block_.tasks[task].instructions.push_back(i);
-    block_.tasks[task].cost += instruction.cost;
+    growth_[task].cost += instruction.cost;
+    block_.tasks[task].costly = growth_[task].cost >= grain_;
     if (instruction.kind == Kind::carry) {
       block_.tasks[task].carries.push_back(task_of_[instruction.output]);
     }
   }
 
   Block& block_;
+  double grain_;
   std::vector<int> task_of_;
   std::vector<int> successors_;
   std::vector<Growth> growth_;
@@ -94,32 +100,30 @@ class Clustering {
 
 }  // namespace
 
-void schedule(Block& block, int threads) {
+void schedule(Block& block, int threads, double grain) {
   int costly = 0;
   bool has_scheduled = false;
   for (Instruction& instruction : block.instructions) {
     for (Block& inner : instruction.blocks) {
       drop_unused_lists(inner, block);
-      schedule(inner, threads);
+      schedule(inner, threads, grain);
       instruction.cost = std::max(instruction.cost, inner.cost);
     }
     if (instruction.kind == Kind::loop) {
-      instruction.cost = std::max(instruction.cost * kAssumedIterations, kCostly);
+      instruction.cost = std::max(instruction.cost * kAssumedIterations, kUnknownCost);
     }
     block.cost += instruction.cost;
-    costly += instruction.cost >= kCostly ? 1 : 0;
+    costly += instruction.cost >= grain ? 1 : 0;
     has_scheduled = has_scheduled || is_scheduled(instruction);
   }
   const int enough = block.parallel_iterations > 1 ? 1 : 2;
   if (threads > 1 && (has_scheduled || costly >= enough)) {
-    Clustering{block};
-    block.serial = !has_scheduled && std::ranges::count_if(block.tasks, [](const Task& task) {
-                                       return task.cost >= kCostly;
-                                     }) < enough;
+    Clustering{block, grain};
+    block.serial = !has_scheduled && std::ranges::count_if(block.tasks, &Task::costly) < enough;
   }
   if (!block.serial) return;
-  block.tasks.assign(
-      1, {.instructions = std::vector<int>(block.instructions.size()), .cost = block.cost});
+  block.tasks.assign(1, {.instructions = std::vector<int>(block.instructions.size()),
+                         .costly = block.cost >= grain});
   std::iota(block.tasks[0].instructions.begin(), block.tasks[0].instructions.end(), 0);
 }
 

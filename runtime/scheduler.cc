@@ -77,7 +77,7 @@ class Scheduler {
       return begin_frame(activation, index);
     }
     const bool wants_help =
-        task.cost >= kCostly && !ready_.empty() && workers_ < execution_.pool().threads();
+        task.costly && !ready_.empty() && workers_ < execution_.pool().threads();
     if (wants_help) ++workers_;
     lock.unlock();
     if (wants_help) execution_.pool().spawn([this] { help(); });
@@ -184,7 +184,7 @@ void run_root(Execution& execution, Activation& root) {
   };
   // Entering the arena once saves each parallel kernel from doing so, but costs more than a tiny
   // run.
-  if (block.cost < kCostly || execution.pool().threads() == 1) return run_all();
+  if (!block.tasks.front().costly || execution.pool().threads() == 1) return run_all();
   execution.pool().run_and_wait(run_all);
 }
 

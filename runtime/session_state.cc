@@ -18,6 +18,7 @@ SessionState::SessionState(std::shared_ptr<GraphState> graph, const SessionOptio
     : graph_(std::move(graph)),
       threads_(options.threads == 0 ? hardware_threads() : options.threads),
       seed_(options.seed),
+      task_grain_(static_cast<double>(options.task_grain.count())),
       devices_(options.device) {
   require(options.threads >= 0 && options.threads <= kMaxThreads,
           "a session cannot have {} threads; give 1 to {}, or 0 for one per core", options.threads,
@@ -35,7 +36,7 @@ std::shared_ptr<CachedPlan> SessionState::make_plan(const PlanRequest& request,
           cached->plan);
   }
   defer_updates(cached->plan);
-  schedule(cached->plan.root, threads_);
+  schedule(cached->plan.root, threads_, task_grain_);
   plan_memory(cached->plan.root);
   return cached;
 }

@@ -71,6 +71,7 @@ class SessionState {
   std::shared_ptr<GraphState> graph_;
   int threads_;
   std::uint64_t seed_;
+  double task_grain_;
   Devices devices_;
   /// Each run has an arena to itself, so a long run never holds up another's deadline.
   Spares<ThreadPool> pools_;

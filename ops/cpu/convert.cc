@@ -25,6 +25,24 @@ bool widen(Types& types) {
   return changed;
 }
 
+/// Runs an f32 kernel on wide copies of the 16-bit tensors.
+void run_widened(const KernelContext& c, const Kernel& kernel, std::size_t inputs,
+                 std::size_t outputs) {
+  std::vector<Tensor> tensors;
+  std::vector<Slot> slots;
+  for (std::size_t i = 0; i < inputs + outputs; ++i) {
+    const Tensor& tensor = i < inputs ? c.input_tensor(i) : c.output_tensor(i - inputs);
+    tensors.push_back(is_half(tensor.dtype()) ? c.allocate(f32, tensor.shape()) : tensor);
+    if (i < inputs && is_half(tensor.dtype())) convert(c, tensor, tensors.back());
+    slots.push_back({0, static_cast<int>(i)});
+  }
+  Tensor* const level = tensors.data();
+  kernel(KernelContext({&level, slots.data(), level + inputs, c.frame().device, c.frame().pool}));
+  for (std::size_t i = 0; i < outputs; ++i) {
+    if (is_half(c.output_tensor(i).dtype())) convert(c, tensors[inputs + i], c.output_tensor(i));
+  }
+}
+
 }  // namespace
 
 Kernel cast(const Signature& /*s*/) {
@@ -36,24 +54,8 @@ KernelMaker in_f32(KernelMaker make) {
     Signature wide = s;
     const bool wider_inputs = widen(wide.inputs);
     if (!widen(wide.outputs) && !wider_inputs) return make(s);
-    return [kernel = make(wide), inputs = s.inputs.size(),
-            outputs = s.outputs.size()](const KernelContext& c) {
-      std::vector<Tensor> tensors;
-      std::vector<Slot> slots;
-      for (std::size_t i = 0; i < inputs + outputs; ++i) {
-        const Tensor& tensor = i < inputs ? c.input_tensor(i) : c.output_tensor(i - inputs);
-        tensors.push_back(is_half(tensor.dtype()) ? c.allocate(f32, tensor.shape()) : tensor);
-        if (i < inputs && is_half(tensor.dtype())) convert(c, tensor, tensors.back());
-        slots.push_back({0, static_cast<int>(i)});
-      }
-      Tensor* const level = tensors.data();
-      kernel(
-          KernelContext({&level, slots.data(), level + inputs, c.frame().device, c.frame().pool}));
-      for (std::size_t i = 0; i < outputs; ++i) {
-        if (is_half(c.output_tensor(i).dtype()))
-          convert(c, tensors[inputs + i], c.output_tensor(i));
-      }
-    };
+    return [kernel = make(wide), inputs = s.inputs.size(), outputs = s.outputs.size()](
+               const KernelContext& c) { run_widened(c, kernel, inputs, outputs); };
   };
 }
 

@@ -1,4 +1,4 @@
-// Convolution and pooling over NHWC images.
+// Convolution, pooling and resizing of NHWC images.
 #pragma once
 
 #include <freshet/value.h>
@@ -62,5 +62,8 @@ struct PoolOptions {
 
 Value max_pool(const Arg& x, Size2 window, const PoolOptions& options = {});
 Value avg_pool(const Arg& x, Size2 window, const PoolOptions& options = {});
+
+/// Bilinear resampling to a height and width, with pixel centres aligned and no antialiasing.
+Value resize(const Arg& x, Size2 size);
 
 }  // namespace freshet

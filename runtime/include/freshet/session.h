@@ -23,6 +23,8 @@ struct SessionOptions {
   int threads = 0;
   /// Determines every random value, initial ones included.
   std::uint64_t seed = 0;
+  /// The least estimated work that is handed to another thread; cheaper nodes run inline.
+  std::chrono::nanoseconds task_grain = std::chrono::microseconds(20);
 };
 
 /// A tensor for an input. A scalar is converted to the input's dtype if it fits.
