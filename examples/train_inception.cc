@@ -1,16 +1,18 @@
 // Trains an Inception-style network on Fashion-MNIST, and prints its accuracy on the test images.
 #include <fmt/core.h>
 
-#include "examples/models/inception.h"
-#include "examples/support/flags.h"
-#include "examples/support/image_data.h"
+#include <algorithm>
+#include <cstdio>
+
+#include "examples/models/image_model.h"
 #include "examples/support/progress.h"
 
 namespace fr = freshet;
 
 namespace {
 
-void train(const examples::Flags& flags) {
+void train(const examples::Flags& flags, const examples::ImageModel& model,
+           std::int64_t test_images) {
   const examples::ImageData data = examples::read_image_data(flags.data.front());
   fr::data::Batches batches({data.train.images, data.train.labels},
                             {.size = flags.batch_size, .shuffle = true, .seed = flags.seed});
@@ -20,8 +22,7 @@ void train(const examples::Flags& flags) {
   const fr::Value images = g.input("images", fr::u8, data.train.images.shape().with(0, -1));
   const fr::Value labels = g.input("labels", fr::u8, {-1});
   const fr::Value training = g.input("training", fr::boolean, {});
-  const fr::Value x = (fr::expand_dims(fr::cast(images, fr::f32), -1) - data.mean) / data.deviation;
-  const fr::Value logits = examples::inception_small(x, data.classes, training);
+  const fr::Value logits = model.logits(images, data, training);
   const fr::Value loss = fr::mean(fr::nn::softmax_cross_entropy(logits, labels));
   const fr::Value correct =
       fr::sum(fr::cast(fr::argmax(logits) == fr::cast(labels, fr::i64), fr::i64));
@@ -43,25 +44,34 @@ void train(const examples::Flags& flags) {
   }
 
   const fr::Step test_step = session.prepare({correct}, {images, labels, training});
-  fr::data::Batches tests({data.test.images, data.test.labels}, {.size = flags.batch_size});
+  const std::int64_t count = std::min(test_images, data.test.labels.size());
+  fmt::print("testing on {} images\n", count);
+  std::fflush(stdout);
+  fr::data::Batches tests({data.test.images.rows(0, count), data.test.labels.rows(0, count)},
+                          {.size = flags.batch_size});
   double right = 0;
   for (std::int64_t i = 0; i < tests.count(); ++i) {
     const std::vector<fr::Tensor> batch = tests.next();
     right += test_step({batch[0], batch[1], false})[0].item<double>();
   }
-  fmt::print("test accuracy: {:.4f}\n", right / static_cast<double>(data.test.labels.size()));
+  fmt::print("test accuracy: {:.4f}\n", right / static_cast<double>(count));
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
+  examples::ImageModel model{"small", examples::kSmallestImage};
+  std::int64_t test_images = 1'000'000;
+  std::vector<examples::ExtraFlag> extra = model.flags();
+  extra.push_back({"--test-images", "The most test images to use", &test_images});
   return examples::run_program(
       {.name = "train_inception",
        .description = "Trains an Inception-style network on Fashion-MNIST.",
-       .data_help = "A folder with the four IDX files, named as in MNIST, gzipped or not",
+       .data_help = examples::kImageDataHelp,
        .defaults = {.data = {examples::kFashionMnist},
                     .epochs = 1,
                     .batch_size = 64,
-                    .learning_rate = 3e-3}},
-      argc, argv, train);
+                    .learning_rate = 3e-3},
+       .extra = extra},
+      argc, argv, [&](const examples::Flags& flags) { train(flags, model, test_images); });
 }

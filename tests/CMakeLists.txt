@@ -20,10 +20,7 @@ target_link_libraries(freshet_test_support PUBLIC freshet::freshet GTest::gtest_
 
 # One program for each folder, whose name is also its tests' CTest label.
 foreach(folder core runtime ops autodiff examples scenarios)
-  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)
-  if(NOT sources)
-    continue()
-  endif()
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cc)
   freshet_program(${folder}_tests ${sources})
   target_link_libraries(${folder}_tests PRIVATE freshet_test_support freshet_examples)
   gtest_discover_tests(${folder}_tests NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST PROPERTIES LABELS ${folder} TIMEOUT 900)
@@ -32,4 +29,4 @@ endforeach()
 target_compile_definitions(ops_tests PRIVATE FRESHET_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(ops_tests PRIVATE hwy::hwy)
 target_compile_definitions(examples_tests PRIVATE FRESHET_PROGRAMS="$<TARGET_FILE_DIR:train_rnn>")
-add_dependencies(examples_tests train_inception train_rnn)
+add_dependencies(examples_tests train_inception train_on_clips train_rnn)

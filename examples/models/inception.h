@@ -5,9 +5,16 @@
 
 namespace examples {
 
-/// Three mixed blocks, for images of about 28x28. It has 99,402 parameters for 1 channel and 10
-/// classes.
-freshet::Value inception_small(const freshet::Value& images, std::int64_t classes,
-                               const freshet::nn::Training& training);
+using Classifier = freshet::Value(const freshet::Value& images, std::int64_t classes,
+                                  const freshet::nn::Training& training);
+
+/// Three mixed blocks, for images of about 28x28: 99,402 parameters for 1 channel and 10 classes.
+Classifier inception_small;
+
+/// Both have the layers, and the scope names, of the timm models of the same names. They were
+/// designed for 299x299 images, and take any from `kSmallestImage` up.
+Classifier inception_v3;
+Classifier inception_v4;
+constexpr std::int64_t kSmallestImage = 75;
 
 }  // namespace examples

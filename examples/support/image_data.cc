@@ -43,9 +43,9 @@ File read_bytes(const fs::path& folder, const std::string& name, int rank, const
 }
 
 std::pair<File, File> read_part(const fs::path& folder, const std::string& part) {
-  File images =
+  const File images =
       read_bytes(folder, part + "-images-idx3-ubyte", 3, "u8 images of [count, height, width]");
-  File labels = read_bytes(folder, part + "-labels-idx1-ubyte", 1, "a list of u8 labels");
+  const File labels = read_bytes(folder, part + "-labels-idx1-ubyte", 1, "a list of u8 labels");
   expect(labels.tensor.size() == images.tensor.shape()[0], labels,
          fmt::format("it has {} labels, but \"{}\" has {} images", labels.tensor.size(),
                      images.path, images.tensor.shape()[0]));

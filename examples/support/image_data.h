@@ -8,6 +8,8 @@
 namespace examples {
 
 inline constexpr const char* kFashionMnist = "/usr/share/datasets/fashion-mnist";
+inline constexpr const char* kImageDataHelp =
+    "A folder with the four IDX files, named as in MNIST, gzipped or not";
 
 struct LabelledImages {
   freshet::Tensor images;  ///< u8 [count, height, width]

@@ -42,9 +42,7 @@ fr::Value random_classes(fr::Graph& g, const fr::Shape& shape, std::int64_t clas
   return fr::cast(fr::random_uniform(g, shape, fr::f64) * classes, fr::i32);
 }
 
-using Classifier = fr::Value (*)(const fr::Value&, std::int64_t, const fr::nn::Training&);
-
-void classifier(benchmark::State& state, Classifier model, const fr::Shape& images,
+void classifier(benchmark::State& state, examples::Classifier* model, const fr::Shape& images,
                 std::int64_t classes) {
   fr::Graph g;
   time_training(state, fr::random_normal(g, images), random_classes(g, {images[0]}, classes),
@@ -66,6 +64,9 @@ void language_model(benchmark::State& state, const examples::LanguageModel& mode
 
 void inception_small(benchmark::State& state) {
   classifier(state, examples::inception_small, {64, 28, 28, 1}, 10);
+}
+void inception_v4(benchmark::State& state) {
+  classifier(state, examples::inception_v4, {4, 299, 299, 3}, 1000);
 }
 void lstm(benchmark::State& state) { language_model(state, {96, 64, 256}, 100, 32); }
 void lstm_small(benchmark::State& state) { language_model(state, {96, 16, 32}, 200, 8); }
@@ -91,15 +92,29 @@ void scalar_loop(benchmark::State& state) {
   time_step(state, session, session.prepare({result}, {count, a}), {100'000, 0.5F});
 }
 
+/// Builds, differentiates, plans and runs a chain of nodes, and frees it.
+void long_chain(benchmark::State& state) {
+  while (state.KeepRunning()) {
+    fr::Graph g;
+    const fr::Value x = g.input("x", fr::f32, {});
+    fr::Value y = x;
+    for (std::int64_t i = 0; i < state.range(0); ++i) y = fr::tanh(y);
+    benchmark::DoNotOptimize(
+        fr::Session(g, session_options()).run(fr::gradients(y, {x}), {{x, 1.0F}}));
+  }
+}
+
 void in_real_time(benchmark::internal::Benchmark* entry) {
   entry->UseRealTime()->Unit(benchmark::kMillisecond);
 }
 
 BENCHMARK(inception_small)->Apply(in_real_time);
+BENCHMARK(inception_v4)->Apply(in_real_time);
 BENCHMARK(lstm)->Apply(in_real_time);
 BENCHMARK(lstm_small)->Apply(in_real_time);
 BENCHMARK(mlp_bn)->Apply(in_real_time);
 BENCHMARK(scalar_loop)->Apply(in_real_time);
+BENCHMARK(long_chain)->Arg(10'000)->Arg(100'000)->Arg(1'000'000)->Apply(in_real_time);
 
 }  // namespace
 

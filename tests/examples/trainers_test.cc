@@ -85,6 +85,36 @@ TEST(TrainInception, LearnsASmallSetAndRepeatsItself) {
   EXPECT_TRUE(run(command + " --steps 3").has("step 3/3"));
 }
 
+TEST(TrainInception, TrainsTheFullSizeNetworksOnResizedImages) {
+  const TemporaryFolder folder;
+  write_stripes(folder, "train", 4);
+  write_stripes(folder, "t10k", 4);
+  const std::string command = "train_inception --steps 2 --test-images 3 --data " + folder.path();
+  // timm's models have these many with two classes.
+  for (const auto& [model, parameters] :
+       {std::pair{" --model v3", "21789666 parameters"}, {" --model v4", "41145890 parameters"}}) {
+    const Outcome outcome = run(command + model);
+    EXPECT_EQ(outcome.status, 0);
+    EXPECT_TRUE(outcome.has(parameters) && outcome.has("on 3 images") &&
+                outcome.has("test accuracy: "))
+        << outcome.output;
+  }
+  EXPECT_TRUE(refuses(command + " --model v5", {"--model", "v5"}));
+  EXPECT_TRUE(refuses(command + " --model v3 --image-size 74", {"at least 75"}));
+}
+
+TEST(TrainOnClips, TakesLessMemoryForTheSameLossWhenItRecomputes) {
+  const TemporaryFolder folder;
+  write_stripes(folder, "train", 32);
+  write_stripes(folder, "t10k", 4);
+  const std::string command =
+      "train_on_clips --model small --frames 20 --batch-size 32 --data " + folder.path();
+  const Outcome recomputed = run(command);
+  const Outcome kept = run(command + " --keep-activations");
+  EXPECT_EQ(recomputed.number_after("loss "), kept.number_after("loss "));
+  EXPECT_LT(recomputed.number_after("peak memory: "), kept.number_after("peak memory: ") / 4);
+}
+
 TEST(TrainInception, NamesTheFileThatIsMissingOrDamaged) {
   const TemporaryFolder folder;
   const std::string command = "train_inception --data " + folder.path();

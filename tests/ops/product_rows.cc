@@ -1,5 +1,6 @@
 // The op table: matrix products, convolution and pooling.
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "tests/ops/op_table.h"
@@ -212,12 +213,40 @@ void add_pooling_rows(Table& t) {
       [](In x) { return fr::avg_pool(x[0], 2, {.padding = 2}); }, "nothing but padding");
 }
 
+void add_resize_rows(Table& t) {
+  const auto weight = [](std::int64_t from, std::int64_t to, std::int64_t source,
+                         std::int64_t target) {
+    const double centre = ((static_cast<double>(target) + 0.5) * static_cast<double>(from) /
+                           static_cast<double>(to)) -
+                          0.5;
+    return std::max(0.0, 1 - std::abs(std::clamp(centre, 0.0, static_cast<double>(from - 1)) -
+                                      static_cast<double>(source)));
+  };
+  for (const std::int64_t batch : {0, 2}) {
+    t.add(
+        "resize_" + std::to_string(batch), {real({batch, 3, 5, 2})},
+        [](In x) { return fr::resize(x[0], {7, 2}); },
+        [=](Ref x) {
+          return ref::tabulate({batch, 7, 2, 2}, [&](At at) {
+            return ref::total(ref::tabulate({3, 5}, [&](At from) {
+                                return x[0]({at[0], from[0], from[1], at[3]}) *
+                                       weight(3, 7, from[0], at[1]) * weight(5, 2, from[1], at[2]);
+                              }).data);
+          });
+        });
+  }
+  t.reject(
+      "resize_rank", {real({3, 3})}, [](In x) { return fr::resize(x[0], 2); },
+      "[batch, height, width, channels]");
+}
+
 }  // namespace
 
 void add_product_rows(Table& t) {
   add_matmul_rows(t);
   add_convolution_rows(t);
   add_pooling_rows(t);
+  add_resize_rows(t);
 }
 
 }  // namespace op_table

@@ -1,0 +1,33 @@
+// The pieces that the Inception networks are made of.
+#include "examples/models/inception_layers.h"
+
+namespace examples {
+
+namespace fr = freshet;
+
+fr::Value InceptionLayers::operator()(fr::Value x, std::initializer_list<Conv> convolutions) const {
+  for (const Conv& conv : convolutions) {
+    const auto scope = x.graph().scope(conv.name);
+    x = fr::nn::conv2d(x, conv.filters, conv.window,
+                       {.name = "conv",
+                        .strides = conv.kind == Conv::halving ? 2 : 1,
+                        .padding = conv.kind == Conv::same ? fr::Padding::same : fr::Padding::valid,
+                        .bias = false});
+    x = fr::relu(fr::nn::batch_norm(x, training, {.name = "bn", .epsilon = epsilon}));
+  }
+  return x;
+}
+
+fr::Value halving_pool(const fr::Value& x) { return fr::max_pool(x, 3, {.strides = 2}); }
+
+fr::Value smoothing_pool(const fr::Value& x, bool count_padding) {
+  return fr::avg_pool(x, 3, {.strides = 1, .padding = 1, .count_padding = count_padding});
+}
+
+fr::Value join(const fr::Values& branches) { return fr::concat(branches, -1); }
+
+fr::Value classify(const fr::Value& x, std::int64_t classes, const std::string& name) {
+  return fr::nn::dense(fr::mean(x, {1, 2}), classes, {.name = name});
+}
+
+}  // namespace examples
