@@ -26,6 +26,17 @@ foreach(folder core runtime ops autodiff examples scenarios)
   gtest_discover_tests(${folder}_tests NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST PROPERTIES LABELS ${folder} TIMEOUT 900)
 endforeach()
 
+# The manual's snippets are compiled and run too.
+file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md)
+set(extract ${PROJECT_SOURCE_DIR}/cmake/extract_snippets.cmake)
+add_custom_command(OUTPUT snippets.cc
+  COMMAND ${CMAKE_COMMAND} "-DPAGES=${pages}" -DOUTPUT=snippets.cc -P ${extract}
+  DEPENDS ${pages} ${extract} VERBATIM)
+freshet_program(docs_tests ${CMAKE_CURRENT_BINARY_DIR}/snippets.cc)
+target_link_libraries(docs_tests PRIVATE freshet_test_support)
+target_compile_options(docs_tests PRIVATE -Wno-unused-variable)
+gtest_discover_tests(docs_tests DISCOVERY_MODE PRE_TEST PROPERTIES LABELS docs)
+
 target_compile_definitions(ops_tests PRIVATE FRESHET_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(ops_tests PRIVATE hwy::hwy)
 target_compile_definitions(examples_tests PRIVATE FRESHET_PROGRAMS="$<TARGET_FILE_DIR:train_rnn>")

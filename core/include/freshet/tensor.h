@@ -45,8 +45,12 @@ class Tensor {
 
   Tensor(const Tensor& other);
   Tensor(Tensor&& other) noexcept { swap(other); }
-  Tensor& operator=(Tensor other) noexcept {
-    swap(other);
+  Tensor& operator=(const Tensor& other) {
+    Tensor(other).swap(*this);
+    return *this;
+  }
+  Tensor& operator=(Tensor&& other) noexcept {
+    Tensor(std::move(other)).swap(*this);
     return *this;
   }
   ~Tensor() {
