@@ -29,21 +29,27 @@ bool widen(Types& types) {
 void run_widened(const KernelContext& c, const Kernel& kernel, std::size_t inputs,
                  std::size_t outputs) {
   std::vector<Tensor> tensors;
-  std::vector<Slot> slots;
+
   for (std::size_t i = 0; i < inputs + outputs; ++i) {
     const Tensor& tensor = i < inputs ? c.input_tensor(i) : c.output_tensor(i - inputs);
     tensors.push_back(is_half(tensor.dtype()) ? c.allocate(f32, tensor.shape()) : tensor);
     if (i < inputs && is_half(tensor.dtype())) convert(c, tensor, tensors.back());
-    slots.push_back({0, static_cast<int>(i)});
   }
-  Tensor* const level = tensors.data();
-  kernel(KernelContext({&level, slots.data(), level + inputs, c.frame().device, c.frame().pool}));
+  run_on(c, kernel, tensors, inputs);
   for (std::size_t i = 0; i < outputs; ++i) {
     if (is_half(c.output_tensor(i).dtype())) convert(c, tensors[inputs + i], c.output_tensor(i));
   }
 }
 
 }  // namespace
+
+void run_on(const KernelContext& c, const Kernel& kernel, std::span<Tensor> tensors,
+            std::size_t inputs) {
+  std::vector<Slot> slots(inputs);
+  for (std::size_t i = 0; i < inputs; ++i) slots[i].index = static_cast<int>(i);
+  Tensor* const level = tensors.data();
+  kernel(KernelContext({&level, slots.data(), level + inputs, c.frame().device, c.frame().pool}));
+}
 
 Kernel cast(const Signature& /*s*/) {
   return [](const KernelContext& c) { convert(c, c.input_tensor(0), c.output_tensor(0)); };

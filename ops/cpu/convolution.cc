@@ -2,9 +2,9 @@
 // f64.
 #include <algorithm>
 
-#include "core/shapes.h"
 #include "core/storage.h"
 #include "ops/cpu/onednn.h"
+#include "ops/layout.h"
 
 namespace freshet::internal::cpu {
 namespace {
@@ -145,6 +145,31 @@ class DnnlConvolution {
   std::vector<Part> parts_;
 };
 
+/// Whether the window is one pixel that skips some, with no padding.
+bool only_subsamples(const Window& w) {
+  const auto is_point = [](const Slide& s) {
+    return s.window == 1 && s.before == 0 && s.after == 0;
+  };
+  return is_point(w.rows) && is_point(w.columns) && w.rows.stride * w.columns.stride > 1;
+}
+
+/// For such a window's filter gradient oneDNN 2.6 gathers the pixels itself, and with fewer
+/// channels than a vector holds it overruns its scratchpad. So they are gathered here.
+Kernel subsampled_filter_gradient(const Window& window, const Signature& s) {
+  Window dense = window;
+  for (Slide* slide : {&dense.rows, &dense.columns})
+    *slide = {slide->output, 1, 1, 1, 0, 0, slide->output};
+  const Type pixels{f32, window.output().with(3, window.input_channels)};
+  const std::any ranges = Ranges{{}, {.step = window.rows.stride}, {.step = window.columns.stride}};
+  return [subsample = slice({ranges, {s.inputs[0]}, {pixels}}), pixels,
+          convolve = DnnlConvolution(ConvPass::filter, dense, s.threads)](const KernelContext& c) {
+    std::array tensors{c.input_tensor(0), c.allocate(f32, pixels.shape), c.input_tensor(1),
+                       c.output_tensor(0)};
+    run_on(c, subsample, std::span(tensors).first(2), 1);
+    run_on(c, std::cref(convolve), std::span(tensors).subspan(1), 2);
+  };
+}
+
 /// Adds the products that join one pixel of the image, one tap of the filter and one output pixel.
 void add_products(const KernelContext& c, ConvPass pass, const Window& w, std::int64_t pixel,
                   std::int64_t tap, std::int64_t output_pixel) {
@@ -191,7 +216,11 @@ double convolution_cost(const Window& w) {
 
 Kernel convolution(ConvPass pass, const Window& window, const Signature& s) {
   const bool empty = window.batch == 0 || image_size(window) == 0 || output_size(window) == 0;
-  if (s.dtype(0) == f32 && !empty) return DnnlConvolution(pass, window, s.threads);
+  if (s.dtype(0) == f32 && !empty) {
+    if (pass == ConvPass::filter && only_subsamples(window))
+      return subsampled_filter_gradient(window, s);
+    return DnnlConvolution(pass, window, s.threads);
+  }
   return [=](const KernelContext& c) {
     std::fill_n(c.output<std::byte>(0), c.output_tensor(0).bytes().size(), std::byte{0});
     if (!empty) plain_convolution(c, pass, window);

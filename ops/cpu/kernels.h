@@ -16,6 +16,10 @@ constexpr double kNanosecondsPerMultiply = 0.03;
 /// How many items of `work` elements each make a grain.
 constexpr std::int64_t grain_for(std::int64_t work) { return (kGrain / (work + 1)) + 1; }
 
+/// Calls another kernel from within one, on `tensors`: its inputs, and then its outputs.
+void run_on(const KernelContext& c, const Kernel& kernel, std::span<Tensor> tensors,
+            std::size_t inputs);
+
 using KernelMaker = std::function<Kernel(const Signature&)>;
 /// Lets a kernel for f32 serve f16 and bf16: it computes in f32 and rounds its results once.
 KernelMaker in_f32(KernelMaker make);
