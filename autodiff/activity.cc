@@ -1,6 +1,8 @@
 // Which nodes a gradient passes through.
 #include "autodiff/activity.h"
 
+#include <algorithm>
+
 namespace freshet::internal {
 namespace {
 
@@ -15,8 +17,9 @@ std::span<const Port> differentiable_inputs(const Node& node) {
     case Role::identity:
       return inputs.first(1);
     case Role::carried:
-    case Role::item:
       return node.frame->owner != nullptr ? inputs : inputs.first(0);
+    case Role::item:
+      return node.frame->owner != nullptr ? inputs.first(1) : inputs.subspan(1);
     case Role::last:
     case Role::merge:
     case Role::collect:
@@ -52,7 +55,11 @@ std::vector<bool> active_nodes(const GraphState& graph, const Ports& xs, const P
   };
   std::vector<Use> uses;
   std::vector<int> first_use(graph.nodes.size(), -1);
+  int oldest = static_cast<int>(graph.nodes.size());
+  for (const Port x : xs) oldest = std::min(oldest, x.node->id);
   reach(graph.nodes.size(), ys, [&](int id, std::vector<int>& stack) {
+    // Only in a finished loop can a node depend on a younger one.
+    if (id < oldest && graph.nodes[id].frame->owner == nullptr) return;
     for (const Port input : differentiable_inputs(graph.nodes[id])) {
       if (!is_float(input.type().dtype)) continue;
       uses.push_back({id, std::exchange(first_use[input.node->id], static_cast<int>(uses.size()))});

@@ -68,7 +68,9 @@ Values gradients(const Values& ys, const Sources& sources, const Values& seeds, 
     const Port x = std::visit([&](const auto& handle) { return port_in(graph, handle); }, source);
     check(is_float(x.type().dtype), "there is no gradient with respect to {}, which is {}",
           describe(*x.node), x.type());
-    xs.push_back(capture(graph, x, "gradients"));
+    // In a backward frame a forward value is a saved item, whose gradient goes on to the value.
+    const Port seen = capture(graph, x, "gradients");
+    xs.push_back(restored_value(*seen.node).node != nullptr ? restored_value(*seen.node) : seen);
   }
   Values results = differentiate(graph, ys, fitted, xs);
   for (std::size_t i = 0; i < xs.size(); ++i) {

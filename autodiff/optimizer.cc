@@ -28,6 +28,13 @@ Ops updates_behind(GraphState& graph, const Values& values) {
   return ops;
 }
 
+/// In f64: the squares of the gradients that most need clipping overflow f32.
+Value wide_norm(const Values& values) {
+  Value total = first_graph(values, "global_norm").constant(0.0);
+  for (const Value& value : values) total += sum(square(cast(value, f64)));
+  return sqrt(total);
+}
+
 void check_gradients(GraphState& graph, const Gradients& gradients) {
   const Check check(graph, "apply_gradients");
   std::set<const Node*> seen;
@@ -72,16 +79,13 @@ Variable global_step(Graph& graph) {
 }
 
 Value global_norm(const Values& values, Site /*site*/) {
-  Value total = first_graph(values, "global_norm").constant(0.0);
-  for (const Value& value : values) {
-    total = total + cast(sum(square(cast(value, value.dtype() == f64 ? f64 : f32))), f64);
-  }
-  return cast(sqrt(total), values[0].dtype() == f64 ? f64 : f32);
+  const Value norm = wide_norm(values);
+  return cast(norm, values[0].dtype() == f64 ? f64 : f32);
 }
 
 Values clip_by_global_norm(const Values& values, const Operand& limit) {
-  const Value norm = global_norm(values);
-  const Value bound = cast(limit.to_value(norm.graph(), norm.dtype()), norm.dtype());
+  const Value norm = wide_norm(values);
+  const Value bound = cast(limit.to_value(norm.graph(), f64), f64);
   const Value scale = select(norm <= bound, 1, bound / norm);
   Values clipped;
   for (const Value& value : values) clipped.push_back(value * cast(scale, value.dtype()));
@@ -133,7 +137,8 @@ Op Optimizer::apply_gradients(const Gradients& gradients, Site /*site*/) {
   }
   const auto own = graph.scope(scope_, Reuse::automatic);
 
-  Ops writes = updates_behind(state, values);
+  const Ops updates = updates_behind(state, values);
+  Ops writes;
   if (recipe_.clip_norm > 0) values = clip_by_global_norm(values, recipe_.clip_norm);
   const Variable step = global_step(graph);
   const Value rate = recipe_.learning_rate.at(cast(step, f64));
@@ -145,7 +150,8 @@ Op Optimizer::apply_gradients(const Gradients& gradients, Site /*site*/) {
     Update update(variable, reshape(values[i], variable.shape()), rate, writes);
     recipe_.update(update);
   }
-  writes.emplace_back(step.assign_add(1));
+  // A plain write asks for the updates, so that in a frame they run whenever the step's writes do.
+  writes.emplace_back(step.assign(with_dependencies(updates, step + 1)));
   return group(writes);
 }
 

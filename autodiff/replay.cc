@@ -6,12 +6,12 @@
 
 namespace freshet::internal {
 
-Port Replay::primal(Port port) const {
-  const auto found = nodes_.find(port.node);
-  return found == nodes_.end() ? port : Port{found->second, port.index};
+void Replay::note_copy(Node& original, Node* copy) {
+  for (const Port port : outputs_of(&original))
+    graph_.context.frame->restored[port] = {copy, port.index};
 }
 
-Port Replay::visible(Port port) { return capture(graph_, primal(port), "recompute"); }
+Port Replay::visible(Port port) { return capture(graph_, port, "recompute"); }
 
 Frame* Replay::mirror_of(Frame* forward, bool reversed) {
   Frame* frame = new_frame(graph_, forward->kind);
@@ -27,28 +27,28 @@ void Replay::copy_nodes(const Frame& frame) {
   // Saving a value appends to the frames being copied, so this goes through the list as it is now.
   const std::vector<Node*> nodes = frame.nodes;
   for (Node* node : nodes) copy(*node);
-  for (const Node* node : nodes) {
-    if (node->role == Role::carried) set_next(graph_, {nodes_.at(node)}, primal(node->inputs[1]));
+  for (Node* node : nodes) {
+    if (node->role == Role::carried) set_next(graph_, visible({node}), node->inputs[1]);
   }
 }
 
 void Replay::copy(Node& node) {
   if (node.role == Role::loop || node.role == Role::branch) return copy_construct(node);
   if (node.role == Role::item) {
-    nodes_[&node] = add_item(graph_, primal(node.inputs[0]), node.get<bool>()).node;
+    note_copy(node, add_item(graph_, node.inputs[0], node.get<bool>()).node);
   } else if (node.role == Role::carried) {
     Port initial;
     {
       const ContextGuard outside(graph_, graph_.context.frame->parent);
       initial = visible(node.inputs[0]);
     }
-    nodes_[&node] = copy_node(graph_, node, {initial});
+    note_copy(node, copy_node(graph_, node, {initial}));
   } else if (node.role == Role::constant || node.role == Role::identity ||
              node.role == Role::stop ||
              (node.role == Role::kernel && !node.primitive->traits.stateful)) {
     Ports inputs;
     for (const Port input : node.inputs) inputs.push_back(visible(input));
-    nodes_[&node] = copy_node(graph_, node, inputs);
+    note_copy(node, copy_node(graph_, node, inputs));
   }
 }
 
@@ -85,7 +85,7 @@ void Replay::copy_construct(Node& owner) {
       const auto& collect = exits[i]->get<Collect>();
       port = add_collect(graph_, frames_.at(collect.frame), leaving[i][0], collect.reversed);
     }
-    nodes_[exits[i]] = port.node;
+    note_copy(*exits[i], port.node);
   }
 }
 

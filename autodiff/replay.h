@@ -11,21 +11,22 @@ class Replay {
  public:
   explicit Replay(GraphState& graph) : graph_(graph) {}
 
-  /// Copies the nodes of `frame` into the current frame, which mirrors it. Reads, writes, random
-  /// keys and stateful ops are not repeated: the copies use the values that those gave.
+  /// Copies the nodes of `frame` into the current frame, which mirrors it, where `capture` then
+  /// finds them. Reads, writes, random keys and stateful ops are not repeated: their values are
+  /// saved.
   void copy_nodes(const Frame& frame);
-  /// The copy of a forward value if there is one, else the value.
-  Port primal(Port port) const;
+
   /// A new frame inside the current one that can use the values of `forward` and of its copy.
   Frame* mirror_of(Frame* forward, bool reversed);
 
  private:
   Port visible(Port port);
+  void note_copy(Node& original, Node* copy);
   void copy(Node& node);
   void copy_construct(Node& owner);
 
   GraphState& graph_;
-  std::unordered_map<const Node*, Node*> nodes_;
+
   std::unordered_map<const Frame*, Frame*> frames_;
 };
 

@@ -42,7 +42,8 @@ class Reverse {
 
   /// Passes gradients back through the nodes of `frame`. What remains in `totals` is for its loop
   /// variables and items, and for values outside it.
-  void sweep(const Frame& frame, Totals& totals) {
+  /// `from_inside` is whether the gradient is being built within one of its passes.
+  void sweep(const Frame& frame, Totals& totals, bool from_inside) {
     for (std::size_t i = frame.nodes.size(); i-- > 0 && !totals.empty();) {
       Node& node = *frame.nodes[i];
       const bool is_construct = node.role == Role::loop || node.role == Role::branch;
@@ -57,6 +58,8 @@ class Reverse {
       } else if (node.role == Role::read || node.role == Role::assign ||
                  node.role == Role::identity) {
         add(totals, node.inputs[0], take(totals, {&node}));
+      } else if (from_inside && restored_value(node).node != nullptr) {
+        add(totals, restored_value(node), take(totals, {&node}));
       } else if (is_construct && has_gradient(node, totals)) {
         node.role == Role::loop ? through_loop(node, totals) : through_branch(node, totals);
       }
@@ -69,7 +72,7 @@ class Reverse {
   bool is_active(const Node& node) const {
     return node.id < std::ssize(active_) && active_[node.id];
   }
-  Value primal(Port port) { return value_of(graph_, replay_.primal(port)); }
+  Value primal(Port port) { return value_of(graph_, port); }
   Port visible(const Value& value) { return capture(graph_, port_of(value), "gradients"); }
   Value or_zeros(const Value& gradient, Port port) {
     return gradient.defined() ? gradient : zero_gradient(primal(port));
@@ -139,7 +142,10 @@ class Reverse {
       const auto total = outer.find({exit});
       if (total == outer.end() || exit->role != Role::merge) continue;
       const Port value = leaving_value(*exit, forward, side);
-      if (value.node != nullptr) add(inner, value, total->second);
+      if (value.node == nullptr) continue;
+      // What uses the result may have settled a size that only the other side has.
+      const bool fits = compatible(total->second.shape(), value.type().shape);
+      add(inner, value, fits ? total->second : reshape_to(total->second, shape_of(primal({exit}))));
     }
     for (Node* exit : std::vector(forward->exits)) {
       const auto total = outer.find({exit});
@@ -147,7 +153,7 @@ class Reverse {
       const Port item = add_item(graph_, port_of(total->second), !exit->get<Collect>().reversed);
       add(inner, exit->inputs[1], value_of(graph_, item));
     }
-    sweep(*forward, inner);
+    sweep(*forward, inner, false);
   }
 
   /// Moves the gradients of `forward`'s items out of `inner`, as the current frame sees them.
@@ -207,7 +213,7 @@ class Reverse {
       for (const auto& [captured, gradient] : inner)
         carried.push_back({captured, accumulate(captured, gradient)});
     }
-    finish_loop(graph_, backward, visible(value_of(graph_, {&owner})));
+    finish_loop(graph_, backward, visible(primal({&owner})));
     forget_exits(owner, outer);
     for (std::size_t i = 0; i < carried.size(); ++i) {
       const Port target = i < variables ? carried[i].forward.node->inputs[0] : carried[i].forward;
@@ -273,7 +279,11 @@ Values differentiate(GraphState& graph, const Values& ys, const Values& seeds, c
                 needing({seeds[i].defined() ? seeds[i] : ones_like(ys[i]), ys[i]}));
   }
   for (const Frame* frame = graph.context.frame; frame != nullptr; frame = frame->parent) {
-    reverse.sweep(*frame, totals);
+    reverse.sweep(*frame, totals, true);
+    // A gradient rule may itself differentiate forward values.
+    for (auto mirror = frame->mirrors.rbegin(); mirror != frame->mirrors.rend(); ++mirror) {
+      reverse.sweep(*mirror->frame, totals, true);
+    }
   }
   Values results;
   for (const Port x : xs) results.push_back(reverse.result(x));

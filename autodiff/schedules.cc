@@ -17,6 +17,9 @@ LearningRate::LearningRate(double rate)
 
 LearningRate::LearningRate(const Value& rate) : schedule_([rate](const Value&) { return rate; }) {}
 
+LearningRate::LearningRate(const Variable& rate)
+    : schedule_([rate](const Value&) { return rate.read(); }) {}
+
 Value LearningRate::at(const Value& step) const {
   const Value rate = schedule_(cast(step, f64));
   Check(rate, "learning rate")(rate.rank() == 0, "it must be a scalar, not {}", rate.shape());

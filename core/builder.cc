@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/frames.h"
+#include "core/storage.h"
 
 namespace freshet {
 namespace internal {
@@ -83,7 +84,8 @@ GraphState& graph_of(const Handle& handle) {
 
 Port port_in(const GraphState& graph, const Handle& handle) {
   if (&graph_of(handle) != &graph) {
-    fail("{}: it belongs to another graph", describe(*handle.node));
+    fail("{}: {} belongs to another graph", describe_here(nullptr, "an operand"),
+         describe(*handle.node));
   }
   return {handle.node, handle.index};
 }
@@ -186,9 +188,9 @@ Op::Op(const Value& value) : Op(internal::op_of(graph_of(value), port_of(value).
 Value Operand::to_value(Graph& graph, DType dtype) const {
   if (!is_number()) return value_;
   const Tensor number = kind_ == Kind::integer ? Tensor(integer_) : Tensor(real_);
-  const Tensor converted = number.to(dtype);
+  const Tensor converted = internal::converted_if_exact(number, dtype);
   internal::Check(graph_of(graph), "a number")(
-      is_float(dtype) || converted.item<double>() == real_,
+      converted.dtype() == dtype,
       "{} is not a value of {}, the dtype of the other operand; cast that first", real_, dtype);
   return graph.constant(converted);
 }

@@ -33,13 +33,22 @@ Port restore(GraphState& graph, Frame* frame, Frame::Mirror mirror, Port port) {
   if (const auto known = frame->restored.find(port); known != frame->restored.end()) {
     return known->second;
   }
+  // Where a value has been computed again, the copy is saved and the original need not be.
+  for (const Frame::Mirror other : frame->mirrors) {
+    const auto copy = other.frame->restored.find(port);
+    if (copy == other.frame->restored.end() || restored_value(*copy->second.node).node != nullptr)
+      continue;
+    return frame->restored[port] = restore(graph, frame, other, copy->second);
+  }
   const ContextGuard inside(graph, frame);
   if (port.node->role == Role::constant) {
     return frame->restored[port] = {copy_node(graph, *port.node, {})};
   }
   Port& list = mirror.frame->saved[port];
   if (list.node == nullptr) list = add_collect(graph, mirror.frame, port, false);
-  return frame->restored[port] = add_item(graph, list, mirror.reversed);
+  const Port item = add_item(graph, list, mirror.reversed);
+  item.node->inputs.push_back(port);
+  return frame->restored[port] = item;
 }
 
 }  // namespace
@@ -47,6 +56,10 @@ Port restore(GraphState& graph, Frame* frame, Frame::Mirror mirror, Port port) {
 bool within(const Frame* frame, const Frame* outer) {
   while (frame->depth > outer->depth) frame = frame->parent;
   return frame == outer;
+}
+
+Port restored_value(const Node& node) {
+  return node.role == Role::item && node.inputs.size() > 1 ? node.inputs[1] : Port();
 }
 
 Port leaving_value(const Node& exit, const Frame* frame, std::size_t side) {

@@ -31,6 +31,8 @@ Port add_last(GraphState& graph, Port carried);
 Port add_merge(GraphState& graph, Node* branch, const Ports& sides);
 Port add_collect(GraphState& graph, Frame* frame, Port value, bool reversed);
 
+/// The value of a mirrored frame that `node` brings back from where it was saved; else empty.
+Port restored_value(const Node& node);
 /// What `exit` takes out of `frame`, side `side` of its loop or branch; an empty port if nothing.
 Port leaving_value(const Node& exit, const Frame* frame, std::size_t side);
 

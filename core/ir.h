@@ -34,7 +34,8 @@ enum class Role : std::uint8_t {
   branch,  // (predicate)
   // These bring values into a frame.
   carried,  // (initial value outside, next value inside); attributes: whether the shape may change
-  item,     // (list outside): one item for each pass; attributes: whether from the end
+  item,     // (list outside, and the mirrored value if it restores one): an item for each pass;
+            // attributes: whether from the end
   // These follow a loop or branch, their first input, and bring values out.
   last,     // (loop, carried)
   merge,    // (branch, value if true, value if false unless the branch is always taken)
@@ -111,7 +112,7 @@ struct Frame {
     bool reversed;
   };
   std::vector<Mirror> mirrors;
-  /// The stand-in here for each value of theirs.
+  /// The stand-in here for each value of theirs: a copy that computes it again, or a saved item.
   std::map<Port, Port> restored;
   /// The list that saves a value of this frame, and the node that gives a value's shape.
   std::map<Port, Port> saved;

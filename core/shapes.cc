@@ -2,6 +2,7 @@
 #include "core/shapes.h"
 
 #include <algorithm>
+#include <ostream>
 
 #include "core/message.h"
 
@@ -51,7 +52,7 @@ void Shape::push_back(std::int64_t size) {
   for (const std::int64_t earlier : *this) {
     if (earlier > 1) room /= earlier;
   }
-  require(size <= room, "the shape {} by {} has too many elements", *this, size);
+  require(size <= room, "a size of {} after the sizes {} makes too many elements", size, *this);
   sizes_[rank_++] = size;
 }
 
@@ -70,6 +71,10 @@ std::string to_string(const Shape& shape) {
     text += size < 0 ? "?" : std::to_string(size);
   }
   return "[" + text + "]";
+}
+
+std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
+  return stream << to_string(shape);
 }
 
 namespace internal {

@@ -58,6 +58,9 @@ Tensor view(const Tensor& base, const Shape& shape, std::int64_t offset = 0);
 /// A tensor of dtype `none`.
 Tensor bare_shape(const Shape& shape);
 
+/// `tensor` as `dtype` if that is a float or keeps every value; else `tensor` itself.
+Tensor converted_if_exact(const Tensor& tensor, DType dtype);
+
 Tensor make_list(std::vector<Tensor> items);
 /// The items of a list, or null for any other tensor.
 std::vector<Tensor>* list_items(const Tensor& tensor);

@@ -63,6 +63,12 @@ Tensor bare_shape(const Shape& shape) {
   return TensorAccess::adopt(nullptr, nullptr, DType::none, shape);
 }
 
+Tensor converted_if_exact(const Tensor& tensor, DType dtype) {
+  Tensor converted = tensor.to(dtype);
+  return is_float(dtype) || converted.to_vector<double>() == tensor.to_vector<double>() ? converted
+                                                                                        : tensor;
+}
+
 Tensor make_list(std::vector<Tensor> items) {
   return TensorAccess::adopt(std::make_unique<ListStorage>(std::move(items)).release(), nullptr,
                              DType::none, {});

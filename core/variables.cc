@@ -6,6 +6,7 @@
 #include "core/frames.h"
 #include "core/scopes.h"
 #include "core/shapes.h"
+#include "core/storage.h"
 
 namespace freshet {
 
@@ -76,8 +77,14 @@ Node* create(GraphState& graph, const std::string& name, const Type& type,
 }  // namespace
 
 Initializer::Initializer(const Tensor& tensor)
-    : function_([tensor](Graph& graph, const Shape&, DType dtype) {
-        return graph.constant(is_float(dtype) ? tensor.to(dtype) : tensor);
+    : function_([tensor](Graph& graph, const Shape& shape, DType dtype) {
+        const Tensor converted = converted_if_exact(tensor, dtype);
+        if (tensor.shape().rank() > 0) return graph.constant(converted);
+        const Tensor filled = uninitialized(converted.dtype(), shape);
+        auto* next = raw<std::byte>(filled);
+        for (std::int64_t i = filled.size(); i > 0; --i)
+          next = std::ranges::copy(converted.bytes(), next).out;
+        return graph.constant(filled);
       }) {}
 
 Initializer::Initializer(const Value& value)

@@ -145,9 +145,20 @@ using E = internal::Elementwise;
 Value operator+(const Operand& a, const Operand& b) { return elementwise(E::add, {a, b}); }
 Value operator-(const Operand& a, const Operand& b) { return elementwise(E::subtract, {a, b}); }
 Value operator*(const Operand& a, const Operand& b) { return elementwise(E::multiply, {a, b}); }
-Value operator/(const Operand& a, const Operand& b) { return elementwise(E::divide, {a, b}); }
+Value operator/(const Operand& a, const Operand& b) {
+  Value quotient = elementwise(E::divide, {a, b});
+  internal::Check(quotient, "divide")(
+      is_float(quotient.dtype()) || !(a.is_real_number() || b.is_real_number()),
+      "with {} values this would round toward zero; cast them to a float, or write an integer",
+      quotient.dtype());
+  return quotient;
+}
 Value operator%(const Operand& a, const Operand& b) { return elementwise(E::remainder, {a, b}); }
 Value operator-(const Arg& x) { return elementwise(E::negate, {x}); }
+Value& operator+=(Value& a, const Operand& b) { return a = a + b; }
+Value& operator-=(Value& a, const Operand& b) { return a = a - b; }
+Value& operator*=(Value& a, const Operand& b) { return a = a * b; }
+Value& operator/=(Value& a, const Operand& b) { return a = a / b; }
 Value operator<(const Operand& a, const Operand& b) { return elementwise(E::less, {a, b}); }
 Value operator<=(const Operand& a, const Operand& b) { return elementwise(E::less_equal, {a, b}); }
 Value operator>(const Operand& a, const Operand& b) { return elementwise(E::greater, {a, b}); }
@@ -199,7 +210,7 @@ Value select(const Arg& condition, const Operand& a, const Operand& b) {
 }
 
 Value cast(const Arg& x, DType dtype) {
-  if (x.dtype() == dtype) return x;
+  if (x.dtype() == dtype) return identity(x);
   return internal::apply_one(internal::cast_record(), {x}, dtype);
 }
 

@@ -137,6 +137,7 @@ Types infer_pad(const Signature& s) {
   for (const auto& [before, after] : widths) {
     require(before >= 0 && after >= 0, "widths cannot be negative, as in ({}, {}); use slice",
             before, after);
+    const Shape added{std::max(before, after)};  // refuses widths whose sum could overflow
     const std::int64_t size = s.shape(0)[shape.rank()];
     shape.push_back(size < 0 ? kUnknown : before + size + after);
   }
@@ -186,12 +187,12 @@ using namespace internal;
 
 Value transpose(const Arg& x, const std::vector<int>& order) {
   const Check check(x, "transpose");
-  const Order identity = axis_range(0, x.rank());
-  Order axes = order.empty() ? Order(identity.rbegin(), identity.rend()) : order;
+  const Order unchanged = axis_range(0, x.rank());
+  Order axes = order.empty() ? Order(unchanged.rbegin(), unchanged.rend()) : order;
   for (int& axis : axes) axis = check.axis(x.shape(), axis);
-  check(std::ranges::is_permutation(axes, identity), "the order must name each axis of {} once",
+  check(std::ranges::is_permutation(axes, unchanged), "the order must name each axis of {} once",
         x.shape());
-  if (axes == identity) return x;
+  if (axes == unchanged) return identity(x);
   return apply_one(transpose_record(), {x}, axes);
 }
 
@@ -218,6 +219,10 @@ Values split(const Arg& x, const std::vector<std::int64_t>& sizes, int axis) {
         "it needs one or more sizes, none negative");
   return freshet::apply(split_record(), {x},
                         Split{check.axis(x.shape(), axis), static_cast<int>(sizes.size()), sizes});
+}
+
+Values split(const Arg& x, std::initializer_list<std::int64_t> sizes, int axis) {
+  return split(x, std::vector(sizes), axis);
 }
 
 Value slice(const Arg& x, const std::vector<Range>& ranges) {

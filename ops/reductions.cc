@@ -176,8 +176,8 @@ std::vector<int> axes_of(const Value& x, const Axes& axes, std::string_view name
   return list;
 }
 
-Value fold(Fold fold, std::string_view name, const Value& x, const Axes& axes, bool keep_dims) {
-  return apply_one(reduce_record(), {x}, Reduce{fold, axes_of(x, axes, name), keep_dims});
+Value fold(Fold fold, std::string_view name, const Value& x, const Axes& axes, KeepDims keep_dims) {
+  return apply_one(reduce_record(), {x}, Reduce{fold, axes_of(x, axes, name), keep_dims.value});
 }
 
 Value as_bytes(const Value& x, std::string_view name) {
@@ -209,28 +209,29 @@ Value sparse_cross_entropy(const Value& logits, const Value& labels) {
 
 using namespace internal;
 
-Value sum(const Arg& x, const Axes& axes, bool keep_dims) {
-  return fold(Fold::sum, "sum", x, axes, keep_dims);
+Value sum(const Arg& x, const Axes& axes, KeepDims keep_dims) {
+  const bool is_narrow = x.dtype() == u8 || x.dtype() == boolean;
+  return fold(Fold::sum, "sum", is_narrow ? cast(x, i64) : Value(x), axes, keep_dims);
 }
-Value max(const Arg& x, const Axes& axes, bool keep_dims) {
+Value max(const Arg& x, const Axes& axes, KeepDims keep_dims) {
   return fold(Fold::max, "max", x, axes, keep_dims);
 }
-Value min(const Arg& x, const Axes& axes, bool keep_dims) {
+Value min(const Arg& x, const Axes& axes, KeepDims keep_dims) {
   return fold(Fold::min, "min", x, axes, keep_dims);
 }
 
-Value mean(const Arg& x, const Axes& axes, bool keep_dims) {
+Value mean(const Arg& x, const Axes& axes, KeepDims keep_dims) {
   Check(x, "mean")(is_float(x.dtype()), "it takes floats, not {}; cast first", x.dtype());
   const DType wide = is_half(x.dtype()) ? f32 : x.dtype();  // a sum or count can overflow f16
   return cast(sum(cast(x, wide), axes, keep_dims) / count_along(x, axes_of(x, axes, "mean"), wide),
               x.dtype());
 }
 
-Value any(const Arg& x, const Axes& axes, bool keep_dims) {
+Value any(const Arg& x, const Axes& axes, KeepDims keep_dims) {
   return cast(max(as_bytes(x, "any"), axes, keep_dims), boolean);
 }
 
-Value all(const Arg& x, const Axes& axes, bool keep_dims) {
+Value all(const Arg& x, const Axes& axes, KeepDims keep_dims) {
   return cast(min(as_bytes(x, "all"), axes, keep_dims), boolean);
 }
 

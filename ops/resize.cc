@@ -28,6 +28,7 @@ Value resize(const Arg& x, Size2 size) {
         internal::port_of(x).type());
   check(size.height > 0 && size.width > 0, "the size {}x{} must be positive", size.height,
         size.width);
+  check(x.shape()[1] != 0 && x.shape()[2] != 0, "the images {} have no pixels", x.shape());
   return resize_axis(resize_axis(x, 2, size.width), 1, size.height);
 }
 

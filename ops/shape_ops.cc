@@ -164,6 +164,35 @@ const Primitive& range_record() {
   return record;
 }
 
+/// The value of an integer constant, or of a product of them such as `dim(x, 1) * dim(x, 2)`.
+std::optional<std::int64_t> constant_product(const Node& node, int depth) {
+  if (node.role == Role::constant) return node.get<Tensor>().item<std::int64_t>();
+  if (depth == 0 || node.primitive == nullptr || node.primitive->name != "multiply") return {};
+  const auto a = constant_product(*node.inputs[0].node, depth - 1);
+  const auto b = constant_product(*node.inputs[1].node, depth - 1);
+  return a && b ? std::optional(*a * *b) : std::nullopt;
+}
+
+/// What the -1 in `sizes` stands for, if they repeat every unknown size of `x` and are otherwise
+/// numbers, as in {dim(x, 0), -1}; else -1.
+std::int64_t size_left_over(const Value& x, const Sizes& sizes) {
+  Shape rest = x.shape();
+  Shape numbers;
+  for (const Size& size : sizes) {
+    if (!size.value.defined()) {
+      numbers.push_back(size.number < 0 ? 1 : size.number);
+      continue;
+    }
+    const Node& node = *port_of(size.value).node;
+    if (node.primitive != &count_record() || node.inputs[0] != port_of(shape_of(x)))
+      return kUnknown;
+    for (const int axis : node.get<Count>().axes) rest = rest.with(axis, 1);
+  }
+  const bool divides =
+      rest.known() && numbers.elements() > 0 && rest.elements() % numbers.elements() == 0;
+  return divides ? rest.elements() / numbers.elements() : kUnknown;
+}
+
 Value number_like(const Value& x, int number) {
   return broadcast_to_shape(Operand(number).to_value(x.graph(), x.dtype()), shape_of(x));
 }
@@ -230,10 +259,9 @@ Value broadcast_to_shape(const Value& x, const Value& shape) {
 using namespace internal;
 
 Size::Size(const Value& size) : value(size) {
-  const Node& node = *port_of(size).node;
-  if (node.role == Role::constant && is_integer(size.dtype()) && size.rank() == 0) {
-    *this = Size(node.get<Tensor>().item<std::int64_t>());
-  }
+  if (!is_integer(size.dtype()) || size.rank() > 0) return;
+  if (const auto known = constant_product(*port_of(size).node, Shape::kMaxRank))
+    *this = Size(*known);
 }
 
 Value dim(const Arg& x, int axis, DType dtype) {
@@ -279,6 +307,9 @@ Value reshape(const Arg& x, const Sizes& sizes) {
     Check(x, "reshape")(open < 0, "only one size can be -1; give another as dim(x, axis)");
     open = axis;
     fixed[axis] = 1;
+  }
+  if (const std::int64_t left = open < 0 ? kUnknown : size_left_over(x, sizes); left >= 0) {
+    fixed[std::exchange(open, -1)] = left;
   }
   return apply_one(reshape_record(), {x, make_shape(x.graph(), fixed)}, open);
 }

@@ -20,10 +20,10 @@ int updated_slot(const Instruction& instruction, const Block& root,
   if (!traits.infallible || found == first_by_final.end()) return -1;
   if (is_half(root.slots[instruction.output].type.dtype)) return -1;  // widening allocates
   const int slot = found->second;
-  const auto position = std::ranges::find(instruction.inputs, Slot{kRootLevel, slot});
-  const bool may_overwrite = position != instruction.inputs.end() &&
-                             position - instruction.inputs.begin() < traits.in_place;
-  return may_overwrite && root.slots[slot].pins == 0 && !read_later[slot] ? slot : -1;
+  return may_overwrite(instruction, {kRootLevel, slot}) && root.slots[slot].pins == 0 &&
+                 !read_later[slot]
+             ? slot
+             : -1;
 }
 
 }  // namespace

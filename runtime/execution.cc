@@ -33,10 +33,9 @@ void clear(Activation& activation, const std::vector<int>& slots) {
 
 /// Hands an input on. Swapping, where allowed, leaves the old tensor behind to be reused.
 void pass(const Instruction& instruction, Activation& activation, Slot from, Tensor& to) {
-  const bool may_take = from.level == activation.block->level &&
-                        std::ranges::any_of(instruction.donors, [&](LastUse use) {
-                          return use.slot == from.index && is_last_reader(activation, use);
-                        });
+  const auto use = std::ranges::lower_bound(instruction.donors, from.index, {}, &LastUse::slot);
+  const bool may_take = from.level == activation.block->level && use != instruction.donors.end() &&
+                        use->slot == from.index && is_last_reader(activation, *use);
   if (may_take) {
     to.swap(activation[from]);
   } else {
@@ -48,7 +47,9 @@ Tensor output_for(const Instruction& instruction, const Type& type, Activation& 
   for (const LastUse use : instruction.donors) {
     if (!is_last_reader(activation, use)) continue;
     const Tensor& donor = activation.slots[use.slot];
-    if (is_unique(donor) && donor.dtype() == type.dtype && donor.shape() == type.shape)
+    if (!is_unique(donor) || donor.dtype() != type.dtype || donor.shape() != type.shape) continue;
+    // Taking over one row would keep its whole array alive.
+    if (TensorAccess::storage(donor)->bytes() <= (2 * donor.bytes().size()) + kAlignment)
       return donor;
   }
   return instruction.device->allocate(type.dtype, type.shape);
@@ -106,6 +107,11 @@ Activation& Workspace::acquire(const Block& block, Activation* parent) {
 }
 
 void Workspace::release(Activation& activation) {
+  // A small loop variable may be a row of a large array, which must not outlive the run.
+  for (const int slot : activation.block->kept) {
+    const Storage* storage = TensorAccess::storage(activation.slots[slot]);
+    if (storage != nullptr && storage->bytes() > kKeptBytes) activation.slots[slot] = Tensor();
+  }
   const std::scoped_lock lock(mutex_);
   spare_[activation.block->id].push_back(&activation);
 }

@@ -25,6 +25,13 @@ Prepared prepare(const Node& node, Types inputs, const Device& device, int threa
   return {std::move(signature.inputs), std::move(signature.outputs), std::move(kernel)};
 }
 
+bool may_overwrite(const Instruction& kernel, Slot slot) {
+  const auto last =
+      kernel.inputs.begin() + std::clamp<std::ptrdiff_t>(kernel.node->primitive->traits.in_place, 0,
+                                                         std::ssize(kernel.inputs));
+  return std::find(kernel.inputs.begin(), last, slot) != last;
+}
+
 bool is_scheduled(const Instruction& instruction) {
   return std::ranges::any_of(instruction.blocks, [](const Block& block) { return !block.serial; });
 }

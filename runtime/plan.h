@@ -82,7 +82,7 @@ struct Instruction {
   /// The instructions of its block that it waits for, and the slots there that it reads.
   std::vector<int> after;
   std::vector<int> reads;
-  /// The slots to free afterwards, and the inputs whose memory it may take.
+  /// The slots to free afterwards, and the inputs whose memory it may take; both in order.
   std::vector<LastUse> releases;
   std::vector<LastUse> donors;
   /// For an item: nothing else reads its list.
@@ -136,6 +136,8 @@ struct Block {
   /// The slots to empty when the block ends: after its last instruction, or at a closed gate.
   std::vector<int> left_at_end;
   std::vector<int> left_at_gate;
+  /// The slots that keep their tensor for their next turn.
+  std::vector<int> kept;
 };
 
 struct Plan {
@@ -161,6 +163,9 @@ struct Plan {
 
 /// Whether the scheduler runs the instruction's blocks, instead of one thread in a straight line.
 bool is_scheduled(const Instruction& instruction);
+
+/// Whether a kernel's record allows its output to share the memory of the input in `slot`.
+bool may_overwrite(const Instruction& kernel, Slot slot);
 
 struct PlanRequest {
   Ports fetches;

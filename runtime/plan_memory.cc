@@ -23,12 +23,10 @@ bool keeps_its_tensor(const Block& block, const SlotInfo& slot) {
 
 bool may_take(const Instruction& instruction, Slot slot, bool kept) {
   const auto [first, last] = std::ranges::equal_range(instruction.reads, slot.index);
-  const auto input = std::ranges::find(instruction.inputs, slot);
-  if (last - first != 1 || input == instruction.inputs.end()) return false;
-  if (instruction.kind != Kind::kernel) {
+  if (last - first != 1) return false;
+  if (instruction.kind != Kind::kernel)
     return instruction.kind == Kind::carry || instruction.kind == Kind::loop;
-  }
-  return !kept && input - instruction.inputs.begin() < instruction.node->primitive->traits.in_place;
+  return !kept && may_overwrite(instruction, slot);
 }
 
 /// For each slot, its last reader in each task that has one.
@@ -55,6 +53,7 @@ void plan_slot(Block& block, int index, const std::vector<int>& readers) {
   const bool lasts = slot.pins > 0 || (slot.exits && !read_in_body) ||
                      (readers.empty() && slot.producer < block.parameters);
   if (!kept && slot.producer <= block.gate) block.left_at_gate.push_back(index);
+  if (kept) block.kept.push_back(index);
   if (lasts) {
     if (!kept) block.left_at_end.push_back(index);
     return;

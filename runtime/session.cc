@@ -5,6 +5,7 @@
 #include "core/frames.h"
 #include "core/scopes.h"
 #include "core/shapes.h"
+#include "core/storage.h"
 #include "runtime/session_state.h"
 
 namespace freshet {
@@ -48,11 +49,8 @@ PlanRequest make_request(GraphState& graph, const Values& fetches, const Values&
 
 /// Gives a scalar the wanted dtype if that keeps its value, and says whether the tensor then fits.
 bool fit(Tensor& tensor, const Type& wanted) {
-  if (tensor.dtype() != wanted.dtype && tensor.shape().rank() == 0) {
-    const Tensor converted = tensor.to(wanted.dtype);
-    if (is_float(wanted.dtype) || converted.item<double>() == tensor.item<double>())
-      tensor = converted;
-  }
+  if (tensor.dtype() != wanted.dtype && tensor.shape().rank() == 0)
+    tensor = converted_if_exact(tensor, wanted.dtype);
   return tensor.dtype() == wanted.dtype && compatible(tensor.shape(), wanted.shape);
 }
 
@@ -94,7 +92,7 @@ SessionState& Session::state() const {
 }
 
 std::vector<Tensor> Session::run(const Values& fetches, const Feeds& feeds, const Ops& targets,
-                                 const RunOptions& options) {
+                                 const RunOptions& options, Site /*site*/) {
   Values inputs;
   std::vector<Tensor> tensors;
   for (const Feed& feed : feeds) {
@@ -104,7 +102,8 @@ std::vector<Tensor> Session::run(const Values& fetches, const Feeds& feeds, cons
   return prepare(fetches, inputs, targets)(std::move(tensors), options);
 }
 
-Step Session::prepare(const Values& fetches, const Values& inputs, const Ops& targets) {
+Step Session::prepare(const Values& fetches, const Values& inputs, const Ops& targets,
+                      Site /*site*/) {
   Step step;
   step.state_ = std::make_shared<PreparedStep>();
   step.state_->request = make_request(state().graph(), fetches, inputs, targets);

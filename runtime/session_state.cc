@@ -11,6 +11,16 @@ constexpr std::size_t kMaxPlans = 64;
 constexpr int kMaxThreads = 1024;
 /// A spare buffer that no run wants for between one and two such periods is freed.
 constexpr std::uint64_t kRunsPerTrim = 64;
+const RunOptions kUnlimited;
+
+std::unique_lock<std::timed_mutex> wait_for(std::timed_mutex& mutex, const Limits& limits) {
+  if (!limits.any()) return std::unique_lock(mutex);
+  while (!mutex.try_lock_until(std::chrono::system_clock::now() + std::chrono::milliseconds(1))) {
+    if (const char* reason = limits.exceeded())
+      fail("{} while it waited for another run that writes variables", reason);
+  }
+  return {mutex, std::adopt_lock};
+}
 
 }  // namespace
 
@@ -70,44 +80,57 @@ std::shared_ptr<CachedPlan> SessionState::plan_for(const PlanRequest& request,
   return recent_plans_.front().second;
 }
 
-void SessionState::initialize(int count) {
-  if (count <= initialized_) return;
-  const std::scoped_lock lock(initializing_);
-  if (count <= initialized_) return;
-  PlanRequest request;
-  {
-    const std::scoped_lock graph_lock(graph_->mutex);
-    for (const Node* variable : std::span(graph_->variables).subspan(initialized_)) {
-      request.fetches.push_back(variable->get<VariableInfo>().initial);
-    }
-  }
+void SessionState::compute_initial_values(const Ports& initial, const Limits& limits) {
   RandomSteps random(seed_, nullptr);
-  const RunOptions unlimited;
   const std::vector<Tensor> first =
-      execute(*make_plan(request, {}, initialized_), {}, Limits(unlimited), random);
-  const std::scoped_lock values_lock(values_mutex_);
+      execute(*make_plan({initial, {}, {}}, {}, initialized_), {}, limits, random);
+  const std::scoped_lock lock(values_mutex_);
   values_.insert(values_.end(), first.begin(), first.end());
   initialized_ = static_cast<int>(values_.size());
 }
 
-std::unique_lock<std::timed_mutex> SessionState::wait_to_write(const Limits& limits) {
-  if (!limits.any()) return std::unique_lock(writing_);
-  while (
-      !writing_.try_lock_until(std::chrono::system_clock::now() + std::chrono::milliseconds(1))) {
-    if (const char* reason = limits.exceeded()) {
-      fail("{} while it waited for another run that writes variables", reason);
+// All the new variables are initialized together, so that one that copies another gets that one's
+// first value and not whatever it holds when the copy is first used.
+void SessionState::initialize(int count, const Limits& limits) {
+  if (count <= initialized_) return;
+  const auto turn = wait_for(initializing_, limits);
+  if (count <= initialized_) return;
+  Ports initial;
+  {
+    const std::scoped_lock lock(graph_->mutex);
+    for (const Node* variable : std::span(graph_->variables).subspan(initialized_)) {
+      initial.push_back(variable->get<VariableInfo>().initial);
     }
   }
-  return {writing_, std::adopt_lock};
+  // If that fails they are tried one by one, to find which are at fault.
+  for (std::size_t done = 0, batch = initial.size(); done < initial.size();) {
+    try {
+      compute_initial_values({initial.begin() + done, initial.begin() + done + batch}, limits);
+    } catch (const Error& error) {
+      if (limits.exceeded() != nullptr) throw;
+      if (std::exchange(batch, 1) > 1) continue;
+      const std::scoped_lock lock(values_mutex_);
+      values_.emplace_back();
+      failed_[initialized_++] =
+          message("a variable that this needs could not be initialized: {}", error.what());
+    }
+    done += batch;
+  }
+}
+
+const Tensor& SessionState::value_of(int variable) const {
+  if (const auto failure = failed_.find(variable); failure != failed_.end())
+    throw Error(failure->second);
+  return values_[variable];
 }
 
 std::vector<Tensor> SessionState::run(CachedPlan& cached, std::vector<Tensor> feeds,
                                       const RunOptions& options) {
   const Limits limits(options);
   if (const char* reason = limits.exceeded()) fail("{} before it began", reason);
-  initialize(cached.plan.variables);
+  initialize(cached.plan.variables, limits);
   std::unique_lock<std::timed_mutex> turn;
-  if (!cached.plan.writes.empty()) turn = wait_to_write(limits);
+  if (!cached.plan.writes.empty()) turn = wait_for(writing_, limits);
   if (++runs_ % kRunsPerTrim == 0) {
     devices_.for_each([](const std::string&, Device& device) { device.trim(); });
   }
@@ -129,7 +152,7 @@ std::vector<Tensor> SessionState::execute(CachedPlan& cached, std::vector<Tensor
   for (const Plan::Binding feed : plan.feeds) root[feed.slot] = std::move(feeds[feed.index]);
   {
     const std::scoped_lock lock(values_mutex_);
-    for (const Plan::Binding read : plan.reads) root[read.slot] = values_[read.index];
+    for (const Plan::Binding read : plan.reads) root[read.slot] = value_of(read.index);
   }
   Execution execution(*workspace, *pool, limits, random);
   run_root(execution, root);
@@ -162,16 +185,17 @@ std::vector<Tensor> SessionState::commit(const Plan& plan, Execution& execution,
 }
 
 Tensor SessionState::get(int variable) {
-  initialize(variable + 1);
+  initialize(variable + 1, Limits(kUnlimited));
   const std::scoped_lock lock(values_mutex_);
-  return values_[variable];
+  return value_of(variable);
 }
 
 void SessionState::set(int variable, const Tensor& value) {
-  initialize(variable + 1);
+  initialize(variable + 1, Limits(kUnlimited));
   const std::scoped_lock turn(writing_);
   const std::scoped_lock lock(values_mutex_);
   values_[variable] = value;
+  failed_.erase(variable);
 }
 
 }  // namespace freshet::internal

@@ -61,9 +61,11 @@ class SessionState {
 
   std::shared_ptr<CachedPlan> make_plan(const PlanRequest& request, std::vector<Shape> feed_shapes,
                                         int initialize_from);
-  /// Makes sure that the first `count` variables have values.
-  void initialize(int count);
-  std::unique_lock<std::timed_mutex> wait_to_write(const Limits& limits);
+  /// Makes sure that the first `count` variables have values, or else errors.
+  void initialize(int count, const Limits& limits);
+  void compute_initial_values(const Ports& initial, const Limits& limits);
+  /// The caller holds the values' mutex.
+  const Tensor& value_of(int variable) const;
   std::vector<Tensor> execute(CachedPlan& cached, std::vector<Tensor> feeds, const Limits& limits,
                               RandomSteps& random);
   std::vector<Tensor> commit(const Plan& plan, Execution& execution, Activation& root);
@@ -83,13 +85,15 @@ class SessionState {
   std::map<Key, Recent::iterator> plans_;
   std::atomic<std::size_t> plans_made_ = 0;
 
-  std::mutex initializing_;
+  std::timed_mutex initializing_;
   std::atomic<int> initialized_ = 0;
   /// Held for the whole of a run that writes.
   std::timed_mutex writing_;
   /// Held only to take a snapshot or to commit.
   std::mutex values_mutex_;
   std::vector<Tensor> values_;
+  /// Why a variable has no value, until it is set. Only the runs that use it fail.
+  std::map<int, std::string> failed_;
 };
 
 }  // namespace freshet::internal

@@ -34,6 +34,11 @@ using namespace internal;
 
 namespace {
 
+/// `labels`, checked to have the shape of `logits` once a run knows both; they must not broadcast.
+Value matching(const Value& labels, const Value& logits) {
+  return reshape_to(broadcast_to_shape(labels, shape_of(logits)), shape_of(labels));
+}
+
 Value convolution(const Value& x, std::int64_t filters, Size2 window, const Conv2dOptions& options,
                   bool transposed) {
   const std::string_view kind = transposed ? "conv2d_transpose" : "conv2d";
@@ -90,11 +95,11 @@ Value dropout(const Arg& x, double rate, const Training& training) {
   const Check check(x, "dropout");
   check(is_float(x.dtype()), "it takes floats, not {}; cast first", x.dtype());
   check(rate >= 0 && rate < 1, "the rate must be at least 0 and below 1, not {}", rate);
-  if (rate == 0) return x;
+  if (rate == 0) return identity(x);
   const auto drop = [&] {
     return select(random_uniform(x.graph(), dims(x)) < rate, 0, x * (1 / (1 - rate)));
   };
-  return by_mode(training, drop, [&]() -> Value { return x; });
+  return by_mode(training, drop, [&] { return identity(x); });
 }
 
 Value softmax_cross_entropy(const Arg& logits, const Arg& labels) {
@@ -105,7 +110,7 @@ Value softmax_cross_entropy(const Arg& logits, const Arg& labels) {
       port_of(logits).type(), port_of(labels).type());
   // A masked class has a logit of -inf and a label of 0, whose product must be 0.
   const Value logs = log_softmax(logits);
-  return -sum(labels * select(labels == 0 && !is_finite(logs), 0, logs), -1);
+  return -sum(matching(labels, logits) * select(labels == 0 && !is_finite(logs), 0, logs), -1);
 }
 
 Value sigmoid_cross_entropy(const Arg& logits, const Arg& labels) {
@@ -114,7 +119,7 @@ Value sigmoid_cross_entropy(const Arg& logits, const Arg& labels) {
                                          logits.shape(), labels.shape());
   // Both pieces of the softplus switch at one test, so that the gradient is right at 0 too.
   const Value positive = logits >= 0;
-  return select(positive, logits, 0) - (logits * cast(labels, logits.dtype())) +
+  return select(positive, logits, 0) - (logits * cast(matching(labels, logits), logits.dtype())) +
          log1p(exp(select(positive, -logits, logits)));
 }
 

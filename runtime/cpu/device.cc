@@ -18,6 +18,11 @@ namespace {
 
 constexpr std::size_t kHugePage = std::size_t{2} << 20U;
 
+/// Changing shapes leave buffers of many sizes behind. Past this multiple of what has been in use
+/// at once, which a step of fixed shapes stays well below, they are freed before more are made.
+constexpr std::size_t kMostReserved = 4;
+constexpr std::size_t kSlack = std::size_t{32} << 20U;
+
 /// Sizes are rounded up to one of eight steps between powers of two, so near sizes share buffers.
 std::size_t rounded(std::size_t bytes) {
   const std::size_t step = std::max(kAlignment, std::bit_floor(bytes) / 8);
@@ -94,6 +99,8 @@ class Pool : public std::enable_shared_from_this<Pool> {
 
  private:
   Buffer* create(std::size_t bytes) {
+    most_wanted_ = std::max(most_wanted_, stats_.in_use + bytes);
+    if (stats_.reserved > (kMostReserved * most_wanted_) + kSlack) free_spares(true);
     auto buffer = std::make_unique<Buffer>(shared_from_this(), bytes);
     if (buffer->data() == nullptr) {
       free_spares(true);
@@ -123,6 +130,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   /// For each size, a stack linked through the buffers, so that giving one back cannot fail.
   std::map<std::size_t, Buffer*> spares_;
   MemoryStats stats_;
+  std::size_t most_wanted_ = 0;
   bool closed_ = false;
 };
 

@@ -8,21 +8,38 @@
 #include <oneapi/tbb/task_group.h>
 
 #include <algorithm>
+#include <mutex>
 #include <optional>
 
 namespace freshet::internal {
 
 int hardware_threads() { return tbb::info::default_concurrency(); }
 
-struct ThreadPool::Arena {
-  explicit Arena(int threads) : arena(threads) {
-    // TBB starts no more threads than there are cores unless it is told to.
-    if (threads > hardware_threads()) {
-      limit.emplace(tbb::global_control::max_allowed_parallelism, threads);
-    }
-  }
+namespace {
 
-  std::optional<tbb::global_control> limit;
+/// TBB starts no more threads than there are cores unless it is told to, and of several such
+/// limits it obeys the lowest. So all the pools that want more share one, for the most wanted.
+std::shared_ptr<void> allow_threads(int threads) {
+  using Limit = std::optional<tbb::global_control>;
+  static std::mutex mutex;
+  static std::weak_ptr<Limit> current;
+  static int allowed = 0;
+  if (threads <= hardware_threads()) return nullptr;
+  const std::scoped_lock lock(mutex);
+  std::shared_ptr<Limit> limit = current.lock();
+  if (limit == nullptr) current = limit = std::make_shared<Limit>();
+  if (!limit->has_value() || threads > allowed) {
+    limit->emplace(tbb::global_control::max_allowed_parallelism, allowed = threads);
+  }
+  return limit;
+}
+
+}  // namespace
+
+struct ThreadPool::Arena {
+  explicit Arena(int threads) : allowance(allow_threads(threads)), arena(threads) {}
+
+  std::shared_ptr<void> allowance;
   tbb::task_arena arena;
   tbb::task_group group;
 };

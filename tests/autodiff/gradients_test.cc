@@ -158,6 +158,43 @@ TEST(CustomGradient, MayUseAnyValueOfItsIteration) {
   }
 }
 
+TEST(CustomGradient, MayClipTheUsualGradientInAnyFrame) {
+  for (const bool recompute : {false, true}) {
+    fr::Graph g;
+    const fr::Variable w = g.variable("w", {}, fr::init::ones());
+    const auto clipped_cube = [&](const fr::Value& x) {
+      const fr::Value weight = w.read();
+      const fr::Value y = repeat(2, x, [&](const fr::Value& v) { return v * x; }) * weight;
+      return fr::custom_gradient({y}, {x, weight}, [=](const fr::Backward& b) {
+        const fr::Values usual = fr::gradients({y}, {b.inputs[0], w}, b.gradients);
+        return fr::Values{fr::minimum(usual[0], 20), usual[1]};
+      })[0];
+    };
+    const fr::Value x = g.constant(floats({1, 2, 3}));
+    const auto in_branch = [&](const fr::Value& row) {
+      return fr::cond(row > 0, [&] { return clipped_cube(row); }, [&] { return row; });
+    };
+    for (const fr::Value& y :
+         {clipped_cube(x), fr::map_fn(clipped_cube, x, {.recompute = recompute}),
+          fr::map_fn(in_branch, x, {.recompute = recompute})}) {
+      const fr::Values slopes = fr::gradients(y, {x, w});
+      EXPECT_TRUE(near(evaluate(slopes[0]), {3, 12, 20}));
+      EXPECT_TRUE(near(evaluate(slopes[1]), {36}));
+    }
+  }
+}
+
+TEST(Gradients, PassThroughABranchWhoseSidesDifferInSize) {
+  fr::Graph g;
+  const fr::Value pair = fr::zeros(g, {1, 2});
+  const fr::Value triple = fr::zeros(g, {1, 3});
+  const fr::Value y =
+      fr::cond(g.constant(false), [&] { return fr::sin(pair); }, [&] { return fr::sin(triple); });
+  EXPECT_TRUE(near(
+      evaluate(fr::concat(fr::gradients(fr::matmul(y, fr::ones(g, {3, 4})), {pair, triple}), 1)),
+      {0, 0, 4, 4, 4}));
+}
+
 TEST(CustomGradient, OfTheWrongShapeIsAnError) {
   fr::Graph g;
   const fr::Value x = g.constant(floats({1, 2}));

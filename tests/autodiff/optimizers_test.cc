@@ -63,6 +63,8 @@ TEST(Optimizers, ClippingScalesAllAlikeAndLeavesZerosAlone) {
   const fr::Values values{g.constant(floats({3})), g.constant(floats({0, 4}))};
   EXPECT_TRUE(near(evaluate(fr::concat(fr::clip_by_global_norm(values, 1), 0)), {0.6, 0, 0.8}));
   EXPECT_TRUE(near(evaluate(fr::concat(fr::clip_by_global_norm(values, 6), 0)), {3, 0, 4}));
+  EXPECT_TRUE(
+      near(evaluate(fr::clip_by_global_norm({g.constant({3e25F, 4e25F})}, 1)[0]), {0.6, 0.8}));
   EXPECT_TRUE(near(evaluate(fr::clip_by_global_norm({fr::zeros(g, {2})}, 1)[0]), {0, 0}));
 }
 

@@ -11,6 +11,10 @@ TEST(Graph, InfersWhatItCanOfUnknownSizes) {
   EXPECT_EQ(to_string(fr::mean(y, {1, 2}).shape()), "[?, 5]");
   EXPECT_EQ(to_string((x + fr::zeros(g, {7, 1, 1})).shape()), "[?, 7, 8, 3]");
   EXPECT_EQ(to_string(fr::concat({x, x}, -1).shape()), "[?, ?, 8, 6]");
+  const fr::Value images = g.input("images", fr::f32, {-1, 4, 4, 2});
+  EXPECT_EQ(to_string(fr::reshape(images, {fr::dim(images, 0), 2, -1}).shape()), "[?, 2, 16]");
+  EXPECT_EQ(to_string(fr::reshape(images, {-1, fr::dim(images, 1) * fr::dim(images, 3)}).shape()),
+            "[?, 8]");
 }
 
 TEST(Graph, ErrorsNameTheOpScopeLineAndShapes) {

@@ -118,6 +118,9 @@ void add_layout_rows(Table& t) {
       "split_sizes", {real({6, 2})}, [](In x) { return fr::split(x[0], {1, 0, 5}, 0)[2]; },
       strided({5, 2}, {1, 0}, {1, 1}));
   t.add(
+      "split_one_size", {real({4})}, [](In x) { return fr::split(x[0], {4}, 0)[0]; },
+      reshaped({4}));
+  t.add(
       "split_empty", {real({0, 6})}, [](In x) { return fr::split(x[0], 2, 1)[1]; },
       reshaped({0, 3}));
   t.add(

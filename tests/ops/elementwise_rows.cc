@@ -161,6 +161,9 @@ void add_integer_rows(Table& t) {
       "lowest_by_minus_one", {integer({2}, -2147483648.0, -2147483647.0)},
       [](In x) { return x[0] / -1; }, [](Ref x) { return x[0]; });
   t.reject(
+      "bytes_over_a_float", {integer({2}, 0, 255, fr::u8)}, [](In x) { return x[0] / 255.0; },
+      "would round toward zero");
+  t.reject(
       "integers_times_fraction", {integer({2}, 0, 3)}, [](In x) { return x[0] * 0.5; },
       "0.5 is not a value of i32");
   each_shape(

@@ -49,6 +49,7 @@ void add_fold_rows(Table& t) {
     };
     add("sum_", {v.shape, -1, 2}, fr::sum, ref::total);
     add("sum_i64_", integer(v.shape, -9, 9, fr::i64), fr::sum, ref::total);
+    add("sum_u8_", integer(v.shape, 0, 256, fr::u8), fr::sum, ref::total);
     add("mean_", real(v.shape), fr::mean, ref::average);
     add("max_", real(v.shape), fr::max, largest);
     add("min_", real(v.shape), fr::min, least);
@@ -132,6 +133,9 @@ void add_softmax_rows(Table& t) {
       "label_too_large", {real({2, 3}), integer({2}, 3, 4)},
       [](In x) { return fr::nn::softmax_cross_entropy(x[0], x[1]); },
       "label 3, at position 0, is outside [0, 3)");
+  t.reject(
+      "labels_broadcast", {real({3}), real({1})},
+      [](In x) { return fr::nn::sigmoid_cross_entropy(x[0], x[1]); }, "must have one shape");
   t.reject(
       "labels_shape", {real({2, 3}), integer({3}, 0, 2)},
       [](In x) { return fr::nn::softmax_cross_entropy(x[0], x[1]); },

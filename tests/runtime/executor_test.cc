@@ -161,6 +161,35 @@ TEST(Memory, ASteadyStepTakesNothingFromTheSystem) {
   EXPECT_EQ(session.memory().in_use, warm.in_use);
 }
 
+TEST(Memory, NoRowKeepsItsArrayPastTheRunAndTheReserveStaysBounded) {
+  fr::Graph g;
+  const fr::Value x = g.input("x", fr::f32, {-1, 256});
+  const auto last_row = [](const fr::Value&, const fr::Value& row) { return row; };
+  const auto highest = [](const fr::Value& top, const fr::Value& row) {
+    return fr::maximum(top, row);
+  };
+  const fr::Value zeros = fr::zeros(g, {256});
+  const fr::Value total =
+      fr::sum(fr::scan(last_row, x * 2, zeros)) + fr::sum(fr::scan(highest, x * 3, zeros));
+  fr::Session session(g, {.threads = 1});
+  for (std::int64_t rows = 500; rows < 20'000; rows += rows / 8)
+    session.run({total}, {{x, fr::Tensor(fr::f32, {rows, 256})}});
+  EXPECT_LT(session.memory().in_use, kMiB);
+  EXPECT_LT(session.memory().reserved, (5 * session.memory().peak) + (32 * kMiB));
+}
+
+TEST(Executor, AnotherSessionDoesNotLimitItsThreads) {
+  const int cores = static_cast<int>(std::thread::hardware_concurrency());
+  fr::Graph g;
+  fr::Session modest(g, {.threads = cores + 1});
+  modest.run({g.constant(1)});
+  Meeting meeting(cores + 3, 20s);
+  const auto attend = [&](const fr::Value& x) { return calling(x, [&] { meeting.attend(); }); };
+  fr::Session(g, {.threads = cores + 3})
+      .run({fr::map_fn(attend, fr::ones(g, {cores + 3}), {.parallel_iterations = cores + 3})});
+  EXPECT_EQ(meeting.most(), cores + 3);
+}
+
 TEST(Memory, BuffersThatNoRunWantsAreGivenBack) {
   fr::Graph g;
   const fr::Value size = g.input("size", fr::i64, {});

@@ -62,6 +62,21 @@ TEST(Session, FollowsAGraphThatGrows) {
   EXPECT_TRUE(near(session.get(copy), {2}));
 }
 
+TEST(Session, AnInitializerThatFailsOrNeverEndsBreaksNothingElse) {
+  fr::Graph g;
+  const fr::Variable bad = g.variable("bad", {}, fr::gather(fr::ones(g, {2}), 5));
+  const fr::Variable good = g.variable("good", {}, fr::init::ones());
+  fr::Session session(g);
+  const fr::Step step = session.prepare({good + 1});
+  EXPECT_TRUE(near(step()[0], {2}));
+  EXPECT_TRUE(fails_with([&] { session.run({bad}); }, {"could not be initialized", "index 5"}));
+  session.set(bad, 3);
+  EXPECT_TRUE(near(session.run({bad})[0], {3}));
+  const fr::Variable late = g.variable("late", {}, endless(g));
+  EXPECT_TRUE(fails_with([&] { session.run({late}, {}, {}, {.timeout = 50ms}); }, {"deadline"}));
+  EXPECT_TRUE(near(step()[0], {2}));
+}
+
 TEST(Session, NeverChangesATensorThatItsCallerHolds) {
   fr::Graph g;
   const fr::Variable v = g.variable("v", {2}, floats({1, 2}));

@@ -83,6 +83,30 @@ TEST_P(Scenario, ANormInALoopTrainsUnderItsUpdates) {
   }
 }
 
+TEST_P(Scenario, AStepInsideALoopUpdatesItsNormsWheneverItTrains) {
+  const fr::Value done = loop(2, g.constant(0), [&](const fr::Value& unused) {
+    fr::Sgd().minimize(
+        fr::mean(fr::nn::batch_norm(g.constant(column({1, 3})), true, {.name = "norm"})));
+    return unused;
+  });
+  fr::Session session = session_for(g);
+  session.run({done});
+  EXPECT_TRUE(near(session.get(named("norm/beta")), {-0.02}));
+  EXPECT_TRUE(near(statistics(session, "norm"), {0.38, 1.19}));
+}
+
+TEST_P(Scenario, OpsWithNothingToDoStillWaitForTheirDependencies) {
+  const fr::Variable calls = g.variable("calls", {}, 0);
+  const fr::Value x = g.constant({1.0F, 2.0F});
+  const auto after = g.control_dependencies({calls.assign_add(1)});
+  fr::Session session = session_for(g);
+  for (const fr::Value& same : {fr::cast(x, fr::f32), fr::transpose(x), fr::reshape(x, {2}),
+                                fr::nn::dropout(x, 0), fr::nn::dropout(x, 0.5, false)}) {
+    EXPECT_TRUE(near(session.run({same})[0], {1, 2}));
+  }
+  EXPECT_TRUE(near(session.get(calls), {5}));
+}
+
 TEST_P(Scenario, AnUpdateInAnUntakenBranchCancelsNothing) {
   const fr::Value flag = g.input("flag", fr::boolean, {});
   const fr::Variable w = g.variable("w", {}, fr::init::ones());

@@ -13,11 +13,13 @@ namespace freshet {
 /// The i64 variable "global_step", which every training step adds 1 to.
 Variable global_step(Graph& graph);
 
-/// A number, a scalar Value, or a function of the steps taken so far, which it gets as an f64.
+/// A number, a scalar Value or Variable, or a function of the steps taken so far, which it gets as
+/// an f64.
 class LearningRate {
  public:
   LearningRate(double rate);
   LearningRate(const Value& rate);
+  LearningRate(const Variable& rate);
   template <class F>
     requires std::is_invocable_r_v<Value, F, const Value&>
   LearningRate(F schedule) : schedule_(std::move(schedule)) {}

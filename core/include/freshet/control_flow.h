@@ -53,8 +53,19 @@ inline Results flatten(const Values& values) { return {.values = values}; }
 inline Results flatten(const Op& op) { return {.op = op}; }
 template <class... T>
 Results flatten(const std::tuple<T...>& tuple) {
+  static_assert((std::is_convertible_v<T, Value> && ...),
+                "a tuple of state or results must hold Values; for a number, use Graph::constant");
   return std::apply([](const T&... item) { return Results{.values = Values{Value(item)...}}; },
                     tuple);
+}
+
+template <class T>
+  requires std::is_arithmetic_v<T>
+Results flatten(T /*number*/) {
+  static_assert(
+      sizeof(T) == 0,
+      "a loop's state or a branch's result cannot be a plain number; use Graph::constant");
+  return {};
 }
 
 template <class F>

@@ -28,7 +28,10 @@ class Initializer {
   template <class F>
     requires std::is_invocable_r_v<Value, F, Graph&, const Shape&, DType>
   Initializer(F function) : function_(std::move(function)) {}
+  /// A scalar fills the whole variable.
   Initializer(const Tensor& tensor);
+  template <Element T>
+  Initializer(T number) : Initializer(Tensor(number)) {}
   /// The value may not depend on an input or on a loop's iteration.
   Initializer(const Value& value);
 
@@ -77,6 +80,11 @@ class Graph {
   /// A value that each run feeds. Sizes of -1 are taken from the feed.
   Value input(std::string_view name, DType dtype, const Shape& shape, Site site = {});
   Value constant(const Tensor& tensor, Site site = {});
+  /// A vector.
+  template <Element T>
+  Value constant(std::initializer_list<T> values, Site site = {}) {
+    return constant(Tensor(std::vector(values)), site);
+  }
   /// Creates or shares a variable, as the scope says. It lives in the root frame.
   Variable variable(std::string_view name, const Shape& shape, const Initializer& initializer,
                     const VariableOptions& options = {}, Site site = {});

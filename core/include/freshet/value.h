@@ -113,6 +113,8 @@ class Operand {
         kind_(std::is_integral_v<T> ? Kind::integer : Kind::real) {}
 
   bool is_number() const { return kind_ != Kind::value; }
+  /// Whether it is a number that was written as a floating-point one.
+  bool is_real_number() const { return kind_ == Kind::real; }
   /// The Value; empty if this is a number.
   const Value& value() const { return value_; }
   /// The Value, or the number as a constant of `dtype`; an error if the number does not fit.

@@ -24,6 +24,7 @@ struct Size {
 /// A shape whose sizes may be computed.
 struct Sizes : std::vector<Size> {
   using std::vector<Size>::vector;
+  Sizes(const std::vector<std::int64_t>& sizes) : std::vector<Size>(sizes.begin(), sizes.end()) {}
   Sizes(const Shape& shape) : std::vector<Size>(shape.begin(), shape.end()) {}
 };
 
@@ -58,6 +59,7 @@ Value stack(const Values& parts, int axis = 0, Site site = {});
 /// Equal parts.
 Values split(const Arg& x, int count, int axis);
 Values split(const Arg& x, const std::vector<std::int64_t>& sizes, int axis);
+Values split(const Arg& x, std::initializer_list<std::int64_t> sizes, int axis);
 
 /// Python's `begin:end:step`: negative positions count from the end, and all are clamped.
 struct Range {

@@ -5,6 +5,7 @@
 
 #include <freshet/value.h>
 
+#include <concepts>
 #include <initializer_list>
 #include <optional>
 #include <vector>
@@ -19,6 +20,11 @@ Value operator/(const Operand& a, const Operand& b);
 /// The remainder of that division, with the sign of `a`.
 Value operator%(const Operand& a, const Operand& b);
 Value operator-(const Arg& x);
+/// These make `a` name a new value. To change a Variable, use its `assign_add`.
+Value& operator+=(Value& a, const Operand& b);
+Value& operator-=(Value& a, const Operand& b);
+Value& operator*=(Value& a, const Operand& b);
+Value& operator/=(Value& a, const Operand& b);
 
 Value operator<(const Operand& a, const Operand& b);
 Value operator<=(const Operand& a, const Operand& b);
@@ -31,7 +37,8 @@ Value operator&&(const Operand& a, const Operand& b);
 Value operator||(const Operand& a, const Operand& b);
 Value operator!(const Arg& x);
 
-/// `a` where `condition` holds, else `b`. The side not chosen gets a gradient of zero, never NaN.
+/// `a` where `condition` holds, else `b`. The side not chosen gets a gradient of zero, which
+/// element-wise ops pass back as zero even where their derivative is not finite.
 Value select(const Arg& condition, const Operand& a, const Operand& b);
 /// Floats round to nearest, or toward zero into an integer's range.
 Value cast(const Arg& x, DType dtype);
@@ -61,20 +68,31 @@ Value is_finite(const Arg& x);
 /// The axes of a reduction: all of them by default. Negative ones count from the end.
 struct Axes {
   Axes() = default;
-  Axes(int axis) : list(std::vector{axis}) {}
+  template <std::integral T>
+    requires(!std::same_as<T, bool>)
+  Axes(T axis) : list(std::vector{static_cast<int>(axis)}) {}
   Axes(std::initializer_list<int> axes) : list(axes) {}
   Axes(std::vector<int> axes) : list(std::move(axes)) {}
 
   std::optional<std::vector<int>> list;
 };
 
-Value sum(const Arg& x, const Axes& axes = {}, bool keep_dims = false);
-Value mean(const Arg& x, const Axes& axes = {}, bool keep_dims = false);
+/// Whether reduced axes stay, with size 1. Only a bool will do, so that `sum(x, 1, 2)` is no call.
+struct KeepDims {
+  template <std::same_as<bool> T>
+  KeepDims(T keep) : value(keep) {}
+
+  bool value;
+};
+
+/// That of bool or u8 values is an i64.
+Value sum(const Arg& x, const Axes& axes = {}, KeepDims keep_dims = false);
+Value mean(const Arg& x, const Axes& axes = {}, KeepDims keep_dims = false);
 /// Equal extremes share the gradient evenly.
-Value max(const Arg& x, const Axes& axes = {}, bool keep_dims = false);
-Value min(const Arg& x, const Axes& axes = {}, bool keep_dims = false);
-Value any(const Arg& x, const Axes& axes = {}, bool keep_dims = false);
-Value all(const Arg& x, const Axes& axes = {}, bool keep_dims = false);
+Value max(const Arg& x, const Axes& axes = {}, KeepDims keep_dims = false);
+Value min(const Arg& x, const Axes& axes = {}, KeepDims keep_dims = false);
+Value any(const Arg& x, const Axes& axes = {}, KeepDims keep_dims = false);
+Value all(const Arg& x, const Axes& axes = {}, KeepDims keep_dims = false);
 /// The i64 position of the first maximum, or of the first NaN.
 Value argmax(const Arg& x, int axis = -1);
 

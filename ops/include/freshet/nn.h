@@ -16,6 +16,8 @@ struct Training {
   Training(T fixed) : always(fixed) {}
   Training(Value computed) : value(std::move(computed)), is_value(true) {}
 
+  Training(const Variable& stored) : Training(stored.read()) {}
+
   bool always = false;
   Value value;
   bool is_value = false;

@@ -86,9 +86,10 @@ class Session {
 
   /// Executes what `fetches` and `targets` need. If it throws, no variable has changed.
   std::vector<Tensor> run(const Values& fetches, const Feeds& feeds = {}, const Ops& targets = {},
-                          const RunOptions& options = {});
+                          const RunOptions& options = {}, Site site = {});
   /// The same as a step to call in a hot loop, with no look-ups.
-  Step prepare(const Values& fetches, const Values& inputs = {}, const Ops& targets = {});
+  Step prepare(const Values& fetches, const Values& inputs = {}, const Ops& targets = {},
+               Site site = {});
 
   /// A variable's current value.
   Tensor get(const Variable& variable);
