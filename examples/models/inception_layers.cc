@@ -1,9 +1,22 @@
 // The pieces that the Inception networks are made of.
 #include "examples/models/inception_layers.h"
 
+#include <cmath>
+
 namespace examples {
 
 namespace fr = freshet;
+
+namespace {
+
+/// Uniform within 1 / sqrt(fan in). A norm undoes the weights' scale, so small ones only learn
+/// faster.
+fr::Value small_weights(fr::Graph& graph, const fr::Shape& shape, fr::DType dtype) {
+  const double limit = 1 / std::sqrt(static_cast<double>(shape.axes(0, 3).elements()));
+  return fr::init::uniform(-limit, limit)(graph, shape, dtype);
+}
+
+}  // namespace
 
 fr::Value InceptionLayers::operator()(fr::Value x, std::initializer_list<Conv> convolutions) const {
   for (const Conv& conv : convolutions) {
@@ -12,7 +25,8 @@ fr::Value InceptionLayers::operator()(fr::Value x, std::initializer_list<Conv> c
                        {.name = "conv",
                         .strides = conv.kind == Conv::halving ? 2 : 1,
                         .padding = conv.kind == Conv::same ? fr::Padding::same : fr::Padding::valid,
-                        .bias = false});
+                        .bias = false,
+                        .kernel_initializer = small_weights});
     x = fr::relu(fr::nn::batch_norm(x, training, {.name = "bn", .epsilon = epsilon}));
   }
   return x;
