@@ -280,9 +280,9 @@ Values differentiate(GraphState& graph, const Values& ys, const Values& seeds, c
   }
   for (const Frame* frame = graph.context.frame; frame != nullptr; frame = frame->parent) {
     reverse.sweep(*frame, totals, true);
-    // A gradient rule may itself differentiate forward values.
-    for (auto mirror = frame->mirrors.rbegin(); mirror != frame->mirrors.rend(); ++mirror) {
-      reverse.sweep(*mirror->frame, totals, true);
+    // A gradient rule may itself differentiate forward values; copies come before their originals.
+    for (std::size_t i = frame->mirrors.size(); i-- > 0;) {
+      reverse.sweep(*frame->mirrors[i].frame, totals, true);
     }
   }
   Values results;

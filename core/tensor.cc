@@ -64,9 +64,9 @@ Tensor bare_shape(const Shape& shape) {
 }
 
 Tensor converted_if_exact(const Tensor& tensor, DType dtype) {
-  Tensor converted = tensor.to(dtype);
-  return is_float(dtype) || converted.to_vector<double>() == tensor.to_vector<double>() ? converted
-                                                                                        : tensor;
+  const bool keeps_values =
+      is_float(dtype) || tensor.to(dtype).to_vector<double>() == tensor.to_vector<double>();
+  return tensor.to(keeps_values ? dtype : tensor.dtype());
 }
 
 Tensor make_list(std::vector<Tensor> items) {

@@ -34,7 +34,10 @@ class Clustering {
     for (const Instruction& instruction : block.instructions) {
       for (const int earlier : instruction.after) ++successors_[earlier];
     }
-    for (int i = 0; i < std::ssize(block.instructions); ++i) place(i);
+  }
+
+  void make_tasks() {
+    for (int i = 0; i < std::ssize(block_.instructions); ++i) place(i);
   }
 
  private:
@@ -118,7 +121,7 @@ void schedule(Block& block, int threads, double grain) {
   }
   const int enough = block.parallel_iterations > 1 ? 1 : 2;
   if (threads > 1 && (has_scheduled || costly >= enough)) {
-    Clustering{block, grain};
+    Clustering(block, grain).make_tasks();
     block.serial = !has_scheduled && std::ranges::count_if(block.tasks, &Task::costly) < enough;
   }
   if (!block.serial) return;

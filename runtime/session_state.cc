@@ -66,7 +66,7 @@ std::shared_ptr<CachedPlan> SessionState::plan_for(const PlanRequest& request,
     std::vector<Shape> shapes;
     shapes.reserve(feeds.size());
     for (const Tensor& feed : feeds) shapes.push_back(feed.shape());
-    std::shared_ptr<CachedPlan> made = make_plan(request, std::move(shapes), -1);
+    const std::shared_ptr<CachedPlan> made = make_plan(request, std::move(shapes), -1);
     ++plans_made_;
     lock.lock();
     if (!plans_.contains(key))

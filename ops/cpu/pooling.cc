@@ -31,11 +31,6 @@ struct Patch {
   }
 };
 
-template <class T>
-HWY_INLINE void add_to(T* target, Pack<T> amount, std::int64_t count) {
-  (Pack<T>::load(target, count) + amount).store(target, count);
-}
-
 /// `values` at the first maximum, or else a NaN, of `image`; without `values`, that position.
 template <class T>
 HWY_INLINE Pack<T> at_maximum(const T* image, const T* values, const Patch& patch,
@@ -58,30 +53,43 @@ HWY_INLINE Pack<T> at_maximum(const T* image, const T* values, const Patch& patc
   return chosen;
 }
 
+template <class T>
+HWY_INLINE Pack<T> sum_over(const T* values, const Patch& patch, std::int64_t count) {
+  Pack<T> total(0);
+  for (std::int64_t row = 0; row < patch.rows; ++row) {
+    for (std::int64_t column = 0; column < patch.columns; ++column)
+      total = total + Pack<T>::load(values + patch.at(row, column), count);
+  }
+  return total;
+}
+
+/// Adds `amount` to the whole patch, or only at the maximum of `image`.
+template <class T, bool IsMax>
+HWY_INLINE void spread(Pack<T> amount, const T* image, T* out, const Patch& patch,
+                       std::int64_t count) {
+  using P = Pack<T>;
+  P steps_to_maximum = IsMax ? at_maximum<T>(image, nullptr, patch, count) : P(0);
+  for (std::int64_t row = 0; row < patch.rows; ++row) {
+    for (std::int64_t column = 0; column < patch.columns; ++column) {
+      T* target = out + patch.at(row, column);
+      (P::load(target, count) + (IsMax ? where(steps_to_maximum == P(0), amount, P(0)) : amount))
+          .store(target, count);
+      steps_to_maximum = steps_to_maximum - P(1);
+    }
+  }
+}
+
 /// One vector of channels of one window. `pooled` is its offset in the pooled array.
 template <class T, bool IsMax, bool Spreads>
 HWY_INLINE void pool_patch(const T* in, const T* image, T* out, const Patch& patch,
                            std::int64_t pooled, std::int64_t count, T share) {
-  using P = Pack<T>;
-  if constexpr (IsMax && !Spreads) {
+  if constexpr (Spreads) {
+    spread<T, IsMax>(Pack<T>::load(in + pooled, count) * Pack<T>(share), image, out, patch, count);
+  } else if constexpr (IsMax) {
     at_maximum(image, in, patch, count).store(out + pooled, count);
-    return;
+  } else {
+    (sum_over(in, patch, count) * Pack<T>(share)).store(out + pooled, count);
   }
-  P total = Spreads ? P::load(in + pooled, count) * P(share) : P(0);
-  P steps_to_maximum = IsMax ? at_maximum<T>(image, nullptr, patch, count) : P(0);
-  for (std::int64_t row = 0; row < patch.rows; ++row) {
-    for (std::int64_t column = 0; column < patch.columns; ++column) {
-      if constexpr (!Spreads) {
-        total = total + P::load(in + patch.at(row, column), count);
-      } else if constexpr (IsMax) {
-        add_to(out + patch.at(row, column), where(steps_to_maximum == P(0), total, P(0)), count);
-        steps_to_maximum = steps_to_maximum - P(1);
-      } else {
-        add_to(out + patch.at(row, column), total, count);
-      }
-    }
-  }
-  if constexpr (!Spreads) (total * P(share)).store(out + pooled, count);
 }
 
 std::pair<std::int64_t, std::int64_t> covered(const Slide& slide, std::int64_t output) {

@@ -117,7 +117,7 @@ Value nn::batch_norm(const Arg& x, const Training& training, const BatchNormOpti
     const Moments batch = moments_of(wide);
     const Value inverse_deviation =
         rsqrt((batch.squares / maximum(batch.count, 1)) + options.epsilon);
-    const Value y =
+    Value y =
         elementwise(Elementwise::batch_norm, {wide, batch.mean, inverse_deviation, gamma, beta});
     const Op update = options.update == NormUpdate::pooled
                           ? update_pooled(statistics, batch, options.decay)
