@@ -8,6 +8,10 @@
 #include <string_view>
 #include <type_traits>
 
+#if FMT_VERSION >= 110000
+#include <fmt/format.h>  // where fmt 11 moved vformat; it is heavy, so older ones do without
+#endif
+
 namespace freshet::internal {
 
 template <class T>

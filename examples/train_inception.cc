@@ -1,5 +1,5 @@
 // Trains an Inception-style network on Fashion-MNIST, and prints its accuracy on the test images.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cstdio>

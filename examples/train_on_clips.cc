@@ -1,6 +1,6 @@
 // Trains Inception over the frames of clips inside a loop, and prints its peak memory.
 // A clip shows a Fashion-MNIST image scrolling past, and is classified by its frames' mean logits.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/resource.h>
 
 #include "examples/models/image_model.h"

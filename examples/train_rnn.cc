@@ -1,5 +1,5 @@
 // Trains a character LSTM on text files, and prints a sample and its score on held-out text.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <numbers>

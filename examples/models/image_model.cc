@@ -1,7 +1,7 @@
 // One of the Inception networks, chosen by flags.
 #include "examples/models/image_model.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace examples {
 

@@ -1,7 +1,7 @@
 // Text as a sequence of character ids.
 #include "examples/support/corpus.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <freshet/data.h>
 
 #include <algorithm>

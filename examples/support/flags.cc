@@ -1,7 +1,7 @@
 // The command line that the trainers share.
 #include "examples/support/flags.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <CLI/CLI.hpp>
 #include <algorithm>

@@ -1,7 +1,7 @@
 // Labelled images in IDX files, checked against each other.
 #include "examples/support/image_data.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <freshet/data.h>
 
 #include <algorithm>

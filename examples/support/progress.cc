@@ -1,7 +1,7 @@
 // Training progress.
 #include "examples/support/progress.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 

@@ -1,7 +1,7 @@
 // The fixture of the scenarios.
 #include "tests/scenarios/scenario.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 fr::Session Scenario::session_for(const fr::Graph& graph, const std::string& device) {
   fr::SessionOptions options{.device = device, .threads = GetParam().threads};
