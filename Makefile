@@ -2,29 +2,35 @@
 BUILD ?= build
 CMAKE_FLAGS ?=
 
-.PHONY: train test lint format
+.PHONY: train test gpu-bundle lint format
 
+# Without a GPU, it would be a waste to compile the CUDA kernels.
 train:
 	@sh cmake/setup.sh build data
-	$(call configure)
+	$(call configure,$(if $(wildcard $(BUILD)/CMakeCache.txt /dev/nvidiactl /dev/dxg),,-DFRESHET_CUDA=OFF))
 	cmake --build $(BUILD) --target train_inception train_rnn
 	$(BUILD)/bin/train_inception
 	$(BUILD)/bin/train_rnn
 
 test:
 	@sh cmake/setup.sh build data test
-	$(call configure)
+	$(call configure,-DFRESHET_CUDA=AUTO)
 	cmake --build $(BUILD)
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel 2 --progress
 
+gpu-bundle:
+	@sh cmake/setup.sh build data test
+	$(call configure,-DFRESHET_CUDA=ON)
+	cmake --build $(BUILD) --target gpu_tests freshet_bench
+	bash tests/cuda/bundle/pack.sh $(BUILD)
+
 lint:
 	@sh cmake/setup.sh build test lint
-	$(call configure)
-	sh cmake/lint.sh $(BUILD)
+	sh cmake/lint.sh $(BUILD)/lint
 
 format:
 	@sh cmake/setup.sh lint
 	sh cmake/lint.sh --format
 
 # A folder that CMake has already configured keeps its generator and build type.
-configure = cmake -S . -B $(BUILD) $(if $(wildcard $(BUILD)/CMakeCache.txt),,-G Ninja -DCMAKE_BUILD_TYPE=Release) $(CMAKE_FLAGS)
+configure = cmake -S . -B $(BUILD) $(if $(wildcard $(BUILD)/CMakeCache.txt),,-G Ninja -DCMAKE_BUILD_TYPE=Release) $(1) $(CMAKE_FLAGS)

@@ -16,6 +16,12 @@ struct CustomGradient {
   std::function<Values(const Backward&)> rule;
 };
 
+Kernel pass_on(const Signature& s) {
+  return [count = s.outputs.size()](const KernelContext& c) {
+    for (std::size_t i = 0; i < count; ++i) c.output_tensor(i) = c.input_tensor(i);
+  };
+}
+
 /// Its inputs are the values to pass on, and then those that get the gradients.
 const Primitive& custom_gradient_record() {
   static const Primitive record{
@@ -34,11 +40,8 @@ const Primitive& custom_gradient_record() {
             gradients.insert(gradients.begin(), custom.outputs, Value());
             return gradients;
           },
-      .cpu = [](const Signature& s) -> Kernel {
-        return [count = s.outputs.size()](const KernelContext& c) {
-          for (std::size_t i = 0; i < count; ++i) c.output_tensor(i) = c.input_tensor(i);
-        };
-      },
+      .cpu = pass_on,
+      .cuda = pass_on,
       .cost = [](const Signature&) { return 0; },
       .traits = {.makes_outputs = true}};
   return record;

@@ -1,14 +1,31 @@
 #!/bin/sh
-# Checks all the C++ with clang-format and clang-tidy, given a configured build folder.
-# With --format instead, it reformats the code.
+# Checks the C++ with clang-format and clang-tidy, and the Python with ruff and mypy, working in the
+# given folder. With --format instead, it reformats the C++.
 set -eu
 
-sources() { find core runtime ops autodiff examples tests -name '*.cc' -o -name '*.h' | sort; }
+sources() {
+  find core runtime ops autodiff examples tests -name '*.cc' -o -name '*.cu' -o -name '*.h' | sort
+}
 
 if [ "$1" = --format ]; then
   sources | xargs clang-format-19 -i
   exit
 fi
 sources | xargs clang-format-19 --dry-run --Werror
-sources | grep '\.cc$' | xargs -n 1 -P "$(nproc)" clang-tidy-19 -p "$1" --quiet
-echo "clang-format and clang-tidy found nothing"
+
+[ -x "$1/python/bin/mypy" ] || {
+  python3 -m venv "$1/python"
+  "$1/python/bin/pip" install --quiet --disable-pip-version-check ruff mypy
+}
+"$1/python/bin/ruff" check --no-cache tests
+"$1/python/bin/ruff" format --no-cache --check tests
+"$1/python/bin/mypy" --cache-dir "$1/mypy" tests/benchmarks
+
+# From version 21 on, clang-tidy passes over system headers, which makes it several times as fast.
+tidy=$(command -v clang-tidy-22 || command -v clang-tidy-19)
+cmake -S . -B "$1" -G Ninja -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON -DCMAKE_CXX_COMPILER_LAUNCHER= >/dev/null
+# A file that this machine cannot build, for want of CUDA, is not among the commands.
+sources | grep -v '\.h$' | while read -r file; do
+  if grep -qF "/$file\"" "$1/compile_commands.json"; then echo "$file"; fi
+done | xargs -n 1 -P "$(nproc)" "$tidy" -p "$1" --quiet
+echo "clang-format, clang-tidy, ruff and mypy found nothing"

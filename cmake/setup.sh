@@ -2,13 +2,17 @@
 # Installs the Debian or Ubuntu packages that are missing from the named sets: build, data, test, lint.
 set -eu
 
+newest_tidy() {
+  if apt-cache show clang-tidy-22 >/dev/null 2>&1; then echo clang-tidy-22; else echo clang-tidy-19; fi
+}
+
 packages=""
 for set in "$@"; do
   case $set in
     build) packages="$packages g++ cmake ninja-build ccache libtbb-dev libdnnl-dev libhwy-dev libfmt-dev zlib1g-dev libcli11-dev" ;;
     data) packages="$packages dataset-fashion-mnist fortunes" ;;
     test) packages="$packages libgtest-dev libbenchmark-dev" ;;
-    lint) packages="$packages clang-format-19 clang-tidy-19" ;;
+    lint) packages="$packages clang-format-19 $(newest_tidy) python3-venv" ;;
     *) echo "setup.sh: there is no set of packages called '$set'" >&2; exit 2 ;;
   esac
 done

@@ -1,4 +1,4 @@
-// The C++ type behind each dtype, and conversion between them.
+// The C++ type behind each dtype.
 #pragma once
 
 #include <freshet/dtype.h>
@@ -7,24 +7,9 @@
 #include <type_traits>
 
 #include "core/message.h"
+#include "core/numbers.h"
 
 namespace freshet::internal {
-
-/// IEEE binary16. Conversion rounds to nearest, ties to even.
-struct Half {
-  std::uint16_t bits;
-
-  static Half from(float value);
-  float widen() const;
-};
-
-/// The upper half of a float.
-struct BFloat16 {
-  std::uint16_t bits;
-
-  static BFloat16 from(float value);
-  float widen() const;
-};
 
 constexpr bool is_half(DType dtype) { return dtype == f16 || dtype == bf16; }
 
@@ -49,6 +34,14 @@ decltype(auto) visit_integer(DType dtype, F&& function) {
 template <class F>
 decltype(auto) visit_number(DType dtype, F&& function) {
   return is_float(dtype) ? visit_float(dtype, function) : visit_integer(dtype, function);
+}
+
+/// Calls `function(T{})` for any dtype.
+template <class F>
+decltype(auto) visit_any(DType dtype, F&& function) {
+  if (dtype == f16) return function(Half{});
+  if (dtype == bf16) return function(BFloat16{});
+  return dtype == boolean ? function(bool{}) : visit_number(dtype, function);
 }
 
 /// Converts `count` elements.

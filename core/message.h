@@ -1,38 +1,46 @@
-// Formatting of error messages.
+// Formatting of error messages. The work is out of line, which keeps every caller quick to compile.
 #pragma once
 
-#include <fmt/core.h>
 #include <freshet/error.h>
 
+#include <cstdint>
+#include <initializer_list>
 #include <string>
 #include <string_view>
 #include <type_traits>
 
-#if FMT_VERSION >= 110000
-#include <fmt/format.h>  // where fmt 11 moved vformat; it is heavy, so older ones do without
-#endif
-
 namespace freshet::internal {
 
+std::string text_of(std::int64_t number);
+std::string text_of(std::uint64_t number);
+std::string text_of(double number);
+/// "0x0a".
+std::string hex(std::uint64_t number);
+
 template <class T>
-decltype(auto) printable(const T& value) {
-  if constexpr (!std::is_arithmetic_v<T> && requires { to_string(value); }) {
-    return to_string(value);
+std::string printable(const T& value) {
+  if constexpr (std::is_floating_point_v<T>) {
+    return text_of(static_cast<double>(value));
+  } else if constexpr (std::is_integral_v<T>) {
+    static_assert(!std::is_same_v<T, char> && !std::is_same_v<T, bool>);
+    return text_of(std::conditional_t<std::is_signed_v<T>, std::int64_t, std::uint64_t>{value});
+  } else if constexpr (requires { to_string(value); }) {
+    return std::string(to_string(value));
   } else {
-    return value;
+    return std::string(value);
   }
 }
 
-/// `fmt::format`, which also takes whatever has a `to_string`.
+std::string format_texts(std::string_view pattern, std::initializer_list<std::string> texts);
+
+/// `pattern` with each {} replaced by a number, a text, or whatever has a `to_string`.
 template <class... Args>
-std::string message(std::string_view pattern, const Args&... args) {
-  return [&](const auto&... plain) {
-    return fmt::vformat(pattern, fmt::make_format_args(plain...));
-  }(printable(args)...);
+[[gnu::cold, gnu::noinline]] std::string message(std::string_view pattern, const Args&... args) {
+  return format_texts(pattern, {printable(args)...});
 }
 
 template <class... Args>
-[[noreturn]] void fail(std::string_view pattern, const Args&... args) {
+[[noreturn, gnu::cold, gnu::noinline]] void fail(std::string_view pattern, const Args&... args) {
   throw Error(message(pattern, args...));
 }
 
@@ -40,5 +48,8 @@ template <class... Args>
 void require(bool condition, std::string_view pattern, const Args&... args) {
   if (!condition) fail(pattern, args...);
 }
+
+/// The only thing that the library prints unasked.
+void warn(const std::string& text);
 
 }  // namespace freshet::internal

@@ -75,7 +75,8 @@ std::string canonical_device(std::string_view name) {
         std::from_chars(name.data() + kind.size() + 1, name.data() + name.size(), index);
     valid = error == std::errc() && end == name.data() + name.size();
   }
-  require(valid, R"("{}" is not a device; write "cpu:0", "cpu:1" and so on, up to 255)", name);
+  require(valid, R"("{}" is not a device; write "cpu:0", "gpu:0", "gpu:1" and so on, up to 255)",
+          name);
   return message("{}:{}", kind, index);
 }
 

@@ -12,10 +12,13 @@ namespace freshet::internal {
 
 constexpr std::size_t kAlignment = 64;
 
+class Accelerator;
+
 /// Reference-counted memory. It starts with one reference.
 class Storage {
  public:
-  explicit Storage(std::size_t bytes) : bytes_(bytes) {}
+  explicit Storage(std::size_t bytes, Accelerator* memory = nullptr)
+      : bytes_(bytes), memory_(memory) {}
   Storage(const Storage&) = delete;
   Storage& operator=(const Storage&) = delete;
   Storage(Storage&&) = delete;
@@ -23,6 +26,10 @@ class Storage {
   virtual ~Storage() = default;
 
   std::size_t bytes() const { return bytes_; }
+  /// The GPU that holds it, or null for the host.
+  Accelerator* memory() const { return memory_; }
+  /// False while a copy from a GPU is still filling it.
+  virtual bool has_arrived() { return true; }
   int references() const { return references_.load(std::memory_order_acquire); }
   void retain() { references_.fetch_add(1, std::memory_order_relaxed); }
   void release() noexcept {
@@ -36,7 +43,13 @@ class Storage {
  private:
   std::atomic<int> references_ = 1;
   std::size_t bytes_;
+  Accelerator* memory_;
 };
+
+inline Accelerator* memory_of(const Tensor& tensor) {
+  const Storage* storage = TensorAccess::storage(tensor);
+  return storage != nullptr ? storage->memory() : nullptr;
+}
 
 /// Whether nothing else can see the tensor's memory, so that it may be overwritten.
 inline bool is_unique(const Tensor& tensor) {
@@ -64,5 +77,10 @@ Tensor converted_if_exact(const Tensor& tensor, DType dtype);
 Tensor make_list(std::vector<Tensor> items);
 /// The items of a list, or null for any other tensor.
 std::vector<Tensor>* list_items(const Tensor& tensor);
+/// `leaf(a, b)` for two tensors, or for each pair of tensors in two lists of one structure.
+Tensor zip_lists(const Tensor& a, const Tensor& b,
+                 const std::function<Tensor(const Tensor&, const Tensor&)>& leaf);
+/// `leaf(tensor)` for a tensor, or for each tensor in a list.
+Tensor map_list(const Tensor& list, const std::function<Tensor(const Tensor&)>& leaf);
 
 }  // namespace freshet::internal

@@ -79,6 +79,21 @@ std::vector<Tensor>* list_items(const Tensor& tensor) {
   return list != nullptr ? &list->items : nullptr;
 }
 
+Tensor zip_lists(const Tensor& a, const Tensor& b,
+                 const std::function<Tensor(const Tensor&, const Tensor&)>& leaf) {
+  const std::vector<Tensor>* items = list_items(a);
+  if (items == nullptr) return leaf(a, b);
+  std::vector<Tensor> results;
+  results.reserve(items->size());
+  for (const Tensor& item : *items)
+    results.push_back(zip_lists(item, list_items(b)->at(results.size()), leaf));
+  return make_list(std::move(results));
+}
+
+Tensor map_list(const Tensor& list, const std::function<Tensor(const Tensor&)>& leaf) {
+  return zip_lists(list, list, [&](const Tensor& item, const Tensor&) { return leaf(item); });
+}
+
 }  // namespace internal
 
 using internal::require;

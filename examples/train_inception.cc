@@ -29,18 +29,23 @@ void train(const examples::Flags& flags, const examples::ImageModel& model,
   const fr::Op update =
       fr::Adam({.learning_rate = fr::schedule::cosine(flags.learning_rate, steps)}).minimize(loss);
 
-  fr::Session session(g, {.threads = flags.threads, .seed = flags.seed});
+  fr::Session session(g, flags.session_options());
   std::int64_t parameters = 0;
   for (const fr::Variable& variable : g.trainable_variables())
     parameters += variable.shape().elements();
-  fmt::print("{} parameters, {} training images in {} classes, {} threads\n", parameters,
-             data.train.labels.size(), data.classes, session.threads());
+  fmt::print("{} parameters, {} training images in {} classes, {}, {} threads\n", parameters,
+             data.train.labels.size(), data.classes, session.device(), session.threads());
 
   const fr::Step train_step = session.prepare({loss}, {images, labels, training}, {update});
   examples::Progress progress(steps, "images");
-  for (std::int64_t step = 0; step < steps; ++step) {
+  const auto stage = [&] {
     const std::vector<fr::Tensor> batch = batches.next();
-    progress.step(train_step({batch[0], batch[1], true})[0].item<double>(), batch[1].size());
+    return std::pair{train_step.stage({batch[0], batch[1], true}), batch[1].size()};
+  };
+  auto next = stage();
+  for (std::int64_t step = 0; step < steps; ++step) {
+    const auto [run, size] = std::exchange(next, stage());
+    progress.step(run()[0].item<double>(), size);
   }
 
   const fr::Step test_step = session.prepare({correct}, {images, labels, training});
@@ -68,10 +73,10 @@ int main(int argc, char** argv) {
       {.name = "train_inception",
        .description = "Trains an Inception-style network on Fashion-MNIST.",
        .data_help = examples::kImageDataHelp,
-       .defaults = {.data = {examples::kFashionMnist},
-                    .epochs = 1,
-                    .batch_size = 64,
-                    .learning_rate = 3e-3},
+       .defaults = examples::Flags{.data = {examples::kFashionMnist},
+                                   .epochs = 1,
+                                   .batch_size = 64,
+                                   .learning_rate = 3e-3},
        .extra = extra},
       argc, argv, [&](const examples::Flags& flags) { train(flags, model, test_images); });
 }

@@ -51,7 +51,7 @@ void run(const examples::Flags& flags, const ClipFlags& clip) {
     update = fr::Adam({.learning_rate = fr::schedule::cosine(flags.learning_rate, steps)})
                  .minimize(loss);
 
-  fr::Session session(g, {.threads = flags.threads, .seed = flags.seed});
+  fr::Session session(g, flags.session_options());
   const fr::Step step = session.prepare({loss}, {frames, labels}, {update});
   examples::Progress progress(steps, "frames");
   for (std::int64_t i = 0; i < steps; ++i) {
@@ -80,8 +80,10 @@ int main(int argc, char** argv) {
        .description =
            "Trains Inception over the frames of clips inside a loop, and prints its peak memory.",
        .data_help = examples::kImageDataHelp,
-       .defaults =
-           {.data = {examples::kFashionMnist}, .steps = 2, .batch_size = 1, .learning_rate = 1e-4},
+       .defaults = examples::Flags{.data = {examples::kFashionMnist},
+                                   .steps = 2,
+                                   .batch_size = 1,
+                                   .learning_rate = 1e-4},
        .extra = extra},
       argc, argv, [&](const examples::Flags& flags) { run(flags, clip); });
 }

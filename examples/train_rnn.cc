@@ -110,9 +110,9 @@ void train(const examples::Flags& flags, const Lengths& lengths) {
           .minimize(loss);
   const fr::Value sample = model.sample(g.constant(all.back()), lengths.sample, kTemperature);
 
-  fr::Session session(g, {.threads = flags.threads, .seed = flags.seed});
-  fmt::print("{} characters of {} kinds, the last {} held out, {} threads\n", all.size(),
-             model.vocabulary, held_out, session.threads());
+  fr::Session session(g, flags.session_options());
+  fmt::print("{} characters of {} kinds, the last {} held out, {}, {} threads\n", all.size(),
+             model.vocabulary, held_out, session.device(), session.threads());
   const fr::Step train_step = network.step(session, loss, {update});
   const std::int64_t spacing = std::max<std::int64_t>(std::ssize(text) / flags.batch_size, 1);
   const auto start = static_cast<std::int64_t>(std::mt19937_64(flags.seed)() % text.size());
@@ -139,10 +139,10 @@ int main(int argc, char** argv) {
        .description = "Trains a character LSTM on text. The last 5% is held out.",
        .data_help = "Text files, or folders of them, in UTF-8 or UTF-16",
        .takes_several_data = true,
-       .defaults = {.data = examples::default_texts(),
-                    .steps = 600,
-                    .batch_size = 32,
-                    .learning_rate = 5e-3},
+       .defaults = examples::Flags{.data = examples::default_texts(),
+                                   .steps = 600,
+                                   .batch_size = 32,
+                                   .learning_rate = 5e-3},
        .extra = {{"--sequence-length", "Characters that a step reads in each stream",
                   &lengths.sequence},
                  {"--sample-length", "Characters to draw at the end", &lengths.sample}}},

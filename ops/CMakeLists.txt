@@ -6,3 +6,15 @@ target_compile_options(freshet_ops PRIVATE -fwrapv)
 # targets left out here would add build time and no speed.
 target_compile_definitions(freshet_ops PRIVATE
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
+if(FRESHET_WITH_CUDA)
+  file(GLOB kernels CONFIGURE_DEPENDS cuda/*.cu)
+  add_library(freshet_kernels OBJECT ${kernels})
+  # clang-tidy reads these files as the emulator compiles them.
+  set_target_properties(freshet_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON EXPORT_COMPILE_COMMANDS OFF)
+  target_include_directories(freshet_kernels PRIVATE ${PROJECT_SOURCE_DIR} include
+    ${PROJECT_SOURCE_DIR}/runtime/include ${PROJECT_SOURCE_DIR}/core/include)
+  target_compile_options(freshet_kernels PRIVATE --expt-relaxed-constexpr
+    --diag-suppress=186  # the table compares every type with 0, unsigned ones too
+    $<$<BOOL:${FRESHET_WERROR}>:--Werror=all-warnings>)
+  target_sources(freshet_ops PRIVATE $<TARGET_OBJECTS:freshet_kernels>)
+endif()

@@ -1,6 +1,6 @@
 // Convolution. It and its two gradients are each other's adjoints, so all orders of gradient exist.
-#include "ops/cpu/kernels.h"
 #include "ops/internal.h"
+#include "ops/kernels.h"
 #include "ops/window.h"
 
 namespace freshet {
@@ -8,8 +8,6 @@ namespace freshet {
 using namespace internal;
 
 namespace {
-
-using cpu::ConvPass;
 
 Value convolve(ConvPass pass, const Values& inputs, const std::any& options);
 
@@ -54,7 +52,7 @@ Types infer(ConvPass pass, const Signature& s) {
   const Window w = window_of(pass, s);
   if (pass == ConvPass::forward) return {{s.dtype(0), w.output()}};
   if (pass == ConvPass::filter) return {{s.dtype(0), s.shape(2)}};
-  return {{s.dtype(0), {w.batch, w.rows.input, w.columns.input, w.input_channels}}};
+  return {{s.dtype(0), w.image()}};
 }
 
 Values gradient(ConvPass pass, const Backward& b) {
@@ -78,6 +76,9 @@ Primitive make_record(ConvPass pass, Primitive record) {
   record.gradient = [pass](const Backward& b) { return gradient(pass, b); };
   record.cpu = cpu::in_f32(
       [pass](const Signature& s) { return cpu::convolution(pass, window_of(pass, s), s); });
+  record.cuda = FRESHET_IF_CUDA([pass](const Signature& s) {
+    return cuda::convolution(pass, window_of(pass, s), s.dtype(0));
+  });
   record.cost = [pass](const Signature& s) { return cpu::convolution_cost(window_of(pass, s)); };
   return record;
 }

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "ops/cpu/kernels.h"
 #include "ops/internal.h"
+#include "ops/kernels.h"
 
 namespace freshet {
 namespace internal {
@@ -63,12 +63,16 @@ using Rule = Values (*)(const Values& inputs, const Value& y, const Value& g);
 Primitive make_record(Elementwise op, const char* name, Domain domain, std::string_view rule_text,
                       Rule rule) {
   const bool divides = op == Elementwise::divide || op == Elementwise::remainder;
-  Primitive record{
-      .name = name,
-      .infer = [domain](const Signature& s) { return infer(s, domain); },
-      .cpu = cpu::in_f32([op](const Signature& s) { return cpu::elementwise(op, s); }),
-      .traits = {
-          .no_gradient = rule_text == "zero", .in_place = kMaxArity, .infallible = !divides}};
+  Primitive record{.name = name,
+                   .infer = [domain](const Signature& s) { return infer(s, domain); },
+                   .cpu = cpu::in_f32([op](const Signature& s) { return cpu::elementwise(op, s); }),
+                   .cuda = FRESHET_IF_CUDA([op, domain](const Signature& s) {
+                     return cuda::elementwise(op, domain, s);
+                   }),
+                   .traits = {.no_gradient = rule_text == "zero",
+                              .in_place = kMaxArity,
+                              .infallible = !divides,
+                              .takes_host_scalars = true}};
   if (record.traits.no_gradient) return record;
   record.gradient = [rule](const Backward& b) {
     Values inputs = b.inputs;
@@ -106,6 +110,7 @@ const Primitive& cast_record() {
       .gradient =
           [](const Backward& b) { return Values{cast(b.gradients[0], b.inputs[0].dtype())}; },
       .cpu = cpu::cast,
+      .cuda = FRESHET_IF_CUDA(cuda::cast),
       .traits = {.keeps_same_type = true}};
   return record;
 }

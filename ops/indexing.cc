@@ -1,6 +1,6 @@
 // Ops that move elements by index: gather and scatter.
-#include "ops/cpu/kernels.h"
 #include "ops/internal.h"
+#include "ops/kernels.h"
 #include "ops/layout.h"
 
 namespace freshet {
@@ -25,6 +25,7 @@ const Primitive& gather_record() {
                 scatter_add(zeros_like(b.inputs[0]), b.inputs[1], b.gradients[0], b.get<int>())};
           },
       .cpu = cpu::gather,
+      .cuda = FRESHET_IF_CUDA(cuda::gather),
       .cost =
           [](const Signature& s) {
             return static_cast<double>(s.outputs[0].shape.elements()) / 2;
@@ -67,6 +68,7 @@ const Primitive& scatter_record() {
                                 .infer = infer_scatter,
                                 .gradient = scatter_gradient,
                                 .cpu = cpu::scatter,
+                                .cuda = FRESHET_IF_CUDA(cuda::scatter),
                                 .traits = {.in_place = 1}};
   return record;
 }

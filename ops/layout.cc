@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "ops/cpu/kernels.h"
 #include "ops/internal.h"
+#include "ops/kernels.h"
 
 namespace freshet {
 namespace internal {
@@ -26,10 +26,9 @@ Values transpose_gradient(const Backward& b) {
 }
 
 const Primitive& transpose_record() {
-  static const Primitive record{.name = "transpose",
-                                .infer = infer_transpose,
-                                .gradient = transpose_gradient,
-                                .cpu = cpu::transpose};
+  static const Primitive record =
+      moving(transpose_moves,
+             {.name = "transpose", .infer = infer_transpose, .gradient = transpose_gradient});
   return record;
 }
 
@@ -51,12 +50,10 @@ Types infer_split(const Signature& s) {
 }
 
 const Primitive& split_record() {
-  static const Primitive record{
-      .name = "split",
-      .infer = infer_split,
-      .gradient =
-          [](const Backward& b) { return Values{concat(b.gradients, b.get<Split>().axis)}; },
-      .cpu = cpu::split};
+  static const Primitive record = moving(
+      split_moves, {.name = "split", .infer = infer_split, .gradient = [](const Backward& b) {
+                      return Values{concat(b.gradients, b.get<Split>().axis)};
+                    }});
   return record;
 }
 
@@ -83,8 +80,8 @@ Values concat_gradient(const Backward& b) {
 }
 
 const Primitive& concat_record() {
-  static const Primitive record{
-      .name = "concat", .infer = infer_concat, .gradient = concat_gradient, .cpu = cpu::concat};
+  static const Primitive record =
+      moving(concat_moves, {.name = "concat", .infer = infer_concat, .gradient = concat_gradient});
   return record;
 }
 
@@ -100,32 +97,33 @@ Shape sliced(Shape shape, const Ranges& ranges) {
 
 /// Zeros of the shape in input 1, with input 0 where a slice would take it from.
 const Primitive& unslice_record() {
-  static const Primitive record{
-      .name = "unslice",
-      .infer =
-          [](const Signature& s) {
-            require(compatible(sliced(s.shape(1), s.get<Ranges>()), s.shape(0)),
-                    "{} is not that slice of {}", s.shape(0), s.shape(1));
-            return Types{{s.dtype(0), s.shape(1)}};
-          },
-      .gradient = [](const Backward& b) { return Values{slice(b.gradients[0], b.get<Ranges>())}; },
-      .cpu = cpu::unslice};
+  static const Primitive record = moving(
+      unslice_moves,
+      {.name = "unslice",
+       .infer =
+           [](const Signature& s) {
+             require(compatible(sliced(s.shape(1), s.get<Ranges>()), s.shape(0)),
+                     "{} is not that slice of {}", s.shape(0), s.shape(1));
+             return Types{{s.dtype(0), s.shape(1)}};
+           },
+       .gradient =
+           [](const Backward& b) { return Values{slice(b.gradients[0], b.get<Ranges>())}; }});
   return record;
 }
 
 const Primitive& slice_record() {
-  static const Primitive record{
-      .name = "slice",
-      .infer =
-          [](const Signature& s) {
-            return Types{{s.dtype(0), sliced(s.shape(0), s.get<Ranges>())}};
-          },
-      .gradient =
-          [](const Backward& b) {
-            return freshet::apply(unslice_record(), {b.gradients[0], shape_of(b.inputs[0])},
-                                  b.attributes);
-          },
-      .cpu = cpu::slice};
+  static const Primitive record =
+      moving(slice_moves, {.name = "slice",
+                           .infer =
+                               [](const Signature& s) {
+                                 return Types{{s.dtype(0), sliced(s.shape(0), s.get<Ranges>())}};
+                               },
+                           .gradient =
+                               [](const Backward& b) {
+                                 return freshet::apply(unslice_record(),
+                                                       {b.gradients[0], shape_of(b.inputs[0])},
+                                                       b.attributes);
+                               }});
   return record;
 }
 
@@ -153,8 +151,8 @@ Values pad_gradient(const Backward& b) {
 }
 
 const Primitive& pad_record() {
-  static const Primitive record{
-      .name = "pad", .infer = infer_pad, .gradient = pad_gradient, .cpu = cpu::pad};
+  static const Primitive record =
+      moving(pad_moves, {.name = "pad", .infer = infer_pad, .gradient = pad_gradient});
   return record;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <freshet/array.h>
+#include <freshet/primitive.h>
 
 namespace freshet::internal {
 
@@ -27,9 +28,33 @@ struct Split {
   std::vector<std::int64_t> sizes{};
 };
 
+/// The shape of a list's items stacked; an error if they differ.
+Shape stacked_shape(const std::vector<Tensor>& rows, const Shape& planned);
+
 struct Scatter {
   int axis;
   bool adds;
 };
+
+/// Input 0 as [outer, size, inner], indexed along the middle by `count` indices in input 1.
+struct Indexed {
+  Indexed(const Signature& s, int axis)
+      : outer(s.shape(0).axes(0, axis).elements()),
+        size(s.shape(0)[axis]),
+        inner(s.shape(0).axes(axis + 1, s.shape(0).rank()).elements()),
+        count(s.shape(1).elements()),
+        row_bytes(inner * size_of(s.dtype(0))),
+        index_dtype(s.dtype(1)) {}
+
+  std::int64_t outer;
+  std::int64_t size;
+  std::int64_t inner;
+  std::int64_t count;
+  std::size_t row_bytes;
+  DType index_dtype;
+};
+
+constexpr const char* kBadIndex = "index {}, at position {}, is outside [0, {})";
+constexpr const char* kBadLabel = "label {}, at position {}, is outside [0, {})";
 
 }  // namespace freshet::internal

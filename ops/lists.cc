@@ -1,7 +1,10 @@
 // The lists that loops take and give, and arithmetic on gradients, which may be lists.
+#include <algorithm>
+
 #include "core/storage.h"
-#include "ops/cpu/kernels.h"
 #include "ops/internal.h"
+#include "ops/kernels.h"
+#include "ops/layout.h"
 
 namespace freshet::internal {
 namespace {
@@ -15,6 +18,16 @@ Types infer_unstack(const Signature& s) {
   return {{s.dtype(0), shape.axes(1, shape.rank()), 1}};
 }
 
+Kernel unstack_kernel(const Signature& s) {
+  return [count = s.shape(0)[0], row = s.outputs[0].shape](const KernelContext& c) {
+    std::vector<Tensor> rows;
+    rows.reserve(count);
+    for (std::int64_t i = 0; i < count; ++i)
+      rows.push_back(view(c.input_tensor(0), row, i * row.elements()));
+    c.output_tensor(0) = make_list(std::move(rows));
+  };
+}
+
 const Primitive& unstack_record() {
   static const Primitive record{
       .name = "unstack",
@@ -23,7 +36,8 @@ const Primitive& unstack_record() {
           [](const Backward& b) {
             return Values{stack_list(b.gradients[0], shape_of(b.inputs[0]))};
           },
-      .cpu = cpu::unstack,
+      .cpu = unstack_kernel,
+      .cuda = unstack_kernel,
       .cost = [](const Signature& s) { return 20 * static_cast<double>(s.shape(0)[0]); },
       .traits = kMakesOutputs};
   return record;
@@ -43,6 +57,7 @@ const Primitive& stack_record() {
       .gradient =
           [](const Backward& b) { return Values{unstack_list(b.gradients[0], b.inputs[1])}; },
       .cpu = cpu::stack,
+      .cuda = FRESHET_IF_CUDA(cuda::stack),
       .traits = kMakesOutputs};
   return record;
 }
@@ -51,6 +66,7 @@ const Primitive& list_zeros_record() {
   static const Primitive record{.name = "list_zeros",
                                 .infer = [](const Signature& s) { return s.inputs; },
                                 .cpu = cpu::list_zeros,
+                                .cuda = FRESHET_IF_CUDA(cuda::list_zeros),
                                 .traits = {.no_gradient = true, .makes_outputs = true}};
   return record;
 }
@@ -61,6 +77,7 @@ const Primitive& list_add_record() {
       .infer = [](const Signature& s) { return Types{s.inputs[0]}; },
       .gradient = [](const Backward& b) { return Values(2, b.gradients[0]); },
       .cpu = cpu::list_add,
+      .cuda = FRESHET_IF_CUDA(cuda::list_add),
       .traits = kMakesOutputs};
   return record;
 }
@@ -68,6 +85,20 @@ const Primitive& list_add_record() {
 bool is_list(const Value& value) { return port_of(value).type().list_depth > 0; }
 
 }  // namespace
+
+Shape stacked_shape(const std::vector<Tensor>& rows, const Shape& planned) {
+  Shape shape{std::ssize(rows)};
+  for (int axis = 1; axis < planned.rank(); ++axis) {
+    shape.push_back(rows.empty() ? std::max<std::int64_t>(planned[axis], 0)
+                                 : rows[0].shape()[axis - 1]);
+  }
+  for (const Tensor& row : rows) {
+    require(row.shape() == rows[0].shape(),
+            "cannot stack a loop's outputs: one is {} and another {}", rows[0].shape(),
+            row.shape());
+  }
+  return shape;
+}
 
 Value unstack_list(const Value& x, const Value& length) {
   return apply_one(unstack_record(), {x, length});

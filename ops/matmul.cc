@@ -1,6 +1,6 @@
 // Matrix products.
-#include "ops/cpu/kernels.h"
 #include "ops/internal.h"
+#include "ops/kernels.h"
 
 namespace freshet {
 
@@ -46,6 +46,7 @@ const Primitive& matmul_record() {
                                 .infer = infer_matmul,
                                 .gradient = matmul_gradient,
                                 .cpu = cpu::in_f32(cpu::matmul),
+                                .cuda = FRESHET_IF_CUDA(cuda::matmul),
                                 .cost = matmul_cost};
   return record;
 }

@@ -1,7 +1,7 @@
 // Pooling. Each kind is linear in its first input, and has an adjoint that spreads gradients back.
 // The second input is the image whose maxima choose the elements, or for an average its shape.
-#include "ops/cpu/kernels.h"
 #include "ops/internal.h"
+#include "ops/kernels.h"
 #include "ops/window.h"
 
 namespace freshet {
@@ -9,8 +9,6 @@ namespace freshet {
 using namespace internal;
 
 namespace {
-
-using cpu::PoolPass;
 
 Value pool(PoolPass pass, const Values& inputs, const std::any& attributes);
 
@@ -29,6 +27,11 @@ Primitive make_record(PoolPass pass, Primitive record) {
     const auto& attributes = s.get<Pool>();
     return cpu::pooling(pass, pooling_window(s.shape(1), attributes),
                         attributes.options.count_padding, s.dtype(0));
+  });
+  record.cuda = FRESHET_IF_CUDA([pass](const Signature& s) {
+    const auto& attributes = s.get<Pool>();
+    return cuda::pooling(pass, pooling_window(s.shape(1), attributes),
+                         attributes.options.count_padding, s.dtype(0));
   });
   return record;
 }

@@ -3,8 +3,8 @@
 
 #include <cmath>
 
-#include "ops/cpu/kernels.h"
 #include "ops/internal.h"
+#include "ops/kernels.h"
 
 namespace freshet {
 
@@ -30,8 +30,11 @@ const Primitive& random_record() {
       .cpu = cpu::in_f32([](const Signature& s) {
         return cpu::random(s.outputs[0], s.get<Distribution>().normal);
       }),
+      .cuda = FRESHET_IF_CUDA([](const Signature& s) {
+        return cuda::random(s.outputs[0], s.get<Distribution>().normal);
+      }),
       .cost = [](const Signature& s) { return 2 * static_cast<double>(s.shape(1).elements()); },
-      .traits = {.no_gradient = true}};
+      .traits = {.no_gradient = true, .takes_host_scalars = true}};
   return record;
 }
 

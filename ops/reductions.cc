@@ -2,15 +2,13 @@
 #include <algorithm>
 
 #include "core/elements.h"
-#include "ops/cpu/kernels.h"
 #include "ops/elementwise.h"
 #include "ops/internal.h"
+#include "ops/kernels.h"
 
 namespace freshet {
 namespace internal {
 namespace {
-
-using cpu::Fold;
 
 struct Reduce {
   Fold fold;
@@ -48,15 +46,18 @@ Values reduce_gradient(const Backward& b) {
   return {select(chosen, g / maximum(sum(cast(chosen, x.dtype()), reduce.axes, true), 1), 0)};
 }
 
+template <Kernel (*Make)(Fold, const Type&, const Shape&)>
+Kernel reduce_kernel(const Signature& s) {
+  const auto& reduce = s.get<Reduce>();
+  return Make(reduce.fold, s.inputs[0], reduced(s.shape(0), reduce.axes, true));
+}
+
 const Primitive& reduce_record() {
   static const Primitive record{.name = "reduce",
                                 .infer = infer_reduce,
                                 .gradient = reduce_gradient,
-                                .cpu = cpu::in_f32([](const Signature& s) {
-                                  const auto& reduce = s.get<Reduce>();
-                                  return cpu::reduce(reduce.fold, s.inputs[0],
-                                                     reduced(s.shape(0), reduce.axes, true));
-                                })};
+                                .cpu = cpu::in_f32(reduce_kernel<cpu::reduce>),
+                                .cuda = FRESHET_IF_CUDA(reduce_kernel<cuda::reduce>)};
   return record;
 }
 
@@ -75,6 +76,8 @@ const Primitive& sum_to_record() {
           },
       .cpu = cpu::in_f32(
           [](const Signature& s) { return cpu::reduce(Fold::sum, s.inputs[0], s.shape(1)); }),
+      .cuda = FRESHET_IF_CUDA(
+          [](const Signature& s) { return cuda::reduce(Fold::sum, s.inputs[0], s.shape(1)); }),
       .traits = {.keeps_same_type = true}};
   return record;
 }
@@ -100,7 +103,8 @@ const Primitive& centered_sums_record() {
   static const Primitive record{.name = "centered_sums",
                                 .infer = infer_centered_sums,
                                 .gradient = centered_sums_gradient,
-                                .cpu = cpu::in_f32(cpu::centered_sums)};
+                                .cpu = cpu::in_f32(cpu::centered_sums),
+                                .cuda = FRESHET_IF_CUDA(cuda::centered_sums)};
   return record;
 }
 
@@ -115,6 +119,7 @@ const Primitive& argmax_record() {
             return Types{{i64, reduced(s.shape(0), {axis}, false)}};
           },
       .cpu = cpu::in_f32(cpu::argmax),
+      .cuda = FRESHET_IF_CUDA(cuda::argmax),
       .traits = {.no_gradient = true}};
   return record;
 }
@@ -137,6 +142,7 @@ const Primitive& softmax_record() {
                                                                   : y * (g - sum(g * y, -1, true))};
                                     },
                                 .cpu = cpu::in_f32(cpu::softmax),
+                                .cuda = FRESHET_IF_CUDA(cuda::softmax),
                                 .cost = exponential_cost,
                                 .traits = {.in_place = 1}};
   return record;
@@ -163,6 +169,7 @@ const Primitive& cross_entropy_record() {
                 elementwise(Elementwise::chain, {expand_dims(b.gradients[0], -1), error})};
           },
       .cpu = cpu::in_f32(cpu::cross_entropy),
+      .cuda = FRESHET_IF_CUDA(cuda::cross_entropy),
       .cost = exponential_cost};
   return record;
 }

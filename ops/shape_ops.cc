@@ -3,14 +3,12 @@
 #include <numeric>
 
 #include "core/storage.h"
-#include "ops/cpu/kernels.h"
 #include "ops/internal.h"
+#include "ops/kernels.h"
 
 namespace freshet {
 namespace internal {
 namespace {
-
-constexpr Traits kMakesShape{.no_gradient = true, .makes_outputs = true};
 
 std::int64_t product_along(const Shape& shape, const std::vector<int>& axes) {
   Shape chosen;
@@ -28,7 +26,7 @@ const Primitive& shape_of_record() {
         };
       },
       .cost = [](const Signature&) { return 0; },
-      .traits = kMakesShape};
+      .traits = {.no_gradient = true, .makes_outputs = true, .reads_no_data = true}};
   return record;
 }
 
@@ -97,7 +95,7 @@ const Primitive& make_shape_record() {
           }));
         };
       },
-      .traits = kMakesShape};
+      .traits = {.no_gradient = true, .makes_outputs = true}};
   return record;
 }
 
@@ -113,6 +111,12 @@ Types infer_reshape(const Signature& s) {
   return {{s.dtype(0), open >= 0 && known ? asked.with(open, have / want) : asked}};
 }
 
+Kernel reshape_kernel(const Signature& s) {
+  return [shape = s.outputs[0].shape](const KernelContext& c) {
+    c.output_tensor(0) = view(c.input_tensor(0), shape);
+  };
+}
+
 const Primitive& reshape_record() {
   static const Primitive record{
       .name = "reshape",
@@ -121,11 +125,8 @@ const Primitive& reshape_record() {
           [](const Backward& b) {
             return Values{reshape_to(b.gradients[0], shape_of(b.inputs[0]))};
           },
-      .cpu = [](const Signature& s) -> Kernel {
-        return [shape = s.outputs[0].shape](const KernelContext& c) {
-          c.output_tensor(0) = view(c.input_tensor(0), shape);
-        };
-      },
+      .cpu = reshape_kernel,
+      .cuda = reshape_kernel,
       .cost = [](const Signature&) { return 0; },
       .traits = {.makes_outputs = true, .keeps_same_type = true}};
   return record;
@@ -139,15 +140,14 @@ Types infer_broadcast(const Signature& s) {
 }
 
 const Primitive& broadcast_record() {
-  static const Primitive record{
-      .name = "broadcast",
-      .infer = infer_broadcast,
-      .gradient =
-          [](const Backward& b) {
-            return Values{sum_to_shape(b.gradients[0], shape_of(b.inputs[0]))};
-          },
-      .cpu = cpu::broadcast,
-      .traits = {.keeps_same_type = true}};
+  static const Primitive record = moving(
+      broadcast_moves, {.name = "broadcast",
+                        .infer = infer_broadcast,
+                        .gradient =
+                            [](const Backward& b) {
+                              return Values{sum_to_shape(b.gradients[0], shape_of(b.inputs[0]))};
+                            },
+                        .traits = {.keeps_same_type = true, .takes_host_scalars = true}});
   return record;
 }
 
@@ -160,6 +160,7 @@ const Primitive& range_record() {
           std::iota(c.output<std::int64_t>(0), c.output<std::int64_t>(0) + count, std::int64_t{0});
         };
       },
+      .cuda = FRESHET_IF_CUDA(cuda::range),
       .traits = {.no_gradient = true}};
   return record;
 }

@@ -14,6 +14,13 @@ struct Slide {
   std::int64_t before;
   std::int64_t after;
   std::int64_t output;
+
+  /// Of one window: its first position in the image, and how many it has there. No dilation.
+  constexpr std::pair<std::int64_t, std::int64_t> covered(std::int64_t position) const {
+    const std::int64_t start = (position * stride) - before;
+    const std::int64_t first = start > 0 ? start : 0;
+    return {first, (start + window < input ? start + window : input) - first};
+  }
 };
 
 struct Window {
@@ -24,7 +31,17 @@ struct Window {
   std::int64_t output_channels;
   std::int64_t groups;
 
+  Shape image() const { return {batch, rows.input, columns.input, input_channels}; }
   Shape output() const { return {batch, rows.output, columns.output, output_channels}; }
+};
+
+/// What a convolution computes: its output, or the gradient of its image or of its filter.
+enum class ConvPass : std::uint8_t { forward, image, filter };
+
+struct PoolPass {
+  bool is_max;
+  /// Whether it goes from the pooled shape back to the image's.
+  bool spreads;
 };
 
 struct Pool {

@@ -15,6 +15,7 @@ namespace {
 int updated_slot(const Instruction& instruction, const Block& root,
                  const std::map<int, int>& first_by_final, const std::vector<bool>& read_later) {
   if (instruction.kind != Instruction::Kind::kernel || !instruction.prepared.kernel) return -1;
+  if (instruction.accelerator != nullptr) return -1;  // any launch can fail
   const Traits& traits = instruction.node->primitive->traits;
   const auto found = first_by_final.find(instruction.output);
   if (!traits.infallible || found == first_by_final.end()) return -1;

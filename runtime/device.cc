@@ -5,24 +5,43 @@
 #include "core/scopes.h"
 #include "runtime/cpu/device.h"
 #include "runtime/cpu/thread_pool.h"
+#include "runtime/gpus.h"
 
 namespace freshet {
 namespace internal {
 
-Devices::Devices(const std::string& default_name)
-    : default_name_(canonical_device(default_name.empty() ? "cpu" : default_name)) {
+#ifndef FRESHET_WITH_CUDA
+GpuCount count_gpus() { return {0, "this Freshet was built without CUDA"}; }
+std::shared_ptr<Device> make_gpu(int /*index*/, const SessionOptions& /*options*/) { return {}; }
+#endif
+
+Devices::Devices(const SessionOptions& options) : options_(options) {
+  if (options.device.empty()) options_.device = gpu_count() > 0 ? "gpu" : "cpu";
+  options_.device = canonical_device(options_.device);
   get({});
 }
 
 Device& Devices::get(const std::string& name) {
-  const std::string& full = name.empty() ? default_name_ : name;
-  require(full.starts_with("cpu:"), "there is no device {}: Freshet runs on CPUs only", full);
+  const std::string& full = name.empty() ? default_name() : name;
   const std::scoped_lock lock(mutex_);
-  if (!devices_.contains(full)) devices_.emplace(full, make_cpu_device());
-  return *devices_.at(full);
+  if (const auto known = devices_.find(full); known != devices_.end()) return *known->second;
+  if (full.starts_with("cpu:")) return *(devices_[full] = make_cpu_device());
+  const int index = std::stoi(full.substr(full.find(':') + 1));
+  const GpuCount found = count_gpus();
+  require(found.count > 0, "there is no device {}: {}", full, found.why_none);
+  require(index < found.count, "there is no device {}: the last is gpu:{}", full, found.count - 1);
+  return *(devices_[full] = make_gpu(index, options_));
 }
 
 }  // namespace internal
+
+int gpu_count() { return internal::count_gpus().count; }
+
+void* KernelContext::stream() const {
+  internal::Accelerator* accelerator = frame_.device->accelerator();
+  internal::require(accelerator != nullptr, "a CPU kernel has no stream");
+  return accelerator->stream();
+}
 
 Tensor KernelContext::allocate(DType dtype, const Shape& shape) const {
   internal::require(shape.known(), "cannot allocate a tensor of shape {}", shape);

@@ -11,6 +11,10 @@
 
 namespace freshet::internal {
 
+class Accelerator;
+class Faults;
+struct Node;
+
 /// All of it is thread-safe.
 class Device {
  public:
@@ -29,15 +33,52 @@ class Device {
   virtual void trim() = 0;
   virtual MemoryStats memory() const = 0;
   virtual void reset_peak_memory() = 0;
+  /// Itself, unless it is a CPU.
+  virtual Accelerator* accelerator() { return nullptr; }
+};
+
+/// A device with memory of its own, whose work is enqueued on streams and done later.
+///
+/// It orders all work on one buffer as that work was submitted. So callers may treat a result as
+/// there, and an input as free, as soon as they have submitted the kernel.
+class Accelerator : public Device {
+ public:
+  struct Submission {
+    const KernelContext& context;
+    std::size_t inputs;
+    /// Whether it is worth a stream of its own.
+    bool forks;
+    const Node& node;
+    Faults& faults;
+  };
+
+  Accelerator* accelerator() final { return this; }
+
+  /// Picks a stream, makes it wait for the inputs, and calls `enqueue`. Only that may allocate.
+  virtual void submit(const Submission& submission, const std::function<void()>& enqueue) = 0;
+  /// In a submission: its kernel writes this tensor, which it did not allocate.
+  virtual void overwrite(const Tensor& tensor) = 0;
+  /// In a submission: its stream.
+  virtual void* stream() = 0;
+
+  /// Starts copying a tensor from the host or from another accelerator.
+  virtual Tensor copy_in(const Tensor& tensor) = 0;
+  /// Starts copying one of its tensors to the host. The copy is good once it has arrived.
+  virtual Tensor copy_out(const Tensor& tensor) = 0;
+  /// An empty tensor that arrives once all that has been submitted is done.
+  virtual Tensor fence() = 0;
 };
 
 /// A session's devices, each made when it is first named.
 class Devices {
  public:
-  explicit Devices(const std::string& default_name);
+  explicit Devices(const SessionOptions& options);
 
+  const std::string& default_name() const { return options_.device; }
   /// `name` is canonical, or empty for the default.
   Device& get(const std::string& name);
+  /// Does the host's share of a GPU's work.
+  Device& host() { return get("cpu:0"); }
 
   template <class F>
   void for_each(F function) {
@@ -46,9 +87,9 @@ class Devices {
   }
 
  private:
-  std::string default_name_;
+  SessionOptions options_;
   std::mutex mutex_;
-  std::map<std::string, std::unique_ptr<Device>> devices_;
+  std::map<std::string, std::shared_ptr<Device>> devices_;
 };
 
 }  // namespace freshet::internal

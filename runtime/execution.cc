@@ -48,6 +48,7 @@ Tensor output_for(const Instruction& instruction, const Type& type, Activation& 
     if (!is_last_reader(activation, use)) continue;
     const Tensor& donor = activation.slots[use.slot];
     if (!is_unique(donor) || donor.dtype() != type.dtype || donor.shape() != type.shape) continue;
+    if (memory_of(donor) != instruction.accelerator) continue;
     // Taking over one row would keep its whole array alive.
     if (TensorAccess::storage(donor)->bytes() <= (2 * donor.bytes().size()) + kAlignment)
       return donor;
@@ -116,18 +117,6 @@ void Workspace::release(Activation& activation) {
   spare_[activation.block->id].push_back(&activation);
 }
 
-Limits::Limits(const RunOptions& options) : options_(options) {
-  if (options.timeout) start_ = std::chrono::steady_clock::now();
-}
-
-const char* Limits::exceeded() const {
-  if (options_.cancellation && options_.cancellation->cancelled()) return "the run was cancelled";
-  if (options_.timeout && std::chrono::steady_clock::now() - start_ >= *options_.timeout) {
-    return "the run passed its deadline";
-  }
-  return nullptr;
-}
-
 std::uint64_t RandomSteps::key() {
   std::call_once(claimed_, [this] { step_ = counter_ != nullptr ? ++*counter_ : 0; });
   return mix(seed_, step_);
@@ -148,6 +137,8 @@ void Execution::run(const Instruction& instruction, Activation& activation) {
     run_frame(instruction, activation);
     return;
   }
+  if (instruction.kind == Kind::await)
+    wait_until(instruction, [&] { return can_run(instruction, activation); });
   try {
     run_leaf(instruction, activation);
   } catch (const std::exception& error) {
@@ -181,6 +172,15 @@ void Execution::run_leaf(const Instruction& instruction, Activation& activation)
           scalar(*instruction.device, static_cast<std::int64_t>(key));
       return;
     }
+    case Kind::copy:
+      if (instruction.accelerator == nullptr) faults_.collect();
+      activation.slots[instruction.output] =
+          copy_to(instruction.accelerator, activation[instruction.inputs.front()]);
+      return;
+    case Kind::await:
+      activation.slots[instruction.output] =
+          landed(activation[instruction.inputs.front()], *instruction.device);
+      return;
     case Kind::item:
       return take_item(instruction, activation);
     case Kind::carry:
@@ -203,6 +203,15 @@ void Execution::run_leaf(const Instruction& instruction, Activation& activation)
 
 void Execution::run_kernel(const Instruction& instruction, const Prepared& prepared,
                            Activation& activation) {
+  if (instruction.accelerator == nullptr) return compute(instruction, prepared, activation);
+  const auto enqueue = [&] { compute(instruction, prepared, activation); };
+  instruction.accelerator->submit({context_for(instruction, activation), instruction.inputs.size(),
+                                   instruction.forks, *instruction.node, faults_},
+                                  std::cref(enqueue));
+}
+
+void Execution::compute(const Instruction& instruction, const Prepared& prepared,
+                        Activation& activation) {
   if (!instruction.node->primitive->traits.makes_outputs) {
     Tensor* output = activation.slots.data() + instruction.output;
     for (const Type& type : prepared.outputs) {
@@ -212,15 +221,20 @@ void Execution::run_kernel(const Instruction& instruction, const Prepared& prepa
                       ? output_for(instruction, type, activation)
                       : instruction.device->allocate(type.dtype, type.shape);
       }
+      if (instruction.accelerator != nullptr) instruction.accelerator->overwrite(*output);
       ++output;
     }
   }
   if (prepared.kernel) call(instruction, prepared.kernel, activation);
 }
 
+KernelContext Execution::context_for(const Instruction& instruction, Activation& activation) const {
+  return KernelContext({activation.levels.data(), instruction.inputs.data(),
+                        activation.slots.data() + instruction.output, instruction.device, &pool_});
+}
+
 void Execution::call(const Instruction& instruction, const Kernel& kernel, Activation& activation) {
-  kernel(KernelContext({activation.levels.data(), instruction.inputs.data(),
-                        activation.slots.data() + instruction.output, instruction.device, &pool_}));
+  kernel(context_for(instruction, activation));
 }
 
 std::shared_ptr<const Prepared> Execution::prepare_now(const Instruction& instruction,

@@ -7,7 +7,9 @@
 #include <mutex>
 
 #include "runtime/cpu/thread_pool.h"
+#include "runtime/limits.h"
 #include "runtime/plan.h"
+#include "runtime/transfers.h"
 
 namespace freshet::internal {
 
@@ -68,20 +70,6 @@ class Workspace {
   std::vector<std::vector<Activation*>> spare_;  // by block
 };
 
-/// When a run must stop.
-class Limits {
- public:
-  explicit Limits(const RunOptions& options);
-
-  bool any() const { return options_.timeout || options_.cancellation; }
-  /// Why the run must stop now, or null.
-  const char* exceeded() const;
-
- private:
-  const RunOptions& options_;
-  std::chrono::steady_clock::time_point start_;
-};
-
 /// Numbers the runs that draw random bits.
 class RandomSteps {
  public:
@@ -110,6 +98,14 @@ class Execution {
   /// Makes the instructions that are running on other threads give up soon.
   void abandon() { abandoned_ = true; }
 
+  /// Whether an await can run without waiting. It throws what the GPUs report.
+  bool can_run(const Instruction& await, Activation& activation);
+  /// Polls until `done`, within the run's limits. Only the caller's thread may.
+  void wait_until(const Instruction& await, const std::function<bool()>& done) const;
+  /// Waits for the GPUs to finish the plan, and throws what they report. Gives those of the
+  /// fetches that were on GPUs, by position.
+  std::map<std::size_t, Tensor> finish(const Plan& plan, Activation& root, Device& host);
+
   /// Runs an instruction that is not scheduled, from start to end.
   void run(const Instruction& instruction, Activation& activation);
   /// Calls a kernel whose outputs are already in place.
@@ -128,6 +124,8 @@ class Execution {
   void run_frame(const Instruction& instruction, Activation& parent);
   void run_leaf(const Instruction& instruction, Activation& activation);
   void run_kernel(const Instruction& instruction, const Prepared& prepared, Activation& activation);
+  void compute(const Instruction& instruction, const Prepared& prepared, Activation& activation);
+  KernelContext context_for(const Instruction& instruction, Activation& activation) const;
   std::shared_ptr<const Prepared> prepare_now(const Instruction& instruction,
                                               Activation& activation) const;
 
@@ -135,6 +133,7 @@ class Execution {
   ThreadPool& pool_;
   const Limits& limits_;
   RandomSteps& random_;
+  Faults faults_;
   std::atomic<bool> abandoned_ = false;
 };
 

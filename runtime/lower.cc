@@ -10,7 +10,9 @@
 #include "core/liveness.h"
 #include "core/shapes.h"
 #include "core/storage.h"
+#include "runtime/place.h"
 #include "runtime/plan_builder.h"
+#include "runtime/transfers.h"
 
 namespace freshet::internal {
 namespace {
@@ -39,22 +41,24 @@ double estimate_cost(const Primitive& primitive, const Signature& signature) {
 
 class Lowering {
  public:
-  Lowering(GraphState& graph, const PlanOptions& options, Plan& plan)
+  Lowering(GraphState& graph, std::vector<bool> needed, const PlanOptions& options, Plan& plan)
       : graph_(graph),
         options_(options),
         plan_(plan),
         out_(plan),
+        needed_(std::move(needed)),
+        placement_(graph, needed_, *options.devices),
         placed_(graph.nodes.size()),
         variables_(graph.variables.size()) {}
 
   void run(const PlanRequest& request, const std::vector<Shape>& feed_shapes) {
-    std::vector<Node*> roots = request.targets;
-    for (const Port fetch : request.fetches) roots.push_back(fetch.node);
-    needed_ = needed_by(graph_, roots, options_.initialize_from < 0 ? Edges::all : Edges::data);
     for (std::size_t i = 0; i < request.inputs.size(); ++i) {
-      const Node& input = *request.inputs[i];
-      placed_[input.id] = {out_.add_argument({input.types.front().dtype, feed_shapes[i]})};
-      plan_.feeds.push_back({static_cast<int>(i), placed_[input.id].slot});
+      Node* input = request.inputs[i];
+      placed_[input->id] = {out_.add_argument({input->types.front().dtype, feed_shapes[i]})};
+      const Placement::Uses* uses = placement_.copies_of({input});
+      const bool stages = uses != nullptr && uses->elsewhere.size() == 1 && !uses->in_place;
+      plan_.feeds.push_back({static_cast<int>(i), placed_[input->id].slot,
+                             stages ? *uses->elsewhere.begin() : nullptr});
     }
     const Frame& root = *graph_.root();
     lower_nodes(root, 0, root.nodes.size());
@@ -63,6 +67,7 @@ class Lowering {
       if (graph_.variables[variable]->get<VariableInfo>().options.transient) continue;
       plan_.writes.push_back({variable, out_.pin(variables_[variable])});
     }
+    plan_.fetches_to_host = options_.initialize_from < 0;
     plan_.variables = static_cast<int>(graph_.variables.size());
   }
 
@@ -71,6 +76,49 @@ class Lowering {
     Placed placed = placed_[port.node->id];
     placed.slot.index += port.index;
     return placed;
+  }
+
+  /// That input, in the memory where `node` needs it.
+  Placed input(const Node& node, std::size_t i) const {
+    const auto copy = copies_.find({node.inputs[i], placement_.memory_for(node, i)});
+    return copy != copies_.end() ? copy->second : value(node.inputs[i]);
+  }
+
+  /// Appends a copy or an await, which gives its input in the memory of `device`.
+  Placed move(Kind kind, const Node& node, const Placed& from, Device& device) {
+    Instruction& instruction = out_.begin(kind, &node);
+    instruction.inputs = {out_.read(from)};
+    assign_device(instruction, device);
+    const Slot slot = out_.add_output(Type(out_.type(from.slot)));
+    out_.end();
+    return {slot};
+  }
+
+  Placed copy(const Node& node, const Placed& from, Accelerator* memory) {
+    if (memory == nullptr) {
+      Device& host = options_.devices->host();
+      return move(Kind::await, node, move(Kind::copy, node, from, host), host);
+    }
+    if (node.role != Role::constant) return move(Kind::copy, node, from, *memory);
+    Tensor& shared = (*options_.constants)[{&node, memory}];
+    if (memory_of(shared) == nullptr) shared = copy_to(memory, node.get<Tensor>());
+    return {out_.add_constant(shared), from.after};
+  }
+
+  /// A value is copied where it is made, so a loop that uses it does not copy it again and again.
+  void copy_outputs(Node& node) {
+    for (int i = 0; i < std::ssize(node.types); ++i) {
+      const Placement::Uses* uses = placement_.copies_of({&node, i});
+      if (uses == nullptr) continue;
+      for (Accelerator* memory : uses->elsewhere)
+        copies_[{{&node, i}, memory}] = copy(node, value({&node, i}), memory);
+    }
+  }
+
+  void assign_device(Instruction& instruction, Device& device) {
+    instruction.device = &device;
+    instruction.accelerator = device.accelerator();
+    if (instruction.accelerator != nullptr) plan_.accelerators.insert(instruction.accelerator);
   }
 
   std::set<int> written_in(const std::vector<Frame*>& frames) const {
@@ -83,8 +131,8 @@ class Lowering {
     return written;
   }
 
-  std::vector<const Node*> needed_of(const std::vector<Node*>& nodes, Role role) const {
-    std::vector<const Node*> found;
+  std::vector<Node*> needed_of(const std::vector<Node*>& nodes, Role role) const {
+    std::vector<Node*> found;
     std::ranges::copy_if(nodes, std::back_inserter(found),
                          [&](const Node* node) { return node->role == role && needed_[node->id]; });
     return found;
@@ -126,7 +174,10 @@ class Lowering {
 
   void lower_nodes(const Frame& frame, std::size_t first, std::size_t last) {
     for (std::size_t i = first; i < last; ++i) {
-      if (needed_[frame.nodes[i]->id]) lower_node(*frame.nodes[i]);
+      Node& node = *frame.nodes[i];
+      if (!needed_[node.id] || node.role == Role::carried) continue;
+      lower_node(node);
+      copy_outputs(node);
     }
   }
 
@@ -145,7 +196,7 @@ class Lowering {
       case Role::read:
         return alias(node, variables_[variable_index(*node.inputs[0].node)]);
       case Role::assign:
-        alias(node, conform(node, value(node.inputs[0]), node.types.front()));
+        alias(node, conform(node, input(node, 0), node.types.front()));
         variables_[variable_index(*node.inputs[1].node)] = placed_[node.id];
         return;
       case Role::identity:
@@ -154,7 +205,7 @@ class Lowering {
       case Role::group:
         return alias(node, {});
       case Role::random_key:
-        begin(Kind::random_key, node).device = &device_of(node);
+        begin(Kind::random_key, node).device = &placement_.device_of(node);
         return finish(node, node.types);
       case Role::loop:
         return lower_loop(node);
@@ -179,29 +230,27 @@ class Lowering {
     placed.after = out_.end();
   }
 
-  Device& device_of(const Node& node) const {
-    try {
-      return options_.devices->get(*node.device);
-    } catch (const Error& error) {
-      fail("{}: {}", describe(node), error.what());
-    }
-  }
-
   void lower_variable(const Node& node) {
     const auto& info = node.get<VariableInfo>();
+    Accelerator* memory = placement_.memory_of(node);
+    if (memory != nullptr) plan_.accelerators.insert(memory);
+    Placed& current = variables_[info.index];
     if (options_.initialize_from >= 0 && info.index >= options_.initialize_from) {
-      variables_[info.index] = value(info.initial);
-      return;
+      current = value(info.initial);
+      if (memory != placement_.memory_of(*info.initial.node))
+        current = copy(*info.initial.node, current, memory);
+    } else {
+      current = {out_.add_argument(node.types.front())};
+      plan_.reads.push_back({info.index, current.slot});
     }
-    variables_[info.index] = {out_.add_argument(node.types.front())};
-    plan_.reads.push_back({info.index, variables_[info.index].slot});
+    placed_[node.id] = current;
   }
 
   void lower_kernel(const Node& node) {
     const Primitive& primitive = *node.primitive;
-    Device& device = device_of(node);
+    Device& device = placement_.device_of(node);
     Signature signature{.attributes = node.attributes, .threads = options_.threads};
-    for (const Port input : node.inputs) signature.inputs.push_back(out_.type(value(input).slot));
+    for (const Port port : node.inputs) signature.inputs.push_back(out_.type(value(port).slot));
     bool fixed = std::ranges::all_of(signature.inputs, is_static);
     Prepared prepared;
     try {
@@ -215,15 +264,16 @@ class Lowering {
     if (fixed && signature.outputs.size() == 1) {
       const Type& type = signature.outputs.front();
       if (primitive.traits.keeps_same_type && type == signature.inputs.front()) {
-        return alias(node, value(node.inputs.front()));
+        return alias(node, input(node, 0));
       }
       if (type.dtype == DType::none && type.list_depth == 0 && type.shape.known()) {
         return alias(node, {out_.add_constant(bare_shape(type.shape))});
       }
     }
     Instruction& instruction = begin(Kind::kernel, node);
-    for (const Port input : node.inputs) instruction.inputs.push_back(out_.read(value(input)));
-    instruction.device = &device;
+    for (std::size_t i = 0; i < node.inputs.size(); ++i)
+      instruction.inputs.push_back(out_.read(input(node, i)));
+    assign_device(instruction, device);
     instruction.cost = fixed ? estimate_cost(primitive, signature) : kUnknownCost;
     if (fixed) {
       instruction.prepared = {{}, std::move(prepared.outputs), std::move(prepared.kernel)};
@@ -260,12 +310,12 @@ class Lowering {
 
   void lower_loop(const Node& node) {
     const Frame& frame = *node.get<Construct>().frames.front();
-    const std::vector<const Node*> carried = needed_of(frame.nodes, Role::carried);
+    const std::vector<Node*> carried = needed_of(frame.nodes, Role::carried);
     const std::set<int> written = written_in(node.get<Construct>().frames);
     std::vector<Placed*> state;
     Types types;
     for (const Node* variable : carried) {
-      Placed initial = value(variable->inputs[0]);
+      Placed initial = input(*variable, 0);
       if (variable->get<bool>()) initial = conform(*variable, initial, variable->types[0]);
       state.push_back(&(placed_[variable->id] = initial));
       types.push_back(out_.type(initial.slot));
@@ -275,7 +325,7 @@ class Lowering {
       types.push_back(out_.type(state.back()->slot));
     }
     Instruction& loop = begin(Kind::loop, node);
-    loop.device = &device_of(node);
+    loop.device = &placement_.device_of(node);
     const Slot trips = out_.add_output({i64});
     for (const Placed* initial : state) loop.inputs.push_back(out_.read(*initial));
 
@@ -288,9 +338,10 @@ class Lowering {
       *state[i] = {out_.add_output(types[i])};
       out_.end();
     }
+    for (Node* variable : carried) copy_outputs(*variable);
     lower_nodes(frame, 0, frame.body_start);
     Instruction& gate = out_.begin(Kind::gate, &node);
-    gate.inputs = {out_.read(value(node.inputs.front()))};
+    gate.inputs = {out_.read(input(node, 0))};
     block.gate = out_.end().index;
     std::vector<std::pair<Placed*, Slot>> results;
     const auto add_result = [&](Placed* target, const Placed& at_gate) {
@@ -308,7 +359,7 @@ class Lowering {
     for (std::size_t i = 0; i < state.size(); ++i) {
       const bool is_variable = i >= carried.size();
       Instruction& carry = out_.begin(Kind::carry, is_variable ? &node : carried[i]);
-      carry.inputs = {out_.read(is_variable ? *state[i] : value(carried[i]->inputs[1]))};
+      carry.inputs = {out_.read(is_variable ? *state[i] : input(*carried[i], 1))};
       carry.output = static_cast<int>(i);
       // A type here asks for a check. Variables' shapes are checked as they are assigned.
       const Type& next = out_.type(carry.inputs.front());
@@ -325,10 +376,10 @@ class Lowering {
 
   void lower_branch(const Node& node) {
     const std::vector<Frame*>& frames = node.get<Construct>().frames;
-    const std::vector<const Node*> merges = needed_of(frames.front()->exits, Role::merge);
+    const std::vector<Node*> merges = needed_of(frames.front()->exits, Role::merge);
     const std::set<int> written = written_in(frames);
     Instruction& branch = begin(Kind::branch, node);
-    branch.inputs = {out_.read(value(node.inputs.front()))};
+    branch.inputs = {out_.read(input(node, 0))};
     std::map<int, Placed> before;
     for (const int variable : written) before[variable] = variables_[variable];
     Types types;
@@ -344,7 +395,7 @@ class Lowering {
         results.push_back({out_.pin(placed), 0});
       };
       if (side == 0 || !frames.front()->always_taken) {
-        for (const Node* merge : merges) add_result(value(merge->inputs[1 + side]));
+        for (const Node* merge : merges) add_result(input(*merge, 1 + side));
         for (const auto& [variable, old] : before)
           add_result(std::exchange(variables_[variable], old));
       }
@@ -366,6 +417,8 @@ class Lowering {
   Plan& plan_;
   PlanBuilder out_;
   std::vector<bool> needed_;
+  Placement placement_;
+  std::map<std::pair<Port, Accelerator*>, Placed> copies_;
   std::vector<Placed> placed_;     // by node id: its first output
   std::vector<Placed> variables_;  // by variable index: its value at this point of the walk
 };
@@ -374,7 +427,10 @@ class Lowering {
 
 void lower(GraphState& graph, const PlanRequest& request, const std::vector<Shape>& feed_shapes,
            const PlanOptions& options, Plan& plan) {
-  Lowering(graph, options, plan).run(request, feed_shapes);
+  std::vector<Node*> roots = request.targets;
+  for (const Port fetch : request.fetches) roots.push_back(fetch.node);
+  const Edges edges = options.initialize_from < 0 ? Edges::all : Edges::data;
+  Lowering(graph, needed_by(graph, roots, edges), options, plan).run(request, feed_shapes);
 }
 
 }  // namespace freshet::internal

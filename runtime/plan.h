@@ -53,6 +53,8 @@ struct Instruction {
     wait,         // only joins control edges
     check_shape,  // passes on its input, which must have the output's shape
     random_key,
+    copy,       // starts copying its input to its device
+    await,      // gives a copy to the host, once that has arrived
     parameter,  // a loop variable has arrived
     gate,       // the loop goes on if its input is true, or more than the iteration
     item,
@@ -74,6 +76,10 @@ struct Instruction {
   /// The first of its consecutive output slots.
   int output = 0;
   Device* device = nullptr;
+  /// The device again, if it is a GPU.
+  Accelerator* accelerator = nullptr;
+  /// For a GPU's kernel: whether it is worth a stream of its own.
+  bool forks = false;
   Prepared prepared;
   std::unique_ptr<Cache> cache;
   std::vector<Block> blocks;
@@ -145,6 +151,8 @@ struct Plan {
   struct Binding {
     int index;
     Slot slot;
+    /// For a feed: the GPU that alone uses it, if one does, and to which it may be copied early.
+    Accelerator* memory = nullptr;
   };
 
   /// The first is an empty tensor, which stands for no value.
@@ -155,8 +163,11 @@ struct Plan {
   std::vector<Binding> reads;
   std::vector<Binding> writes;
   std::vector<Slot> fetches;
+  bool fetches_to_host = true;
   /// Kernels that overwrite the variable in their first donor, once the root has succeeded.
   std::vector<Instruction> commit;
+  /// The GPUs that it uses.
+  std::set<Accelerator*> accelerators;
   /// How many variables the graph had.
   int variables = 0;
 };
@@ -173,8 +184,12 @@ struct PlanRequest {
   std::vector<Node*> inputs;
 };
 
+/// The constants that have been copied to GPUs, which a session's plans share.
+using GpuConstants = std::map<std::pair<const Node*, Accelerator*>, Tensor>;
+
 struct PlanOptions {
   Devices* devices;
+  GpuConstants* constants;
   int threads;
   /// In a plan that initializes variables, the index of the first that has no value yet; else -1.
   int initialize_from = -1;

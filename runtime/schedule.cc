@@ -12,6 +12,11 @@ using Kind = Instruction::Kind;
 // A trip count is not known here, and any loop may run long enough to be worth a thread.
 constexpr double kAssumedIterations = 1000;
 
+/// The nanoseconds that it takes to enqueue a kernel on a GPU.
+constexpr double kLaunchCost = 4000;
+/// A kernel that would take a CPU this many grains repays the events of another stream.
+constexpr double kGrainsPerStream = 10;
+
 /// Stops saving the lists that nothing reads, such as those of shapes that planning worked out.
 void drop_unused_lists(Block& inner, const Block& outer) {
   std::erase_if(inner.lists, [&](const Transfer& list) {
@@ -70,7 +75,8 @@ class Clustering {
     if (in_body && (instruction.after.empty() || instruction.after.back() < block_.gate)) {
       before.insert(task_of_[block_.gate]);
     }
-    const bool alone = instruction.kind == Kind::gate || is_scheduled(instruction);
+    const bool alone = instruction.kind == Kind::gate || instruction.kind == Kind::await ||
+                       is_scheduled(instruction);
     const bool is_source = before.empty() && instruction.kind != Kind::parameter;
     int task = before.size() == 1 ? *before.begin() : -1;
     if (is_source) task = source_task_;
@@ -112,12 +118,17 @@ void schedule(Block& block, int threads, double grain) {
       schedule(inner, threads, grain);
       instruction.cost = std::max(instruction.cost, inner.cost);
     }
+    if (instruction.kind == Kind::kernel && instruction.accelerator != nullptr) {
+      instruction.forks = std::exchange(instruction.cost, kLaunchCost) >= kGrainsPerStream * grain;
+    }
     if (instruction.kind == Kind::loop) {
       instruction.cost = std::max(instruction.cost * kAssumedIterations, kUnknownCost);
     }
     block.cost += instruction.cost;
     costly += instruction.cost >= grain ? 1 : 0;
-    has_scheduled = has_scheduled || is_scheduled(instruction);
+    // Only the caller's thread may wait for a GPU, and any thread might run a serial frame.
+    const bool waits = instruction.kind == Kind::await && block.level > kRootLevel;
+    has_scheduled = has_scheduled || waits || is_scheduled(instruction);
   }
   const int enough = block.parallel_iterations > 1 ? 1 : 2;
   if (threads > 1 && (has_scheduled || costly >= enough)) {

@@ -4,6 +4,9 @@
 // ever waits for a task: a worker that finds nothing ready returns to the pool, and a frame is
 // continued by whichever worker finishes its last task. The oldest ready task goes first, which
 // keeps memory close to what program order needs.
+//
+// A task that awaits a GPU is parked, and workers poll the parked tasks between others. While a
+// long task runs, one idle worker goes on polling; once none does, the caller's thread does.
 #include <list>
 #include <queue>
 
@@ -22,6 +25,11 @@ class Scheduler {
   void run(Activation& root) {
     start(root, true, true);
     execution_.pool().run_and_wait([this] { work(); });
+    while (!error_ && !parked_.empty()) {
+      execution_.wait_until(first_of(parked_.front()), [this] { return resume(); });
+      workers_ = 1;
+      execution_.pool().run_and_wait([this] { work(); });
+    }
     if (error_) std::rethrow_exception(error_);
     require(root.unfinished == 0, "the run cannot progress: {} tasks wait for inputs",
             root.unfinished);
@@ -44,13 +52,46 @@ class Scheduler {
     return flag;
   }
 
+  static const Instruction& first_of(const Ready& ready) {
+    const Block& block = *ready.activation->block;
+    return block.instructions[block.tasks[ready.task].instructions.front()];
+  }
+
+  /// Makes the parked tasks ready whose copies have arrived, and gives whether any task is ready.
+  bool resume() {
+    std::erase_if(parked_, [this](const Ready& task) {
+      if (!execution_.can_run(first_of(task), *task.activation)) return false;
+      ready_.push(task);
+      return true;
+    });
+    return !ready_.empty();
+  }
+
+  /// Gives whether a task became ready.
+  bool poll_while_others_work(std::unique_lock<std::mutex>& lock) {
+    const auto is_pointless = [this] { return parked_.empty() || workers_ == 1 || error_; };
+    if (polling_ || is_pointless()) return false;
+    polling_ = true;
+    const Instruction& oldest = first_of(parked_.front());
+    lock.unlock();
+    execution_.wait_until(oldest, [&] {
+      lock.lock();
+      if (is_pointless() || resume()) return true;
+      lock.unlock();
+      return false;
+    });
+    polling_ = false;
+    return !error_ && !ready_.empty();
+  }
+
   void work() {
     const bool nested = std::exchange(in_instruction(), true);
     std::unique_lock lock(mutex_);
-    while (!ready_.empty() && !error_) {
-      const Ready next = ready_.top();
-      ready_.pop();
+    while (!error_) {
       try {
+        if (!resume() && !poll_while_others_work(lock)) break;
+        const Ready next = ready_.top();
+        ready_.pop();
         perform(*next.activation, next.task, lock);
       } catch (...) {
         if (!lock.owns_lock()) lock.lock();
@@ -76,8 +117,8 @@ class Scheduler {
     if (!block.serial && is_scheduled(block.instructions[task.instructions.front()])) {
       return begin_frame(activation, index);
     }
-    const bool wants_help =
-        task.costly && !ready_.empty() && workers_ < execution_.pool().threads();
+    const bool wants_help = task.costly && (!ready_.empty() || (!parked_.empty() && !polling_)) &&
+                            workers_ < execution_.pool().threads();
     if (wants_help) ++workers_;
     lock.unlock();
     if (wants_help) execution_.pool().spawn([this] { help(); });
@@ -90,7 +131,12 @@ class Scheduler {
     if (!activation.admitted) return activation.held.push_back(task);
     std::array priority = activation.priority;
     if (activation.parent == nullptr) priority[0] = task;
-    ready_.push({priority, task, &activation});
+    const Ready ready{priority, task, &activation};
+    if (!activation.block->serial && first_of(ready).kind == Kind::await) {
+      parked_.push_back(ready);
+    } else {
+      ready_.push(ready);
+    }
   }
 
   void signal(Activation& activation, int task) {
@@ -167,10 +213,12 @@ class Scheduler {
   Execution& execution_;
   std::mutex mutex_;
   std::priority_queue<Ready> ready_;
+  std::vector<Ready> parked_;
   std::list<FrameRun> frames_;
   std::vector<FrameRun*> spare_frames_;
   std::int64_t started_ = 0;
   int workers_ = 1;
+  bool polling_ = false;
   std::exception_ptr error_;
 };
 
@@ -180,7 +228,9 @@ void run_root(Execution& execution, Activation& root) {
   const Block& block = *root.block;
   if (!block.serial) return Scheduler(execution).run(root);
   const auto run_all = [&] {
-    for (const Instruction& instruction : block.instructions) execution.run(instruction, root);
+    for (const Instruction& instruction : block.instructions) {
+      execution.run(instruction, root);
+    }
   };
   // Entering the arena once saves each parallel kernel from doing so, but costs more than a tiny
   // run.

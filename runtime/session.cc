@@ -65,22 +65,41 @@ void check_feeds(const PlanRequest& request, std::vector<Tensor>& feeds) {
   }
 }
 
+std::shared_ptr<CachedPlan> plan_for(PreparedStep* step, std::vector<Tensor>& feeds) {
+  require(step != nullptr, "this Step is empty; get one from Session::prepare");
+  check_feeds(step->request, feeds);
+  const std::scoped_lock lock(step->mutex);
+  if (step->last == nullptr ||
+      !std::ranges::equal(step->last->feed_shapes, feeds, {}, {}, &Tensor::shape)) {
+    step->last = step->session->plan_for(step->request, feeds);
+  }
+  return step->last;
+}
+
 }  // namespace
 }  // namespace internal
 
 using namespace internal;
 
 std::vector<Tensor> Step::operator()(std::vector<Tensor> inputs, const RunOptions& options) const {
-  require(state_ != nullptr, "this Step is empty; get one from Session::prepare");
-  check_feeds(state_->request, inputs);
-  std::unique_lock lock(state_->mutex);
-  if (state_->last == nullptr ||
-      !std::ranges::equal(state_->last->feed_shapes, inputs, {}, {}, &Tensor::shape)) {
-    state_->last = state_->session->plan_for(state_->request, inputs);
-  }
-  const std::shared_ptr<CachedPlan> plan = state_->last;
-  lock.unlock();
+  const std::shared_ptr<CachedPlan> plan = plan_for(state_.get(), inputs);
   return state_->session->run(*plan, std::move(inputs), options);
+}
+
+StagedStep Step::stage(std::vector<Tensor> inputs) const {
+  StagedStep staged;
+  staged.plan_ = plan_for(state_.get(), inputs);
+  staged.session_ = state_->session;
+  for (const Plan::Binding feed : staged.plan_->plan.feeds) {
+    if (feed.memory != nullptr) inputs[feed.index] = copy_to(feed.memory, inputs[feed.index]);
+  }
+  staged.inputs_ = std::move(inputs);
+  return staged;
+}
+
+std::vector<Tensor> StagedStep::operator()(const RunOptions& options) const {
+  require(session_ != nullptr, "this StagedStep is empty; get one from Step::stage");
+  return session_->run(*plan_, inputs_, options);
 }
 
 Session::Session(const Graph& graph, const SessionOptions& options)
@@ -112,7 +131,7 @@ Step Session::prepare(const Values& fetches, const Values& inputs, const Ops& ta
 }
 
 Tensor Session::get(const Variable& variable) {
-  return state().get(port_in(state().graph(), variable).node->get<VariableInfo>().index);
+  return state().get(*port_in(state().graph(), variable).node);
 }
 
 void Session::set(const Variable& variable, const Tensor& value) {
@@ -120,7 +139,7 @@ void Session::set(const Variable& variable, const Tensor& value) {
   Tensor fitted = value;
   require(fit(fitted, port.type()), "cannot set the variable \"{}\", which is {}, to {}",
           variable.name(), port.type(), Type{value.dtype(), value.shape()});
-  state().set(port.node->get<VariableInfo>().index, fitted);
+  state().set(*port.node, fitted);
 }
 
 MemoryStats Session::memory(std::string_view device) const {
@@ -144,5 +163,6 @@ void Session::reset_peak_memory() {
 
 std::size_t Session::plans_made() const { return state().plans_made(); }
 int Session::threads() const { return state().threads(); }
+const std::string& Session::device() const { return state().devices().default_name(); }
 
 }  // namespace freshet

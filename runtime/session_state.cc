@@ -3,6 +3,7 @@
 
 #include "core/message.h"
 #include "core/storage.h"
+#include "runtime/place.h"
 
 namespace freshet::internal {
 namespace {
@@ -29,7 +30,7 @@ SessionState::SessionState(std::shared_ptr<GraphState> graph, const SessionOptio
       threads_(options.threads == 0 ? hardware_threads() : options.threads),
       seed_(options.seed),
       task_grain_(static_cast<double>(options.task_grain.count())),
-      devices_(options.device) {
+      devices_(options) {
   require(options.threads >= 0 && options.threads <= kMaxThreads,
           "a session cannot have {} threads; give 1 to {}, or 0 for one per core", options.threads,
           kMaxThreads);
@@ -42,7 +43,9 @@ std::shared_ptr<CachedPlan> SessionState::make_plan(const PlanRequest& request,
   cached->feed_shapes = std::move(feed_shapes);
   {
     const std::scoped_lock lock(graph_->mutex);
-    lower(*graph_, request, cached->feed_shapes, {&devices_, threads_, initialize_from},
+    GpuConstants used_once;
+    GpuConstants* constants = initialize_from < 0 ? &constants_ : &used_once;
+    lower(*graph_, request, cached->feed_shapes, {&devices_, constants, threads_, initialize_from},
           cached->plan);
   }
   defer_updates(cached->plan);
@@ -80,10 +83,15 @@ std::shared_ptr<CachedPlan> SessionState::plan_for(const PlanRequest& request,
   return recent_plans_.front().second;
 }
 
-void SessionState::compute_initial_values(const Ports& initial, const Limits& limits) {
+void SessionState::compute_initial_values(std::span<Node* const> variables, const Limits& limits) {
+  PlanRequest request;
+  for (Node* variable : variables) {
+    request.fetches.push_back({variable});
+    request.targets.push_back(variable->get<VariableInfo>().initial.node);
+  }
   RandomSteps random(seed_, nullptr);
   const std::vector<Tensor> first =
-      execute(*make_plan({initial, {}, {}}, {}, initialized_), {}, limits, random);
+      execute(*make_plan(request, {}, initialized_), {}, limits, random);
   const std::scoped_lock lock(values_mutex_);
   values_.insert(values_.end(), first.begin(), first.end());
   initialized_ = static_cast<int>(values_.size());
@@ -95,17 +103,13 @@ void SessionState::initialize(int count, const Limits& limits) {
   if (count <= initialized_) return;
   const auto turn = wait_for(initializing_, limits);
   if (count <= initialized_) return;
-  Ports initial;
-  {
-    const std::scoped_lock lock(graph_->mutex);
-    for (const Node* variable : std::span(graph_->variables).subspan(initialized_)) {
-      initial.push_back(variable->get<VariableInfo>().initial);
-    }
-  }
+  std::unique_lock building(graph_->mutex);
+  const std::vector fresh(graph_->variables.begin() + initialized_, graph_->variables.end());
+  building.unlock();
   // If that fails they are tried one by one, to find which are at fault.
-  for (std::size_t done = 0, batch = initial.size(); done < initial.size();) {
+  for (std::size_t done = 0, batch = fresh.size(); done < fresh.size();) {
     try {
-      compute_initial_values({initial.begin() + done, initial.begin() + done + batch}, limits);
+      compute_initial_values(std::span(fresh).subspan(done, batch), limits);
     } catch (const Error& error) {
       if (limits.exceeded() != nullptr) throw;
       if (std::exchange(batch, 1) > 1) continue;
@@ -156,8 +160,11 @@ std::vector<Tensor> SessionState::execute(CachedPlan& cached, std::vector<Tensor
   }
   Execution execution(*workspace, *pool, limits, random);
   run_root(execution, root);
+  std::map<std::size_t, Tensor> from_gpus;
+  if (!plan.accelerators.empty()) from_gpus = execution.finish(plan, root, devices_.host());
   if (const char* reason = limits.exceeded()) fail("{} before it could commit", reason);
   std::vector<Tensor> results = commit(plan, execution, root);
+  for (auto& [position, tensor] : from_gpus) results[position] = std::move(tensor);
   for (const int slot : plan.root.left_at_end) root.slots[slot] = Tensor();
   workspace->release(root);
   pools_.put(std::move(pool));
@@ -184,18 +191,27 @@ std::vector<Tensor> SessionState::commit(const Plan& plan, Execution& execution,
   return results;
 }
 
-Tensor SessionState::get(int variable) {
-  initialize(variable + 1, Limits(kUnlimited));
-  const std::scoped_lock lock(values_mutex_);
-  return value_of(variable);
+Tensor SessionState::get(const Node& variable) {
+  const int index = variable.get<VariableInfo>().index;
+  const Limits limits(kUnlimited);
+  initialize(index + 1, limits);
+  std::unique_lock lock(values_mutex_);
+  Tensor value = value_of(index);
+  lock.unlock();
+  if (memory_of(value) == nullptr) return value;
+  value = copy_to(nullptr, value);
+  limits.wait_until([&] { return has_arrived(value); });
+  return landed(value, devices_.host());
 }
 
-void SessionState::set(int variable, const Tensor& value) {
-  initialize(variable + 1, Limits(kUnlimited));
+void SessionState::set(const Node& variable, const Tensor& value) {
+  const int index = variable.get<VariableInfo>().index;
+  initialize(index + 1, Limits(kUnlimited));
+  const Tensor placed = copy_to(memory_of_variable(variable, devices_), value);
   const std::scoped_lock turn(writing_);
   const std::scoped_lock lock(values_mutex_);
-  values_[variable] = value;
-  failed_.erase(variable);
+  values_[index] = placed;
+  failed_.erase(index);
 }
 
 }  // namespace freshet::internal

@@ -52,8 +52,8 @@ class SessionState {
   std::shared_ptr<CachedPlan> plan_for(const PlanRequest& request,
                                        const std::vector<Tensor>& feeds);
   std::vector<Tensor> run(CachedPlan& cached, std::vector<Tensor> feeds, const RunOptions& options);
-  Tensor get(int variable);
-  void set(int variable, const Tensor& value);
+  Tensor get(const Node& variable);
+  void set(const Node& variable, const Tensor& value);
 
  private:
   using Key = std::vector<std::int64_t>;
@@ -63,7 +63,7 @@ class SessionState {
                                         int initialize_from);
   /// Makes sure that the first `count` variables have values, or else errors.
   void initialize(int count, const Limits& limits);
-  void compute_initial_values(const Ports& initial, const Limits& limits);
+  void compute_initial_values(std::span<Node* const> variables, const Limits& limits);
   /// The caller holds the values' mutex.
   const Tensor& value_of(int variable) const;
   std::vector<Tensor> execute(CachedPlan& cached, std::vector<Tensor> feeds, const Limits& limits,
@@ -75,6 +75,7 @@ class SessionState {
   std::uint64_t seed_;
   double task_grain_;
   Devices devices_;
+  GpuConstants constants_;  // under the graph's mutex
   /// Each run has an arena to itself, so a long run never holds up another's deadline.
   Spares<ThreadPool> pools_;
   std::atomic<std::uint64_t> random_steps_ = 0;

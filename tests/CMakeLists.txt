@@ -14,16 +14,34 @@ include(GoogleTest)
 # Test code builds twice as fast at -O1, and its time goes to the library anyway.
 add_compile_options($<$<CONFIG:Release>:-O1>)
 
-add_library(freshet_test_support STATIC support.cc)
+add_library(freshet_test_support STATIC programs.cc support.cc)
 freshet_compile_options(freshet_test_support)
-target_link_libraries(freshet_test_support PUBLIC freshet::freshet GTest::gtest_main PRIVATE ZLIB::ZLIB)
+freshet_precompile(freshet_test_support <gtest/gtest.h> <random> <thread>)
+target_link_libraries(freshet_test_support PUBLIC freshet_examples GTest::gtest PRIVATE ZLIB::ZLIB)
 
-# One program for each folder, whose name is also its tests' CTest label.
+# Tests as objects, which several programs can link.
+function(freshet_cases name)
+  add_library(${name} OBJECT ${ARGN})
+  freshet_compile_options(${name})
+  target_precompile_headers(${name} REUSE_FROM freshet_test_support)
+  target_link_libraries(${name} PUBLIC freshet_test_support)
+endfunction()
+
+# A program whose tests run on the CPU, whatever the machine has, under that CTest label.
+function(freshet_tests label)
+  freshet_cases(${label}_cases ${ARGN})
+  freshet_program(${label}_tests)
+  target_link_libraries(${label}_tests PRIVATE ${label}_cases GTest::gtest_main)
+  set(properties LABELS ${label} TIMEOUT 900 ENVIRONMENT CUDA_VISIBLE_DEVICES=)
+  set(options NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+  gtest_discover_tests(${label}_tests ${options} TEST_FILTER -*DefaultFlags PROPERTIES ${properties})
+  # Whole training runs use every core.
+  gtest_discover_tests(${label}_tests ${options} TEST_FILTER *DefaultFlags PROPERTIES ${properties} RUN_SERIAL ON)
+endfunction()
+
 foreach(folder core runtime ops autodiff examples scenarios)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cc)
-  freshet_program(${folder}_tests ${sources})
-  target_link_libraries(${folder}_tests PRIVATE freshet_test_support freshet_examples)
-  gtest_discover_tests(${folder}_tests NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST PROPERTIES LABELS ${folder} TIMEOUT 900)
+  freshet_tests(${folder} ${sources})
 endforeach()
 
 # The manual's snippets are compiled and run too.
@@ -32,12 +50,14 @@ set(extract ${PROJECT_SOURCE_DIR}/cmake/extract_snippets.cmake)
 add_custom_command(OUTPUT snippets.cc
   COMMAND ${CMAKE_COMMAND} "-DPAGES=${pages}" -DOUTPUT=snippets.cc -P ${extract}
   DEPENDS ${pages} ${extract} VERBATIM)
-freshet_program(docs_tests ${CMAKE_CURRENT_BINARY_DIR}/snippets.cc)
-target_link_libraries(docs_tests PRIVATE freshet_test_support)
-target_compile_options(docs_tests PRIVATE -Wno-unused-variable)
-gtest_discover_tests(docs_tests DISCOVERY_MODE PRE_TEST PROPERTIES LABELS docs)
+freshet_tests(docs ${CMAKE_CURRENT_BINARY_DIR}/snippets.cc)
+target_compile_options(docs_cases PRIVATE -Wno-unused-variable)
 
-target_compile_definitions(ops_tests PRIVATE FRESHET_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
-target_link_libraries(ops_tests PRIVATE hwy::hwy)
-target_compile_definitions(examples_tests PRIVATE FRESHET_PROGRAMS="$<TARGET_FILE_DIR:train_rnn>")
+target_compile_definitions(ops_cases PRIVATE FRESHET_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
+  $<$<BOOL:${FRESHET_WITH_CUDA}>:FRESHET_WITH_CUDA>)
+target_link_libraries(ops_cases PRIVATE hwy::hwy)
 add_dependencies(examples_tests train_inception train_on_clips train_rnn)
+
+if(FRESHET_WITH_CUDA)
+  add_subdirectory(cuda)
+endif()

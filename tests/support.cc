@@ -44,6 +44,10 @@ fr::Tensor noise(const fr::Shape& shape, fr::DType dtype, unsigned seed) {
   return fr::Tensor(values, shape).to(dtype);
 }
 
+std::string device(int index) {
+  return (index < fr::gpu_count() ? "gpu:" : "cpu:") + std::to_string(index);
+}
+
 fr::Tensor evaluate(const fr::Value& value, const fr::Feeds& feeds) {
   return fr::Session(value.graph()).run({value}, feeds)[0];
 }

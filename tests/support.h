@@ -28,6 +28,9 @@ inline fr::Tensor column(const std::vector<float>& values) {
 /// Values in (-1, 1) that depend only on the arguments.
 fr::Tensor noise(const fr::Shape& shape, fr::DType dtype = fr::f32, unsigned seed = 1);
 
+/// The GPU of that number if there is one, or else that logical CPU.
+std::string device(int index);
+
 /// Runs `value` in a session of its own.
 fr::Tensor evaluate(const fr::Value& value, const fr::Feeds& feeds = {});
 

@@ -35,6 +35,14 @@ void add_extra(CLI::App& app, const ExtraFlag& flag) {
 
 }  // namespace
 
+freshet::SessionOptions Flags::session_options() const {
+  return {.device = device,
+          .threads = threads,
+          .seed = seed,
+          .tf32 = tf32,
+          .deterministic = deterministic};
+}
+
 std::int64_t Flags::total_steps(double steps_per_epoch) const {
   const auto by_epochs =
       static_cast<std::int64_t>(std::min(std::ceil(epochs * steps_per_epoch), kLargest));
@@ -59,6 +67,10 @@ int run_program(const Program& program, int argc, char** argv,
       ->check(positive());
   app.add_option("--threads", flags.threads, "Threads; 0 is one for each core");
   app.add_option("--seed", flags.seed, "Determines the initial weights and the order of the data");
+  app.add_option("--device", flags.device,
+                 "cpu:0, gpu:0 and so on; by default a GPU if there is one");
+  app.add_flag("--tf32", flags.tf32, "Let a GPU multiply f32 numbers in TF32");
+  app.add_flag("--deterministic", flags.deterministic, "Make a GPU give the same bits every time");
   for (const ExtraFlag& flag : program.extra) add_extra(app, flag);
   try {
     app.parse(argc, argv);

@@ -1,6 +1,8 @@
 // The command line that the trainers share.
 #pragma once
 
+#include <freshet/session.h>
+
 #include <cstdint>
 #include <functional>
 #include <string>
@@ -19,7 +21,11 @@ struct Flags {
   double learning_rate = 0.001;
   int threads = 0;
   std::uint64_t seed = 1;
+  std::string device{};
+  bool tf32 = false;
+  bool deterministic = false;
 
+  freshet::SessionOptions session_options() const;
   /// The steps to take: `steps` or `epochs`, whichever ends first.
   std::int64_t total_steps(double steps_per_epoch) const;
 };

@@ -161,7 +161,8 @@ Kernel subsampled_filter_gradient(const Window& window, const Signature& s) {
     *slide = {slide->output, 1, 1, 1, 0, 0, slide->output};
   const Type pixels{f32, window.output().with(3, window.input_channels)};
   const std::any ranges = Ranges{{}, {.step = window.rows.stride}, {.step = window.columns.stride}};
-  return [subsample = slice({ranges, {s.inputs[0]}, {pixels}}), pixels,
+  const Signature slice{ranges, {s.inputs[0]}, {pixels}};
+  return [subsample = move(slice_moves(slice), slice), pixels,
           convolve = DnnlConvolution(ConvPass::filter, dense, s.threads)](const KernelContext& c) {
     std::array tensors{c.input_tensor(0), c.allocate(f32, pixels.shape), c.input_tensor(1),
                        c.output_tensor(0)};

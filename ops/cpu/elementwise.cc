@@ -2,12 +2,13 @@
 #include <tuple>
 
 #include "core/elements.h"
-#include "ops/cpu/scalar_math.h"
 #include "ops/cpu/tile.h"
+#include "ops/scalar_math.h"
 
 namespace freshet::internal::cpu {
-namespace scalar {
 namespace {
+
+using namespace scalar;
 
 #define FRESHET_OP(name, arity, domain, value, ...) \
   FRESHET_DEFINE_FUNCTOR(name, arity, domain, value)
@@ -84,12 +85,11 @@ Loops find_loops(Elementwise op, DType dtype) {
 }
 
 }  // namespace
-}  // namespace scalar
 
 Kernel elementwise(Elementwise op, const Signature& s) {
   const DType dtype = s.inputs.back().dtype;
   const Shape& shape = s.outputs[0].shape;
-  const scalar::Loops plain = scalar::find_loops(op, dtype);
+  const Loops plain = find_loops(op, dtype);
   if (shape.elements() == 1) return plain.single;
   std::vector<Strides> strides(kMaxArity + 1);
   for (std::size_t k = 0; k < s.inputs.size(); ++k)
@@ -99,7 +99,7 @@ Kernel elementwise(Elementwise op, const Signature& s) {
           walk = Walk(shape, strides), arity = s.inputs.size()](const KernelContext& c) {
     std::array<const void*, kMaxArity> inputs{};
     for (std::size_t k = 0; k < arity; ++k) inputs[k] = c.input<void>(k);
-    walk.run(c, [&](const Walk::Offsets& offsets, std::int64_t rows, std::int64_t columns) {
+    walk.run(c, [&](const Offsets& offsets, std::int64_t rows, std::int64_t columns) {
       loop({inputs, c.output<void>(0), offsets, walk.row_strides(), walk.column_strides(), rows,
             columns});
     });

@@ -8,32 +8,13 @@
 namespace freshet::internal::cpu {
 namespace {
 
-/// The array as [outer, size, inner], indexed along the middle by `count` indices in input 1.
-struct Indexed {
-  Indexed(const Signature& s, int axis)
-      : outer(s.shape(0).axes(0, axis).elements()),
-        size(s.shape(0)[axis]),
-        inner(s.shape(0).axes(axis + 1, s.shape(0).rank()).elements()),
-        count(s.shape(1).elements()),
-        row_bytes(inner * size_of(s.dtype(0))),
-        index_dtype(s.dtype(1)) {}
-
-  /// The row of the array that row `i` of the gathered array stands for.
-  std::int64_t row(const KernelContext& c, std::int64_t i) const {
-    const std::int64_t index = visit_integer(
-        index_dtype, [&]<class I>(I) -> std::int64_t { return c.input<I>(1)[i % count]; });
-    require(index >= 0 && index < size, "index {}, at position {}, is outside [0, {})", index,
-            i % count, size);
-    return (i / count * size) + index;
-  }
-
-  std::int64_t outer;
-  std::int64_t size;
-  std::int64_t inner;
-  std::int64_t count;
-  std::size_t row_bytes;
-  DType index_dtype;
-};
+/// The row of the array that row `i` of the gathered array stands for.
+std::int64_t row_of(const KernelContext& c, const Indexed& at, std::int64_t i) {
+  const std::int64_t index = visit_integer(
+      at.index_dtype, [&]<class I>(I) -> std::int64_t { return c.input<I>(1)[i % at.count]; });
+  require(index >= 0 && index < at.size, kBadIndex, index, i % at.count, at.size);
+  return (i / at.count * at.size) + index;
+}
 
 // One thread goes through the indices in order, so repeated ones give the same bits every time.
 template <class Update>
@@ -42,7 +23,7 @@ Kernel scatter_with(const Signature& s, Update update) {
     if (c.output<void>(0) != c.input<void>(0)) {
       std::memcpy(c.output<void>(0), c.input<void>(0), at.outer * at.size * at.row_bytes);
     }
-    for (std::int64_t i = 0; i < at.outer * at.count; ++i) update(c, at, at.row(c, i), i);
+    for (std::int64_t i = 0; i < at.outer * at.count; ++i) update(c, at, row_of(c, at, i), i);
   };
 }
 
@@ -64,7 +45,7 @@ Kernel gather(const Signature& s) {
     c.parallel_for(at.outer * at.count, grain_for(at.inner),
                    [&](std::int64_t first, std::int64_t last) {
                      for (std::int64_t i = first; i < last; ++i) {
-                       const std::int64_t row = at.row(c, i);
+                       const std::int64_t row = row_of(c, at, i);
                        std::memcpy(c.output<std::byte>(0) + (i * at.row_bytes),
                                    c.input<std::byte>(0) + (row * at.row_bytes), at.row_bytes);
                      }

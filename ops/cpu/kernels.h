@@ -5,6 +5,8 @@
 #include <freshet/primitive.h>
 
 #include "ops/elementwise.h"
+#include "ops/folds.h"
+#include "ops/moves.h"
 #include "ops/window.h"
 
 namespace freshet::internal::cpu {
@@ -28,22 +30,14 @@ Kernel elementwise(Elementwise op, const Signature& s);
 Kernel cast(const Signature& s);
 Kernel random(const Type& type, bool normal);
 
-Kernel broadcast(const Signature& s);
-Kernel transpose(const Signature& s);
-Kernel concat(const Signature& s);
-Kernel split(const Signature& s);
-Kernel slice(const Signature& s);
-Kernel unslice(const Signature& s);
-Kernel pad(const Signature& s);
+Kernel move(const Moves& moves, const Signature& s);
 Kernel gather(const Signature& s);
 Kernel scatter(const Signature& s);
 
-Kernel unstack(const Signature& s);
 Kernel stack(const Signature& s);
 Kernel list_zeros(const Signature& s);
 Kernel list_add(const Signature& s);
 
-enum class Fold : std::uint8_t { sum, max, min };
 /// Folds the axes along which `result` would be broadcast to the input.
 Kernel reduce(Fold fold, const Type& input, const Shape& result);
 Kernel centered_sums(const Signature& s);
@@ -53,16 +47,9 @@ Kernel cross_entropy(const Signature& s);
 
 Kernel matmul(const Signature& s);
 
-/// What a convolution computes: its output, or the gradient of its image or of its filter.
-enum class ConvPass : std::uint8_t { forward, image, filter };
 Kernel convolution(ConvPass pass, const Window& window, const Signature& s);
 double convolution_cost(const Window& window);
 
-struct PoolPass {
-  bool is_max;
-  /// Whether it goes from the pooled shape back to the image's.
-  bool spreads;
-};
 Kernel pooling(PoolPass pass, const Window& window, bool count_padding, DType dtype);
 
 }  // namespace freshet::internal::cpu

@@ -1,5 +1,4 @@
 // Kernels that move elements by position. All are strided copies, whatever the dtype.
-#include "ops/layout.h"
 
 #include <cstring>
 
@@ -9,35 +8,15 @@
 namespace freshet::internal::cpu {
 namespace {
 
-/// Where the elements of some index space lie in an array.
-struct Region {
-  Strides strides;
-  std::int64_t offset = 0;
-};
-
-Region whole(const Shape& shape) { return {strides_of(shape, shape.rank())}; }
-
-Region part_along(const Shape& shape, int axis, std::int64_t first) {
-  return {whole(shape).strides, first * shape.axes(axis + 1, shape.rank()).elements()};
-}
-
-Region sliced(const Shape& shape, const Ranges& ranges) {
-  Region region = whole(shape);
-  for (int axis = 0; axis < std::ssize(ranges); ++axis) {
-    const Span span = resolve(ranges[axis], shape[axis]);
-    region.offset += span.first * region.strides[axis];
-    region.strides[axis] *= span.step;
-  }
-  return region;
-}
-
 class Copy {
  public:
-  Copy(const Type& space, const Region& from, const Region& to)
-      : walk_(space.shape, {from.strides, to.strides}),
-        from_(from.offset),
-        to_(to.offset),
-        bytes_(size_of(space.dtype)) {}
+  Copy(const Move& move, DType dtype)
+      : walk_(move.space, {move.from.strides, move.to.strides}),
+        from_(move.from.offset),
+        to_(move.to.offset),
+        input_(move.input),
+        output_(move.output),
+        bytes_(size_of(dtype)) {}
 
   void operator()(const KernelContext& c, const Tensor& from, const Tensor& to) const {
     switch (bytes_) {
@@ -52,14 +31,14 @@ class Copy {
     }
   }
   void operator()(const KernelContext& c) const {
-    (*this)(c, c.input_tensor(0), c.output_tensor(0));
+    (*this)(c, c.input_tensor(input_), c.output_tensor(output_));
   }
 
  private:
   template <std::size_t Bytes>
   void run(const KernelContext& c, const Tensor& from, const Tensor& to) const {
     using Item = std::array<std::byte, Bytes>;
-    walk_.run(c, [&](const Walk::Offsets& offsets, std::int64_t rows, std::int64_t columns) {
+    walk_.run(c, [&](const Offsets& offsets, std::int64_t rows, std::int64_t columns) {
       const std::int64_t from_step = walk_.column_strides()[0];
       const std::int64_t to_step = walk_.column_strides()[1];
       for (std::int64_t row = 0; row < rows; ++row) {
@@ -80,75 +59,26 @@ class Copy {
   Walk walk_;
   std::int64_t from_;
   std::int64_t to_;
+  std::size_t input_;
+  std::size_t output_;
   std::size_t bytes_;
 };
 
-/// The copies between an array and its consecutive parts along an axis.
-std::vector<Copy> part_copies(const Shape& joined, const Types& parts, int axis, bool into_parts) {
-  std::vector<Copy> copies;
-  std::int64_t first = 0;
-  for (const Type& part : parts) {
-    const Region inside = part_along(joined, axis, first);
-    copies.emplace_back(part, into_parts ? inside : whole(part.shape),
-                        into_parts ? whole(part.shape) : inside);
-    first += part.shape[axis];
-  }
-  return copies;
-}
-
-/// Fills the output with `value`, and copies the input into a region of it.
-Kernel embed(const Signature& s, const Region& region, double value) {
-  const Type& output = s.outputs[0];
-  return [fill = Copy(output, {}, whole(output.shape)), filler = Tensor(value).to(output.dtype),
-          copy = Copy(s.inputs[0], whole(s.shape(0)), region)](const KernelContext& c) {
-    fill(c, filler, c.output_tensor(0));
-    copy(c);
-  };
-}
-
 }  // namespace
 
-Kernel broadcast(const Signature& s) {
+Kernel move(const Moves& moves, const Signature& s) {
   const Type& output = s.outputs[0];
-  return Copy(output, {strides_of(s.shape(0), output.shape.rank())}, whole(output.shape));
-}
-
-Kernel transpose(const Signature& s) {
-  const auto& order = s.get<std::vector<int>>();
-  Region from{};
-  for (std::size_t i = 0; i < order.size(); ++i)
-    from.strides[i] = whole(s.shape(0)).strides[order[i]];
-  return Copy(s.outputs[0], from, whole(s.outputs[0].shape));
-}
-
-Kernel concat(const Signature& s) {
-  return [copies = part_copies(s.outputs[0].shape, s.inputs, s.get<int>(), false)](
-             const KernelContext& c) {
-    for (std::size_t i = 0; i < copies.size(); ++i)
-      copies[i](c, c.input_tensor(i), c.output_tensor(0));
+  std::vector<Copy> copies;
+  for (const Move& copy : moves.copies) copies.emplace_back(copy, output.dtype);
+  const auto copy_all = [copies](const KernelContext& c) {
+    for (const Copy& copy : copies) copy(c);
   };
-}
-
-Kernel split(const Signature& s) {
-  return [copies = part_copies(s.shape(0), s.outputs, s.get<Split>().axis, true)](
-             const KernelContext& c) {
-    for (std::size_t i = 0; i < copies.size(); ++i)
-      copies[i](c, c.input_tensor(0), c.output_tensor(i));
+  if (!moves.fill) return copy_all;
+  return [fill = Copy({output.shape, {}, whole(output.shape)}, output.dtype),
+          filler = Tensor(*moves.fill).to(output.dtype), copy_all](const KernelContext& c) {
+    fill(c, filler, c.output_tensor(0));
+    copy_all(c);
   };
-}
-
-Kernel slice(const Signature& s) {
-  return Copy(s.outputs[0], sliced(s.shape(0), s.get<Ranges>()), whole(s.outputs[0].shape));
-}
-
-Kernel unslice(const Signature& s) {
-  return embed(s, sliced(s.outputs[0].shape, s.get<Ranges>()), 0);
-}
-
-Kernel pad(const Signature& s) {
-  Ranges ranges;
-  for (const auto& width : s.get<Pad>().widths) ranges.push_back({width.first});
-  return embed(s, sliced(s.outputs[0].shape, ranges), s.get<Pad>().value);
 }
 
 }  // namespace freshet::internal::cpu

@@ -89,7 +89,7 @@ Kernel matmul(const Signature& s) {
       c.parallel_for(batch * blocks, std::max<std::int64_t>(kSplitWork * blocks / (work + 1), 1),
                      [&](std::int64_t i, std::int64_t last) {
                        for (; i < last; ++i) {
-                         const Walk::Offsets at = walk.offsets_of(i / blocks, 0);
+                         const Offsets at = walk.offsets_of(i / blocks, 0);
                          multiply_block(gemm, size, i % blocks, c.input<T>(0) + at[0],
                                         c.input<T>(1) + at[1],
                                         c.output<T>(0) + (i / blocks * gemm.m * gemm.n));

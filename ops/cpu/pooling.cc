@@ -92,12 +92,6 @@ HWY_INLINE void pool_patch(const T* in, const T* image, T* out, const Patch& pat
   }
 }
 
-std::pair<std::int64_t, std::int64_t> covered(const Slide& slide, std::int64_t output) {
-  const std::int64_t start = (output * slide.stride) - slide.before;
-  const std::int64_t first = std::max<std::int64_t>(start, 0);
-  return {first, std::min(start + slide.window, slide.input) - first};
-}
-
 template <class T, bool IsMax, bool Spreads>
 void pool_block(const KernelContext& c, const Window& w, bool count_padding, std::int64_t block) {
   const T* in = c.input<T>(0);
@@ -117,9 +111,9 @@ void pool_block(const KernelContext& c, const Window& w, bool count_padding, std
   }
   std::int64_t pooled = block / blocks * w.rows.output * w.columns.output * channels;
   for (std::int64_t y = 0; y < w.rows.output; ++y) {
-    const auto [top, rows] = covered(w.rows, y);
+    const auto [top, rows] = w.rows.covered(y);
     for (std::int64_t x = 0; x < w.columns.output; ++x, pooled += channels) {
-      const auto [left, columns] = covered(w.columns, x);
+      const auto [left, columns] = w.columns.covered(x);
       const std::int64_t area = count_padding ? w.rows.window * w.columns.window : rows * columns;
       const T share = IsMax ? 1 : 1 / static_cast<T>(area);
       for (std::int64_t i = first; i < last; i += Pack<T>::kLanes) {

@@ -8,7 +8,7 @@
 #include "core/shapes.h"
 #include "core/storage.h"
 #include "ops/cpu/reduce_vector.h"
-#include "ops/cpu/scalar_math.h"
+#include "ops/layout.h"
 
 namespace freshet::internal::cpu {
 namespace {
@@ -39,13 +39,6 @@ FoldLoop<T> fold_loop(Fold fold) {
   }
 }
 
-/// An array seen as [outer, rows, columns], whose rows are to be folded.
-struct Stage {
-  std::int64_t outer;
-  std::int64_t rows;
-  std::int64_t columns;
-};
-
 template <class T>
 void fold_stage(const KernelContext& c, FoldLoop<T> loop, const T* in, Stage stage, T* out) {
   const auto [outer, rows, columns] = stage;
@@ -64,25 +57,6 @@ void fold_stage(const KernelContext& c, FoldLoop<T> loop, const T* in, Stage sta
                    }
                  });
   if (blocks > 1) fold_stage<T>(c, loop, target, {outer, blocks, columns}, out);
-}
-
-/// One stage for each run of adjacent folded axes, outermost first.
-std::vector<Stage> stages_for(const Shape& input, const Shape& result) {
-  if (input.elements() == 0) return {{1, 0, result.elements()}};
-  std::vector<Stage> stages;
-  std::int64_t kept = 1;
-  for (int axis = 0; axis < input.rank(); ++axis) {
-    const int from_end = axis - input.rank();
-    if (-from_end <= result.rank() && result[from_end] == input[axis]) {
-      kept *= input[axis];
-      continue;
-    }
-    if (stages.empty() || stages.back().outer != kept) stages.push_back({kept, 1, 0});
-    stages.back().rows *= input[axis];
-    stages.back().columns = input.axes(axis + 1, input.rank()).elements();
-  }
-  if (stages.empty()) stages.push_back({1, 1, kept});
-  return stages;
 }
 
 /// A kernel that calls `row(context, index, length)` for each row along the last axis of input 0.
@@ -173,8 +147,7 @@ Kernel cross_entropy(const Signature& s) {
     return for_rows(s, [loop = reduce_loops(T{}).cross_entropy](
                            const KernelContext& c, std::int64_t row, std::int64_t length) {
       const std::int64_t label = c.input<std::int64_t>(1)[row];
-      require(label >= 0 && label < length, "label {}, at position {}, is outside [0, {})", label,
-              row, length);
+      require(label >= 0 && label < length, kBadLabel, label, row, length);
       c.output<T>(0)[row] = loop(c.input<T>(0) + (row * length), length, label);
     });
   });

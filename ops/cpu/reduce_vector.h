@@ -1,23 +1,9 @@
 // The inner loops of reductions over floats.
 #pragma once
 
-#include <limits>
-
 #include "ops/cpu/kernels.h"
 
 namespace freshet::internal::cpu {
-
-/// What folding nothing gives.
-template <class T>
-constexpr T identity_of(Fold fold) {
-  using Limits = std::numeric_limits<T>;
-  if (fold == Fold::sum) return 0;
-  if constexpr (Limits::has_infinity) {
-    return fold == Fold::max ? -Limits::infinity() : Limits::infinity();
-  } else {
-    return fold == Fold::max ? Limits::lowest() : Limits::max();
-  }
-}
 
 /// Folds the rows of a dense [rows, columns] array into one.
 template <class T>

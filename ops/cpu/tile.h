@@ -9,9 +9,9 @@ namespace freshet::internal::cpu {
 struct Tile {
   std::array<const void*, kMaxArity> inputs;
   void* output;
-  const Walk::Offsets& offsets;  // the output's comes last
-  const Walk::Offsets& row_strides;
-  const Walk::Offsets& column_strides;
+  const Offsets& offsets;  // the output's comes last
+  const Offsets& row_strides;
+  const Offsets& column_strides;
   std::int64_t rows;
   std::int64_t columns;
 

@@ -6,19 +6,13 @@
 #include <vector>
 
 #include "ops/cpu/kernels.h"
+#include "ops/strides.h"
 
 namespace freshet::internal::cpu {
-
-using Strides = std::array<std::int64_t, Shape::kMaxRank>;
-
-/// The strides of a dense array of `shape`, along the last axes of `rank`; 0 where it broadcasts.
-Strides strides_of(const Shape& shape, int rank);
 
 /// An index space and each array's strides in it, with axes merged wherever all arrays allow.
 class Walk {
  public:
-  using Offsets = std::array<std::int64_t, kMaxArity + 1>;
-
   Walk(const Shape& shape, const std::vector<Strides>& arrays);
 
   const Offsets& row_strides() const { return axes_[1].strides; }
@@ -47,14 +41,11 @@ class Walk {
   }
 
   /// Where each array has the element (`from_axis` 0) or the row (1) of that number.
-  Offsets offsets_of(std::int64_t number, std::size_t from_axis) const;
+  Offsets offsets_of(std::int64_t number, std::size_t from_axis) const {
+    return offsets_in(std::span(axes_).subspan(from_axis), number);
+  }
 
  private:
-  struct Axis {
-    std::int64_t size = 1;
-    Offsets strides{};
-  };
-
   std::vector<Axis> axes_;  // innermost first; at least two
   std::int64_t rows_ = 1;
 };

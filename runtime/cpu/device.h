@@ -5,6 +5,6 @@
 
 namespace freshet::internal {
 
-std::unique_ptr<Device> make_cpu_device();
+std::shared_ptr<Device> make_cpu_device();
 
 }  // namespace freshet::internal

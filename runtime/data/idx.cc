@@ -76,7 +76,8 @@ Tensor read_idx(const std::string& path) {
     case 0x0e:
       return read_elements<double>(file, shape);
     default:
-      file.fail("{:#04x} is not an IDX element type", static_cast<unsigned char>(magic[2]));
+      file.fail("{} is not an IDX element type",
+                internal::hex(static_cast<unsigned char>(magic[2])));
   }
 }
 

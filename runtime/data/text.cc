@@ -81,7 +81,7 @@ std::u32string read_text(const std::string& path) {
 std::string to_utf8(std::u32string_view text) {
   std::string bytes;
   for (const char32_t c : text) {
-    require(is_character(c), "{:#x} is not a Unicode character", static_cast<std::uint32_t>(c));
+    if (!is_character(c)) internal::fail("{} is not a Unicode character", internal::hex(c));
     const unsigned more = (c >= 0x80 ? 1U : 0U) + (c >= 0x800 ? 1U : 0U) + (c >= 0x10000 ? 1U : 0U);
     const unsigned marker = more == 0 ? 0 : 0xff80U >> more;
     bytes.push_back(static_cast<char>(marker | (c >> (6 * more))));

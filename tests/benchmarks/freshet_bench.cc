@@ -1,7 +1,8 @@
 // The benchmark workloads. One iteration is one f32 training step on random data: forward,
 // backward, SGD with momentum, and the loss read back. `scalar_loop` is one run of its loop.
 //
-// FRESHET_THREADS sets the number of threads; the default is one for each core.
+// They run on a GPU if there is one. FRESHET_DEVICE names another device, and FRESHET_THREADS sets
+// the number of threads. `inception_v4_bf16` is meant for a GPU: it has a batch of 64, in bf16.
 #include <benchmark/benchmark.h>
 
 #include <cstdlib>
@@ -13,17 +14,22 @@ namespace fr = freshet;
 
 namespace {
 
+std::string setting(const char* name, const char* otherwise) {
+  const char* text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing sets it
+  return text != nullptr ? text : otherwise;
+}
+
 fr::SessionOptions session_options() {
-  const char* threads =
-      std::getenv("FRESHET_THREADS");  // NOLINT(concurrency-mt-unsafe): nothing sets it
-  return {.threads = threads != nullptr ? std::stoi(threads) : 0};
+  return {.device = setting("FRESHET_DEVICE", ""),
+          .threads = std::stoi(setting("FRESHET_THREADS", "0"))};
 }
 
 void time_step(benchmark::State& state, fr::Session& session, const fr::Step& step,
                const std::vector<fr::Tensor>& feeds) {
   step(feeds);  // plans, initializes and fills the memory pool
   step(feeds);
-  while (state.KeepRunning()) benchmark::DoNotOptimize(step(feeds)[0].item<float>());
+  const fr::StagedStep staged = step.stage(feeds);  // the peers' batches are on the device too
+  while (state.KeepRunning()) benchmark::DoNotOptimize(staged()[0].item<float>());
   state.counters["peak_tensor_mb"] = static_cast<double>(session.memory().peak) / (1 << 20);
 }
 
@@ -43,11 +49,12 @@ fr::Value random_classes(fr::Graph& g, const fr::Shape& shape, std::int64_t clas
 }
 
 void classifier(benchmark::State& state, examples::Classifier* model, const fr::Shape& images,
-                std::int64_t classes) {
+                std::int64_t classes, fr::DType dtype = fr::f32) {
   fr::Graph g;
   time_training(state, fr::random_normal(g, images), random_classes(g, {images[0]}, classes),
                 [&](const fr::Value& x, const fr::Value& y) {
-                  return fr::mean(fr::nn::softmax_cross_entropy(model(x, classes, true), y));
+                  const fr::Value logits = model(fr::cast(x, dtype), classes, true);
+                  return fr::mean(fr::nn::softmax_cross_entropy(fr::cast(logits, fr::f32), y));
                 });
 }
 
@@ -67,6 +74,10 @@ void inception_small(benchmark::State& state) {
 }
 void inception_v4(benchmark::State& state) {
   classifier(state, examples::inception_v4, {4, 299, 299, 3}, 1000);
+}
+void inception_v4_bf16(benchmark::State& state) {
+  if (fr::gpu_count() == 0) return state.SkipWithError("it needs a GPU");
+  classifier(state, examples::inception_v4, {64, 299, 299, 3}, 1000, fr::bf16);
 }
 void lstm(benchmark::State& state) { language_model(state, {96, 64, 256}, 100, 32); }
 void lstm_small(benchmark::State& state) { language_model(state, {96, 16, 32}, 200, 8); }
@@ -110,6 +121,7 @@ void in_real_time(benchmark::internal::Benchmark* entry) {
 
 BENCHMARK(inception_small)->Apply(in_real_time);
 BENCHMARK(inception_v4)->Apply(in_real_time);
+BENCHMARK(inception_v4_bf16)->Apply(in_real_time);
 BENCHMARK(lstm)->Apply(in_real_time);
 BENCHMARK(lstm_small)->Apply(in_real_time);
 BENCHMARK(mlp_bn)->Apply(in_real_time);

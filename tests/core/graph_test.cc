@@ -139,8 +139,9 @@ TEST(Graph, DeviceNamesAreChecked) {
   for (const char* name : {"tpu:0", "cpu:", "cpu:-1", "cpu:1x", "cpu:999"}) {
     EXPECT_TRUE(fails_with([&] { return g.device(name); }, {name, "is not a device"}));
   }
-  const auto on_gpu = g.device("gpu:0");
-  EXPECT_TRUE(fails_with([&] { evaluate(g.constant(1.0F) + 1); }, {"there is no device gpu:0"}));
+  const auto on_gpu = g.device("gpu:200");
+  EXPECT_TRUE(
+      fails_with([&] { evaluate(g.constant(1.0F) + 1); }, {"add", "there is no device gpu:200: "}));
 }
 
 }  // namespace

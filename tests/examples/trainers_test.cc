@@ -1,36 +1,12 @@
 // The trainers, run as a user would: their output, their flags and their errors.
-#include <sys/wait.h>
 
-#include <cstdio>
 #include <filesystem>
 
 #include "examples/support/corpus.h"
 #include "examples/support/image_data.h"
-#include "tests/support.h"
+#include "tests/programs.h"
 
 namespace {
-
-struct Outcome {
-  int status;
-  std::string output;  // both streams
-
-  bool has(const std::string& text) const { return output.find(text) != std::string::npos; }
-  /// Everything from `label` on.
-  std::string from(const std::string& label) const { return output.substr(output.rfind(label)); }
-  double number_after(const std::string& label) const {
-    return std::stod(from(label).substr(label.size()));
-  }
-};
-
-Outcome run(const std::string& arguments) {
-  FILE* pipe = popen(("'" FRESHET_PROGRAMS "'/" + arguments + " 2>&1").c_str(), "r");
-  if (pipe == nullptr) throw std::runtime_error("cannot start a shell");
-  std::string output;
-  for (int c = std::fgetc(pipe); c != EOF; c = std::fgetc(pipe))
-    output.push_back(static_cast<char>(c));
-  const int status = pclose(pipe);
-  return {WIFEXITED(status) ? WEXITSTATUS(status) : -1, output};
-}
 
 testing::AssertionResult refuses(const std::string& arguments,
                                  std::initializer_list<std::string> parts) {
@@ -40,31 +16,17 @@ testing::AssertionResult refuses(const std::string& arguments,
   return fails_with([&] { throw fr::Error(outcome.output); }, parts);
 }
 
-/// 8x8 images of horizontal or vertical stripes.
-void write_stripes(const TemporaryFolder& folder, const std::string& part, std::uint32_t count) {
-  std::string pixels;
-  std::string labels;
-  for (std::uint32_t i = 0; i < count; ++i) {
-    labels.push_back(static_cast<char>(i % 2));
-    for (std::uint32_t p = 0; p < 64; ++p) {
-      pixels.push_back(
-          static_cast<char>(((i % 2 == 0 ? p / 8 : p) % 2 * 150) + ((i * 31 + p * p) % 50)));
-    }
-  }
-  folder.write(part + "-images-idx3-ubyte.gz", gzipped(idx_file(0x08, {count, 8, 8}, pixels)));
-  folder.write(part + "-labels-idx1-ubyte", idx_file(0x08, {count}, labels));
-}
-
 TEST(Trainers, ListTheirFlagsAndRefuseBadOnes) {
   for (const std::string program : {"train_inception", "train_rnn"}) {
     const Outcome help = run(program + " --help");
     EXPECT_EQ(help.status, 0);
     for (const char* flag : {"--data", "--steps", "--epochs", "--batch-size", "--learning-rate",
-                             "--threads", "--seed"}) {
+                             "--threads", "--seed", "--device"}) {
       EXPECT_TRUE(help.has(flag)) << flag;
     }
     EXPECT_TRUE(refuses(program + " --batch-size 0", {"--batch-size", "above 0"}));
     EXPECT_TRUE(refuses(program + " --learning-rate nan", {"--learning-rate"}));
+    EXPECT_TRUE(refuses(program + " --device gpu:200", {"there is no device gpu:200: "}));
     EXPECT_TRUE(refuses(program + " --stepz 3", {"--stepz"}));
   }
 }

@@ -87,7 +87,8 @@ struct Instance {
   }
 
   std::vector<fr::Tensor> run(const fr::Values& fetches, int threads = 1) const {
-    return fr::Session(graph, {.threads = threads}).run(fetches, feeds);
+    return fr::Session(graph, {.threads = threads, .deterministic = threads > 1})
+        .run(fetches, feeds);
   }
 
   /// The gradients of `ys` for the smooth inputs, under random upstream gradients.
@@ -326,6 +327,12 @@ TEST(OpTable, EveryPrimitiveHasARowAndAGradientOrAMark) {
       tested.insert(node.primitive->name);
       EXPECT_NE(node.primitive->gradient != nullptr, node.primitive->traits.no_gradient)
           << node.primitive->name;
+#ifdef FRESHET_WITH_CUDA
+      const auto is_shape = [](const fr::Type& type) { return type.dtype == fr::DType::none; };
+      EXPECT_TRUE(node.primitive->cuda || is_shape(node.types[0]) ||
+                  node.primitive->name == "count")
+          << node.primitive->name << " has no CUDA kernel";
+#endif
     }
   });
   EXPECT_EQ(tested, primitives_in_sources());

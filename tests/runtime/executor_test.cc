@@ -133,7 +133,7 @@ TEST(Memory, AChainReusesOneBuffer) {
   }
 }
 
-TEST(Memory, VariablesAreUpdatedInPlace) {
+TEST(CpuMemory, VariablesAreUpdatedInPlace) {
   fr::Graph g;
   const fr::Variable w = g.variable("w", {kMiB / 4}, fr::init::ones());
   const fr::Value gradient = g.input("gradient", fr::f32, w.shape());
@@ -145,7 +145,7 @@ TEST(Memory, VariablesAreUpdatedInPlace) {
   EXPECT_LT(session.memory().peak, 3 * kMiB + (kMiB / 10));  // w and two slots
 }
 
-TEST(Memory, ASteadyStepTakesNothingFromTheSystem) {
+TEST(CpuMemory, ASteadyStepTakesNothingFromTheSystem) {
   fr::Graph g;
   const fr::Value h = repeat(3, g.constant(noise({4, 8, 8, 8})), [](const fr::Value& x) {
     return fr::relu(fr::nn::batch_norm(fr::nn::conv2d(x, 8, 3), true));
@@ -190,7 +190,7 @@ TEST(Executor, AnotherSessionDoesNotLimitItsThreads) {
   EXPECT_EQ(meeting.most(), cores + 3);
 }
 
-TEST(Memory, BuffersThatNoRunWantsAreGivenBack) {
+TEST(CpuMemory, BuffersThatNoRunWantsAreGivenBack) {
   fr::Graph g;
   const fr::Value size = g.input("size", fr::i64, {});
   const fr::Value total = fr::sum(fr::ones(g, {size}));

@@ -218,13 +218,13 @@ TEST_P(Scenario, TowersShareVariablesAndRunTheirNormsOnTheirOwnDevices) {
   const fr::Value training = g.input("training", fr::boolean, {});
   fr::Values losses;
   for (const int tower : {0, 1}) {
-    const auto device = g.device("cpu:" + std::to_string(tower));
+    const auto placed = g.device(device(tower));
     const fr::Value x = g.constant(tower == 0 ? column({1, 3}) : column({5, 9}));
     losses.push_back(fr::mean(
         fr::square(loop(1, x, [&](const fr::Value& h) { return shared_norm(h, training); }))));
   }
   EXPECT_EQ(g.variables().size(), 4);
-  EXPECT_EQ(losses[1].device(), "cpu:1");
+  EXPECT_EQ(losses[1].device(), device(1));
   const fr::Op train = fr::Sgd().minimize(losses[0] + losses[1]);
   {
     fr::Session session = session_for(g);
@@ -232,31 +232,33 @@ TEST_P(Scenario, TowersShareVariablesAndRunTheirNormsOnTheirOwnDevices) {
     EXPECT_TRUE(near(statistics(session, "norm"), {0.88, 1.79}));
   }
   // Each device has its own memory, so one that allocates nothing has run nothing.
-  const auto on_tower = g.device("cpu:1");
+  const auto on_tower = g.device(device(1));
   const fr::Values slopes = fr::gradients(losses[1], g.trainable_variables());
   const fr::Value again =
       shared_norm(g.constant(column({5, 9})), training, {.update = fr::nn::NormUpdate::in_place});
-  fr::Session session = session_for(g, "cpu:2");
+  fr::Session session = session_for(g, device(2));
   session.get(named("norm/gamma"));
   session.reset_peak_memory();
-  const std::size_t variables = session.memory("cpu:0").in_use;
+  const std::size_t variables = session.memory(device(0)).in_use;
   session.run({slopes[0], slopes[1], again}, {{training, true}});
-  EXPECT_EQ(session.memory("cpu:0").peak, variables);
-  EXPECT_GT(session.memory("cpu:1").peak, 0);
-  EXPECT_EQ(session.memory("cpu:2").peak, 0);
+  const std::size_t new_statistics = fr::gpu_count() > 0 ? 8 : 0;  // a GPU is sent a copy
+  EXPECT_EQ(session.memory(device(0)).peak, variables + new_statistics);
+  EXPECT_GT(session.memory(device(1)).peak, 0);
+  EXPECT_EQ(session.memory(device(2)).peak, 0);
 }
 
 TEST_P(Scenario, AMovingAverageCanBeColocatedWithItsVariable) {
-  const auto device = g.device("cpu:1");
+  const auto placed = g.device(device(1));
   const fr::Variable w = g.variable("w", {}, fr::init::constant(3));
-  const auto elsewhere = g.device("cpu:2");
+  const auto elsewhere = g.device(device(2));
   const auto beside = g.colocate_with(w);
   const fr::Variable average = g.variable("average", {}, fr::init::ones(), {.trainable = false});
   const fr::Value update = average.assign_sub((average - w) * 0.25);
-  EXPECT_EQ(average.device(), "cpu:1");
+  EXPECT_EQ(average.device(), device(1));
   fr::Session session = session_for(g);
   EXPECT_TRUE(near(session.run({update})[0], {1.5}));
-  EXPECT_EQ(session.memory().peak, session.memory("cpu:1").peak);
+  EXPECT_GT(session.memory(device(1)).peak, 0);
+  EXPECT_EQ(session.memory(device(0)).peak + session.memory(device(2)).peak, 0);
 }
 
 }  // namespace

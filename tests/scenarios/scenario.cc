@@ -4,7 +4,8 @@
 #include <fmt/format.h>
 
 fr::Session Scenario::session_for(const fr::Graph& graph, const std::string& device) {
-  fr::SessionOptions options{.device = device, .threads = GetParam().threads};
+  fr::SessionOptions options{
+      .device = device, .threads = GetParam().threads, .deterministic = true};
   if (GetParam().finest_tasks) options.task_grain = {};
   return fr::Session(graph, options);
 }

@@ -13,7 +13,7 @@ struct Execution {
 
 class Scenario : public testing::TestWithParam<Execution> {
  protected:
-  static fr::Session session_for(const fr::Graph& graph, const std::string& device = "cpu:0");
+  static fr::Session session_for(const fr::Graph& graph, const std::string& device = {});
   static int parallel() { return GetParam().parallel_iterations; }
   static fr::Value loop(const fr::Operand& count, const fr::Value& initial,
                         const std::function<fr::Value(const fr::Value&)>& body) {

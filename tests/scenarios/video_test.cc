@@ -12,11 +12,14 @@ fr::Value logits_of_frames(const fr::Value& clip, bool training, const fr::ScanO
       options);
 }
 
+/// Not counting the frames, which a GPU holds a copy of.
 double peak_of(fr::Session& session, const fr::Value& clip, std::int64_t frames,
                const fr::Op& target) {
   session.reset_peak_memory();
-  session.run({}, {{clip, noise({frames, 1, kSide, kSide, 3})}}, {target});
-  return static_cast<double>(session.memory().peak);
+  const fr::Tensor fed = noise({frames, 1, kSide, kSide, 3});
+  session.run({}, {{clip, fed}}, {target});
+  return static_cast<double>(session.memory().peak -
+                             (fr::gpu_count() > 0 ? fed.bytes().size() : 0));
 }
 
 TEST_P(Scenario, InferenceOverAVideoTakesNoMoreMemoryForMoreFrames) {

@@ -104,6 +104,8 @@ class KernelContext {
     return static_cast<T*>(internal::TensorAccess::data(output_tensor(i)));
   }
 
+  /// In a CUDA kernel, the `cudaStream_t` to enqueue on. Its device is the current one.
+  void* stream() const;
   /// An uninitialized tensor from the device's pool.
   Tensor allocate(DType dtype, const Shape& shape) const;
   /// Calls `body(first, last)` on pieces of [0, count), each of about `grain` or more, in parallel.
@@ -141,6 +143,10 @@ struct Traits {
   bool keeps_same_type = false;
   /// Calling it has an effect, so it is never skipped for being empty, nor recomputed.
   bool stateful = false;
+  /// Its kernel looks only at its inputs' shapes, so they may stay on any device.
+  bool reads_no_data = false;
+  /// Its CUDA kernel takes scalars that are in host memory as they are, without a copy.
+  bool takes_host_scalars = false;
 };
 
 /// An op. Nodes point at their record, which must outlive them: make it a static constant.
@@ -152,6 +158,8 @@ struct Primitive {
   std::function<Values(const Backward&)> gradient{};
   /// Prepares a kernel for a signature whose input sizes are all known.
   std::function<Kernel(const Signature&)> cpu{};
+  /// The same for a GPU: a kernel that only enqueues. Without it, the op runs on the CPU.
+  std::function<Kernel(const Signature&)> cuda{};
   /// Roughly the nanoseconds that one thread needs; by default, from the number of elements.
   /// Costly nodes get a thread of their own, and cheap ones run inline.
   std::function<double(const Signature&)> cost{};

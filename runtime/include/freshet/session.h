@@ -14,17 +14,25 @@ namespace freshet {
 namespace internal {
 class SessionState;
 struct PreparedStep;
+struct CachedPlan;
 }  // namespace internal
 
+/// The GPUs that Freshet can use: "gpu:0" and so on.
+int gpu_count();
+
 struct SessionOptions {
-  /// Where nodes without a device scope run.
-  std::string device = "cpu:0";
+  /// Where nodes without a device scope run; by default "gpu:0" if there is one, else "cpu:0".
+  std::string device{};
   /// The threads that one run may use, the caller's included; 0 is one per core.
   int threads = 0;
   /// Determines every random value, initial ones included.
   std::uint64_t seed = 0;
   /// The least estimated work that is handed to another thread; cheaper nodes run inline.
   std::chrono::nanoseconds task_grain = std::chrono::microseconds(20);
+  /// Lets a GPU's f32 convolutions and matrix products round their inputs to TF32, for speed.
+  bool tf32 = false;
+  /// Makes a GPU use only algorithms that give the same bits every time, as the CPU always does.
+  bool deterministic = false;
 };
 
 /// A tensor for an input. A scalar is converted to the input's dtype if it fits.
@@ -56,8 +64,20 @@ struct MemoryStats {
   std::size_t peak = 0;
   /// What is in use, and what is kept for reuse.
   std::size_t reserved = 0;
-  /// How often memory was taken from the system.
+  /// How often host memory was taken from the system.
   std::size_t system_allocations = 0;
+};
+
+/// A step with its inputs, which are on their way to the GPUs that need them.
+class StagedStep {
+ public:
+  std::vector<Tensor> operator()(const RunOptions& options = {}) const;
+
+ private:
+  friend class Step;
+  std::shared_ptr<internal::SessionState> session_;
+  std::shared_ptr<internal::CachedPlan> plan_;
+  std::vector<Tensor> inputs_;
 };
 
 /// A run with fixed fetches, inputs and targets. Several threads may call it at once.
@@ -67,6 +87,9 @@ class Step {
   /// Runs with one tensor for each prepared input, and gives the fetches.
   std::vector<Tensor> operator()(std::vector<Tensor> inputs = {},
                                  const RunOptions& options = {}) const;
+  /// Starts copying inputs, and returns at once. Stage the next batch before running this one, and
+  /// its copy overlaps the computation.
+  StagedStep stage(std::vector<Tensor> inputs) const;
 
  private:
   friend class Session;
@@ -102,6 +125,8 @@ class Session {
   /// How many plans have been made: one for each new set of fetches, targets and feed shapes.
   std::size_t plans_made() const;
   int threads() const;
+  /// Where nodes without a device scope run.
+  const std::string& device() const;
 
  private:
   internal::SessionState& state() const;

@@ -1,12 +1,14 @@
-// The words that the element-wise table uses, for single numbers. pack-inl.h has them for vectors.
+// The words that the element-wise table uses, for single numbers on any device.
+// cpu/pack-inl.h has them for vectors.
 #pragma once
 
 #include <cmath>
 #include <concepts>
 
 #include "core/message.h"
+#include "core/numbers.h"
 
-namespace freshet::internal::cpu::scalar {
+namespace freshet::internal::scalar {
 
 using std::cos;
 using std::exp;
@@ -19,25 +21,27 @@ using std::sqrt;
 using std::tanh;
 
 template <class A, class B>
-auto where(bool condition, A a, B b) {
+FRESHET_HD auto where(bool condition, A a, B b) {
   return condition ? a : b;
 }
 
 /// NaN wins.
 template <class T>
-T larger(T a, T b) {
-  return a >= b || std::isnan(a) ? a : b;
+FRESHET_HD T larger(T a, T b) {
+  return a >= b || is_nan_number(a) ? a : b;
 }
 
 template <class T>
-T smaller(T a, T b) {
-  return a <= b || std::isnan(a) ? a : b;
+FRESHET_HD T smaller(T a, T b) {
+  return a <= b || is_nan_number(a) ? a : b;
 }
 
 template <class T>
-T quotient(T a, T b) {
+FRESHET_HD T quotient(T a, T b) {
   if constexpr (std::integral<T>) {
+#ifndef __CUDA_ARCH__  // a CUDA kernel has looked already
     require(b != 0, "integer division by zero");
+#endif
     if (std::is_signed_v<T> && b == T(-1))
       return static_cast<T>(-a);  // the lowest value would trap
   }
@@ -45,7 +49,7 @@ T quotient(T a, T b) {
 }
 
 template <class T>
-T modulo(T a, T b) {
+FRESHET_HD T modulo(T a, T b) {
   if constexpr (std::integral<T>) {
     return static_cast<T>(a - (quotient(a, b) * b));
   } else {
@@ -53,4 +57,4 @@ T modulo(T a, T b) {
   }
 }
 
-}  // namespace freshet::internal::cpu::scalar
+}  // namespace freshet::internal::scalar

@@ -1,0 +1,140 @@
+// Convolution: brings the arrays into the form that cuDNN takes, and back.
+//
+// cuDNN wants its filters as OHWI, equal padding on both sides, aligned addresses, and fewer than
+// 2^31 elements in an array. Whatever it still cannot do, and f64, goes to a plain kernel.
+#include <algorithm>
+#include <limits>
+#include <mutex>
+#include <numeric>
+
+#include "core/ir.h"
+#include "core/message.h"
+#include "core/storage.h"
+#include "ops/cuda/cudnn.h"
+#include "ops/cuda/kernels.h"
+#include "runtime/cuda/current.h"
+
+namespace freshet::internal::cuda {
+namespace {
+
+constexpr std::int64_t kMostElements = std::numeric_limits<std::int32_t>::max();
+constexpr std::int64_t kAligned = 16;
+
+/// `slide` with equal padding, over an input that is larger if that takes zeros of its own.
+Slide symmetric(Slide slide) {
+  const std::int64_t span =
+      slide.input + (2 * slide.before) - ((slide.window - 1) * slide.dilation) - 1;
+  if (span < 0 || (span / slide.stride) + 1 != slide.output) {
+    slide.input += std::abs(slide.after - slide.before);
+    slide.before = std::min(slide.before, slide.after);
+  }
+  slide.after = slide.before;
+  return slide;
+}
+
+Move reversed(const Move& move) { return {move.space, move.to, move.from}; }
+
+/// The same elements, where cuDNN's fastest kernels can load them. A row of a list may not be.
+Tensor aligned(const KernelContext& c, const Tensor& tensor) {
+  if (reinterpret_cast<std::uintptr_t>(raw<void>(tensor)) % kAligned == 0) return tensor;
+  Tensor moved = c.allocate(tensor.dtype(), tensor.shape());
+  copy(c, all_of(tensor.shape()), tensor, moved);
+  return moved;
+}
+
+class Convolution {
+ public:
+  Convolution(ConvPass pass, const Window& window, DType dtype)
+      : pass_(pass), dtype_(dtype), asked_(window), padded_(window) {
+    padded_.rows = symmetric(window.rows);
+    padded_.columns = symmetric(window.columns);
+    const Shape image = padded_.image();
+    const std::int64_t top = window.rows.before - padded_.rows.before;
+    const std::int64_t left = window.columns.before - padded_.columns.before;
+    pad_ = {window.image(),
+            whole(window.image()),
+            {whole(image).strides, ((top * image[2]) + left) * image[3]}};
+    const std::int64_t taps =
+        window.rows.window * window.columns.window * (window.input_channels / window.groups);
+    const std::int64_t outputs = window.output_channels;
+    pack_ = {{outputs, taps}, {{1, outputs}}, {{taps, 1}}};
+    const std::int64_t per_image = image.with(0, 1).elements();
+    const std::int64_t per_output = window.output().with(0, 1).elements();
+    part_ =
+        std::min(kMostElements / std::max({per_image, per_output, std::int64_t{1}}), window.batch);
+    const auto item = static_cast<std::int64_t>(size_of(dtype));
+    const std::int64_t aligned_every =
+        kAligned / std::gcd(kAligned, item * std::gcd(per_image, per_output));
+    if (part_ < window.batch) part_ -= part_ % aligned_every;
+    if (dtype == f64 || pack_.space.elements() > kMostElements) part_ = 0;
+  }
+
+  void operator()(const KernelContext& c) const {
+    if (c.input_tensor(0).size() == 0 || c.input_tensor(1).size() == 0)
+      return fill_with_zeros(c, c.output_tensor(0));
+    if (part_ > 0 && for_batch(c, part_) != nullptr &&
+        for_batch(c, ((asked_.batch - 1) % part_) + 1) != nullptr)
+      return with_cudnn(c);
+    if (dtype_ != f64) {
+      static std::once_flag warned;
+      std::call_once(warned, [&] {
+        warn(describe(*current_node(c)) + ": cuDNN cannot do this, so a slow kernel does");
+      });
+    }
+    direct_convolution(c, pass_, asked_);
+  }
+
+ private:
+  std::shared_ptr<const Cudnn> for_batch(const KernelContext& c, std::int64_t batch) const {
+    Window window = padded_;
+    window.batch = batch;
+    return Cudnn::find(c, pass_, window, dtype_);
+  }
+
+  bool pads() const { return padded_.image() != asked_.image(); }
+
+  Tensor image_for(const KernelContext& c) const {
+    if (!pads())
+      return pass_ == ConvPass::image ? c.output_tensor(0) : aligned(c, c.input_tensor(0));
+    Tensor image = c.allocate(dtype_, padded_.image());
+    if (pass_ == ConvPass::image) return image;
+    fill_with_zeros(c, image);
+    copy(c, pad_, c.input_tensor(0), image);
+    return image;
+  }
+
+  void with_cudnn(const KernelContext& c) const {
+    const Tensor& result = c.output_tensor(0);
+    const Tensor image = image_for(c);
+    const Tensor output = pass_ == ConvPass::forward
+                              ? result
+                              : aligned(c, c.input_tensor(pass_ == ConvPass::image ? 0 : 1));
+    const Tensor filter = c.allocate(dtype_, pack_.space);
+    if (pass_ != ConvPass::filter) copy(c, pack_, c.input_tensor(1), filter);
+    for (std::int64_t first = 0; first < asked_.batch; first += part_) {
+      const std::int64_t last = std::min(first + part_, asked_.batch);
+      for_batch(c, last - first)
+          ->run(c, raw<void>(image.rows(first, last)), raw<void>(filter),
+                raw<void>(output.rows(first, last)), pass_ == ConvPass::filter && first > 0);
+    }
+    if (pass_ == ConvPass::filter) copy(c, reversed(pack_), filter, result);
+    if (pass_ == ConvPass::image && pads()) copy(c, reversed(pad_), image, result);
+  }
+
+  ConvPass pass_;
+  DType dtype_;
+  Window asked_;
+  Window padded_;
+  Move pad_;
+  Move pack_;
+  /// The images that one call takes; 0 if cuDNN is of no use.
+  std::int64_t part_;
+};
+
+}  // namespace
+
+Kernel convolution(ConvPass pass, const Window& window, DType dtype) {
+  return Convolution(pass, window, dtype);
+}
+
+}  // namespace freshet::internal::cuda

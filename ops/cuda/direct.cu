@@ -1,0 +1,143 @@
+// Plain kernels, with a thread for each result, for the products that the libraries do not offer.
+#include <freshet/math.h>
+
+#include "ops/cuda/launch.h"
+
+namespace freshet::internal::cuda {
+namespace {
+
+template <class T>
+struct Multiply {
+  FRESHET_HD void operator()(Index i) const {
+    const std::array<Index, 2> at = space.offsets(i);
+    std::make_unsigned_t<T> total = 0;  // which wraps around
+    for (Index k = 0; k < inner; ++k) {
+      total += static_cast<std::uint64_t>(a[at[0] + (k * a_step)]) *
+               static_cast<std::uint64_t>(b[at[1] + (k * b_step)]);
+    }
+    out[i] = static_cast<T>(total);
+  }
+
+  Space<2> space;
+  Index inner;
+  Index a_step;
+  Index b_step;
+  Ptr<const T> a;
+  Ptr<const T> b;
+  Ptr<T> out;
+};
+
+/// `first` and `second` are the pass's inputs.
+template <class T>
+struct Convolve {
+  using V = Wide<T>;
+
+  FRESHET_HD Index inputs() const { return w.input_channels / w.groups; }
+  FRESHET_HD Index outputs() const { return w.output_channels / w.groups; }
+  /// The pixel of the batch that a tap of an output pixel reads, or -1 for padding.
+  FRESHET_HD Index read_by(Index pixel, Index tap) const {
+    const Index row = pixel / w.columns.output;
+    const Index y = (row % w.rows.output * w.rows.stride) +
+                    (tap / w.columns.window * w.rows.dilation) - w.rows.before;
+    const Index x = (pixel % w.columns.output * w.columns.stride) +
+                    (tap % w.columns.window * w.columns.dilation) - w.columns.before;
+    if (y < 0 || y >= w.rows.input || x < 0 || x >= w.columns.input) return -1;
+    return (((row / w.rows.output * w.rows.input) + y) * w.columns.input) + x;
+  }
+  /// The output position that reads `position` with that tap, or -1.
+  FRESHET_HD static Index reader(const Slide& slide, Index position, Index tap) {
+    const Index start = position + slide.before - (tap * slide.dilation);
+    const bool exists =
+        start >= 0 && start % slide.stride == 0 && start / slide.stride < slide.output;
+    return exists ? start / slide.stride : -1;
+  }
+
+  FRESHET_HD V output_at(Index pixel, Index o) const {
+    V total = 0;
+    for (Index tap = 0; tap < w.rows.window * w.columns.window; ++tap) {
+      const Index source = read_by(pixel, tap);
+      for (Index i = 0; source >= 0 && i < inputs(); ++i) {
+        total += widen(first[(source * w.input_channels) + (o / outputs() * inputs()) + i]) *
+                 widen(second[(((tap * inputs()) + i) * w.output_channels) + o]);
+      }
+    }
+    return total;
+  }
+
+  FRESHET_HD V image_at(Index pixel, Index channel) const {
+    const Index row = pixel / w.columns.input;
+    const Index group = channel / inputs();
+    V total = 0;
+    for (Index tap = 0; tap < w.rows.window * w.columns.window; ++tap) {
+      const Index y = reader(w.rows, row % w.rows.input, tap / w.columns.window);
+      const Index x = reader(w.columns, pixel % w.columns.input, tap % w.columns.window);
+      if (y < 0 || x < 0) continue;
+      const Index target = (((row / w.rows.input * w.rows.output) + y) * w.columns.output) + x;
+      for (Index o = group * outputs(); o < (group + 1) * outputs(); ++o) {
+        total += widen(first[(target * w.output_channels) + o]) *
+                 widen(second[(((tap * inputs()) + (channel % inputs())) * w.output_channels) + o]);
+      }
+    }
+    return total;
+  }
+
+  FRESHET_HD V filter_at(Index row, Index o) const {
+    const Index channel = (o / outputs() * inputs()) + (row % inputs());
+    double total = 0;  // this sum is long
+    for (Index pixel = 0; pixel < w.batch * w.rows.output * w.columns.output; ++pixel) {
+      const Index source = read_by(pixel, row / inputs());
+      if (source < 0) continue;
+      total += widen(first[(source * w.input_channels) + channel]) *
+               widen(second[(pixel * w.output_channels) + o]);
+    }
+    return static_cast<V>(total);
+  }
+
+  FRESHET_HD void operator()(Index i) const {
+    const Index width = pass == ConvPass::image ? w.input_channels : w.output_channels;
+    if (pass == ConvPass::forward) {
+      out[i] = convert<T>(output_at(i / width, i % width));
+    } else {
+      out[i] = convert<T>(pass == ConvPass::image ? image_at(i / width, i % width)
+                                                  : filter_at(i / width, i % width));
+    }
+  }
+
+  ConvPass pass;
+  Window w;
+  Ptr<const T> first;
+  Ptr<const T> second;
+  Ptr<T> out;
+};
+
+}  // namespace
+
+Kernel integer_matmul(const Signature& s) {
+  const auto [flip_a, flip_b] = s.get<MatmulOptions>();
+  const Shape& out = s.outputs[0].shape;
+  const int rank = out.rank();
+  Strides a = strides_of(s.shape(0), rank);
+  Strides b = strides_of(s.shape(1), rank);
+  if (flip_a) std::swap(a[rank - 1], a[rank - 2]);
+  if (flip_b) std::swap(b[rank - 1], b[rank - 2]);
+  const Index a_step = std::exchange(a[rank - 1], 0);
+  const Index b_step = std::exchange(b[rank - 2], 0);
+  const Index inner = s.shape(0)[flip_a ? -2 : -1];
+  const Space<2> space(merged_axes(out, {a, b}));
+  return visit_integer(s.dtype(0), [&]<class T>(T) -> Kernel {
+    return [space, inner, a_step, b_step](const KernelContext& c) {
+      for_each(
+          c, space.count(),
+          Multiply<T>{space, inner, a_step, b_step, c.input<T>(0), c.input<T>(1), c.output<T>(0)});
+    };
+  });
+}
+
+void direct_convolution(const KernelContext& c, ConvPass pass, const Window& window) {
+  visit_any_float(c.output_tensor(0).dtype(), [&]<class T>(T) {
+    for_each(c, c.output_tensor(0).size(),
+             Convolve<T>{pass, window, c.input<T>(0), c.input<T>(1), c.output<T>(0)});
+  });
+}
+
+}  // namespace freshet::internal::cuda

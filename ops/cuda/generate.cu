@@ -1,0 +1,71 @@
+// Kernels that make each element from its position or from one other: range, random and cast.
+#include "ops/cuda/launch.h"
+#include "ops/random_bits.h"
+
+namespace freshet::internal::cuda {
+namespace {
+
+struct Count {
+  FRESHET_HD void operator()(Index i) const { out[i] = i; }
+
+  Ptr<std::int64_t> out;
+};
+
+template <class T>
+struct Draw {
+  FRESHET_HD void operator()(Index i) const {
+    out[i] = convert<T>(random_element<Wide<T>>(key, i, normal));
+  }
+
+  Ptr<T> out;
+  std::int64_t key;
+  bool normal;
+};
+
+template <class From, class To, int N>
+struct Convert {
+  FRESHET_HD void operator()(Index i) const {
+    To* target = to + (i * N);
+    store(target, load<N, From>(from + (i * N)));
+  }
+
+  Ptr<const From> from;
+  Ptr<To> to;
+};
+
+}  // namespace
+
+Kernel range(const Signature& s) {
+  return [count = s.shape(0)[0]](const KernelContext& c) {
+    for_each(c, count, Count{c.output<std::int64_t>(0)});
+  };
+}
+
+Kernel random(const Type& type, bool normal) {
+  return visit_any_float(type.dtype, [&]<class T>(T) -> Kernel {
+    return [count = type.shape.elements(), normal](const KernelContext& c) {
+      for_each(c, count, Draw<T>{c.output<T>(0), *c.input<std::int64_t>(0), normal});
+    };
+  });
+}
+
+void convert_all(const KernelContext& c, const Tensor& from, const Tensor& to) {
+  visit_stored(from.dtype(), [&]<class From>(From) {
+    visit_any(to.dtype(), [&]<class To>(To) {
+      // Mixed precision converts floats all the time; other pairs are not worth compiling twice.
+      if constexpr (std::is_same_v<Wide<From>, float> && std::is_same_v<Wide<To>, float>) {
+        if (from.size() % kLanes == 0 && holds_vectors(from) && holds_vectors(to)) {
+          return for_each(c, from.size() / kLanes,
+                          Convert<From, To, kLanes>{raw<const From>(from), raw<To>(to)});
+        }
+      }
+      for_each(c, from.size(), Convert<From, To, 1>{raw<const From>(from), raw<To>(to)});
+    });
+  });
+}
+
+Kernel cast(const Signature& /*s*/) {
+  return [](const KernelContext& c) { convert_all(c, c.input_tensor(0), c.output_tensor(0)); };
+}
+
+}  // namespace freshet::internal::cuda

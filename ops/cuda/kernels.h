@@ -1,0 +1,63 @@
+// The CUDA kernels. Each function prepares one for fixed shapes, which the shape rule has checked.
+// None is asked for if all its outputs are empty, but inputs can be. 16-bit floats are computed in
+// f32 and rounded once.
+#pragma once
+
+#include "ops/folds.h"
+#include "ops/moves.h"
+#include "ops/window.h"
+
+namespace freshet::internal::cuda {
+
+Kernel elementwise(Elementwise op, Domain domain, const Signature& s);
+Kernel cast(const Signature& s);
+Kernel random(const Type& type, bool normal);
+Kernel range(const Signature& s);
+
+Kernel move(const Moves& moves, const Signature& s);
+Kernel gather(const Signature& s);
+Kernel scatter(const Signature& s);
+
+Kernel stack(const Signature& s);
+Kernel list_zeros(const Signature& s);
+Kernel list_add(const Signature& s);
+
+Kernel reduce(Fold fold, const Type& input, const Shape& result);
+Kernel centered_sums(const Signature& s);
+Kernel argmax(const Signature& s);
+Kernel softmax(const Signature& s);
+Kernel cross_entropy(const Signature& s);
+
+Kernel matmul(const Signature& s);
+Kernel convolution(ConvPass pass, const Window& window, DType dtype);
+Kernel pooling(PoolPass pass, const Window& window, bool count_padding, DType dtype);
+
+// The parts that those share. Each enqueues on the context's stream.
+void copy(const KernelContext& c, const Move& move, const Tensor& from, const Tensor& to);
+/// `scalar` is on the host, and of the dtype of `to`.
+void fill(const KernelContext& c, const Tensor& scalar, const Tensor& to);
+void fill_with_zeros(const KernelContext& c, const Tensor& to);
+void convert_all(const KernelContext& c, const Tensor& from, const Tensor& to);
+
+/// The libraries' alpha, which is 1, and beta: doubles for f64 data, and else floats.
+class Factors {
+ public:
+  Factors(DType dtype, float beta) : wide_(dtype == f64), floats_{1, beta}, doubles_{1, beta} {}
+  const void* alpha() const { return at(0); }
+  const void* beta() const { return at(1); }
+
+ private:
+  const void* at(int i) const {
+    return wide_ ? static_cast<const void*>(&doubles_[i]) : &floats_[i];
+  }
+
+  bool wide_;
+  std::array<float, 2> floats_;
+  std::array<double, 2> doubles_;
+};
+
+/// What cuBLAS and cuDNN do not offer.
+Kernel integer_matmul(const Signature& s);
+void direct_convolution(const KernelContext& c, ConvPass pass, const Window& window);
+
+}  // namespace freshet::internal::cuda

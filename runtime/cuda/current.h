@@ -1,0 +1,29 @@
+// What a kernel may ask of the GPU that it is being submitted to.
+#pragma once
+
+#include <freshet/primitive.h>
+#include <freshet/session.h>
+
+#include <any>
+#include <map>
+
+#include "runtime/fault.h"
+
+struct cublasContext;
+struct cudnnContext;
+
+namespace freshet::internal::cuda {
+
+const SessionOptions& current_options(const KernelContext& c);
+const Node* current_node(const KernelContext& c);
+Fault* fault_note(const KernelContext& c);
+
+/// The stream's own handles.
+cublasContext* blas_handle(const KernelContext& c);
+cudnnContext* dnn_handle(const KernelContext& c);
+/// The stream's scratch memory, of at least that size. It is good until the next call.
+void* workspace(const KernelContext& c, std::size_t bytes);
+/// What kernels have chosen for this GPU, by a key of theirs.
+std::map<std::string, std::any>& choices(const KernelContext& c);
+
+}  // namespace freshet::internal::cuda

@@ -1,0 +1,113 @@
+// The CUDA device: its stream-ordered memory, its submissions and its copies.
+#pragma once
+
+#include <any>
+#include <mutex>
+
+#include "runtime/cuda/current.h"
+#include "runtime/cuda/streams.h"
+#include "runtime/device.h"
+#include "runtime/memory_pool.h"
+
+namespace freshet::internal::cuda {
+
+/// Each session has its own. One lock serializes all calls, none of which waits for the hardware.
+/// They leave its device as the thread's current one.
+class Gpu final : public Accelerator, public std::enable_shared_from_this<Gpu> {
+ public:
+  Gpu(int index, const SessionOptions& options);
+  Gpu(const Gpu&) = delete;
+  Gpu& operator=(const Gpu&) = delete;
+  Gpu(Gpu&&) = delete;
+  Gpu& operator=(Gpu&&) = delete;
+  ~Gpu() override;
+
+  Kernel prepare(const Primitive& primitive, const Signature& signature) const override;
+  Tensor allocate(DType dtype, const Shape& shape) override;
+  void trim() override;
+  MemoryStats memory() const override;
+  void reset_peak_memory() override;
+
+  void submit(const Submission& submission, const std::function<void()>& enqueue) override;
+  void overwrite(const Tensor& tensor) override;
+  void* stream() override { return current_stream(); }
+  Tensor copy_in(const Tensor& tensor) override;
+  Tensor copy_out(const Tensor& tensor) override;
+  Tensor fence() override;
+
+ private:
+  class Buffer;
+  class Arrival;
+  class Turn;
+
+  friend const SessionOptions& current_options(const KernelContext& c);
+  friend const Node* current_node(const KernelContext& c);
+  friend Fault* fault_note(const KernelContext& c);
+  friend cublasContext* blas_handle(const KernelContext& c);
+  friend cudnnContext* dnn_handle(const KernelContext& c);
+  friend void* workspace(const KernelContext& c, std::size_t bytes);
+  friend std::map<std::string, std::any>& choices(const KernelContext& c);
+
+  /// What one compute stream has to itself; each part is made when it is first asked for.
+  struct Tools {
+    std::shared_ptr<cublasContext> blas;
+    std::shared_ptr<cudnnContext> dnn;
+    void* workspace = nullptr;
+    std::size_t workspace_bytes = 0;
+  };
+  /// Work on the copy stream that the host must see finish, and the pinned memory that it uses.
+  struct Copy {
+    Ticket ticket;
+    Event done;
+    Tensor staging;
+  };
+
+  void select() const;
+  cudaStream_t current_stream() { return streams_.handle(streams_.current()); }
+  std::size_t reserved() const;
+  void* take(std::size_t bytes);
+  void free(const Buffer& buffer) noexcept;
+  Uses* uses_of(const Tensor& tensor) const;
+
+  Tensor stage(DType dtype, const Shape& shape);
+  /// Enqueues `copy`, and keeps `staging` until it is done. It gives that as a tensor to await.
+  Tensor track(const Tensor& staging, const std::function<void()>& copy);
+  /// Whether the copy stream has finished that ticket.
+  bool has_copied(Ticket ticket);
+  Tensor copy_from_peer(Gpu& peer, const Tensor& tensor);
+
+  int index_;
+  SessionOptions options_;
+  /// Recursive, since a tensor may be freed in a submission.
+  mutable std::recursive_mutex mutex_;
+  std::unique_ptr<CUmemPoolHandle_st, decltype(&cudaMemPoolDestroy)> pool_{nullptr, nullptr};
+  MemoryStats stats_;
+  std::size_t recent_peak_ = 0;
+  Streams streams_;
+  std::array<Tools, kComputeStreams> tools_;
+  const Submission* submission_ = nullptr;
+  std::map<std::string, std::any> choices_;
+
+  MemoryPool pinned_;
+  std::deque<Copy> copies_;  // oldest first
+};
+
+/// One ticket's work on one stream, under the GPU's lock.
+class Gpu::Turn {
+ public:
+  Turn(Gpu& gpu, int stream, bool forks = false) : lock_(gpu.mutex_), streams_(gpu.streams_) {
+    gpu.select();
+    streams_.begin(stream, forks);
+  }
+  Turn(const Turn&) = delete;
+  Turn& operator=(const Turn&) = delete;
+  Turn(Turn&&) = delete;
+  Turn& operator=(Turn&&) = delete;
+  ~Turn() { streams_.end(); }
+
+ private:
+  std::scoped_lock<std::recursive_mutex> lock_;
+  Streams& streams_;
+};
+
+}  // namespace freshet::internal::cuda

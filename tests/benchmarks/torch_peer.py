@@ -1,0 +1,146 @@
+"""Times one of freshet_bench's workloads in PyTorch's eager mode, and prints milliseconds a step.
+
+Usage: torch_peer.py WORKLOAD DEVICE [SECONDS]. `lstm` and `lstm_small` use the fused kernel, and
+`lstm_cell` and `lstm_small_cell` a loop over the cell.
+"""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass
+class Workload:
+    model: nn.Module
+    x: Tensor
+    y: Tensor
+    loss: Callable[[Tensor, Tensor], Tensor] = nn.functional.cross_entropy
+    bf16: bool = False
+
+
+def convolutions(channels: int, *layers: tuple[int, int]) -> nn.Sequential:
+    """Each layer is (filters, window), and is followed by a norm and a ReLU."""
+    chain = nn.Sequential()
+    for filters, window in layers:
+        chain.append(nn.Conv2d(channels, filters, window, padding=window // 2, bias=False))
+        chain.append(nn.BatchNorm2d(filters)).append(nn.ReLU(inplace=True))
+        channels = filters
+    return chain
+
+
+class Block(nn.Module):
+    def __init__(self, channels: int, *widths: int) -> None:
+        super().__init__()
+        point, narrow, wide, deep_narrow, deep, pooled = widths
+        self.point = convolutions(channels, (point, 1))
+        self.wide = convolutions(channels, (narrow, 1), (wide, 3))
+        self.deep = convolutions(channels, (deep_narrow, 1), (deep, 3), (deep, 3))
+        self.pooled = convolutions(channels, (pooled, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        smooth = nn.functional.avg_pool2d(x, 3, 1, 1, count_include_pad=False)
+        return torch.cat([self.point(x), self.wide(x), self.deep(x), self.pooled(smooth)], dim=1)
+
+
+def classify(model: nn.Module, size: tuple[int, ...], classes: int, bf16: bool = False) -> Workload:
+    images = torch.randn(size).contiguous(memory_format=torch.channels_last)
+    for parameter in model.parameters():
+        if parameter.dim() == 4:
+            parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+    return Workload(model, images, torch.randint(classes, size[:1]), bf16=bf16)
+
+
+def inception_small() -> Workload:
+    model = nn.Sequential(
+        convolutions(1, (32, 3)),
+        nn.MaxPool2d(3, 2, 1),
+        Block(32, 16, 24, 32, 8, 16, 16),
+        Block(80, 32, 32, 48, 16, 16, 16),
+        nn.MaxPool2d(3, 2, 1),
+        Block(112, 48, 48, 64, 16, 32, 32),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(176, 10),
+    )
+    return classify(model, (64, 1, 28, 28), 10)
+
+
+def inception_v4(batch: int, bf16: bool) -> Workload:
+    import timm
+
+    return classify(timm.create_model("inception_v4"), (batch, 3, 299, 299), 1000, bf16)
+
+
+class NextToken(nn.Module):
+    VOCABULARY = 96
+
+    def __init__(self, width: int, hidden: int, fused: bool) -> None:
+        super().__init__()
+        self.table = nn.Embedding(self.VOCABULARY, width)
+        self.lstm = nn.LSTM(width, hidden) if fused else nn.LSTMCell(width, hidden)
+        self.logits = nn.Linear(hidden, self.VOCABULARY)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        rows = self.table(tokens)
+        if isinstance(self.lstm, nn.LSTM):
+            hidden = self.lstm(rows)[0]
+        else:
+            states = [None]
+            for row in rows:
+                states.append(self.lstm(row, states[-1]))
+            hidden = torch.stack([state[0] for state in states if state is not None])
+        logits: Tensor = self.logits(hidden)
+        return logits.flatten(0, 1)
+
+
+def lstm(steps: int, batch: int, model: NextToken) -> Workload:
+    tokens, labels = torch.randint(model.VOCABULARY, (2, steps, batch))
+    return Workload(model, tokens, labels.flatten())
+
+
+def mlp_bn() -> Workload:
+    first = nn.Sequential(nn.Linear(1, 20), nn.Tanh(), nn.BatchNorm1d(20))
+    model = nn.Sequential(first, nn.Linear(20, 20), nn.Tanh(), nn.Linear(20, 1))
+    angles = 6.28 * torch.rand(10, 1)
+    return Workload(model, angles, torch.sin(angles), nn.functional.mse_loss)
+
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    "inception_small": inception_small,
+    "inception_v4": lambda: inception_v4(4, bf16=False),
+    "inception_v4_bf16": lambda: inception_v4(64, bf16=True),
+    "lstm": lambda: lstm(100, 32, NextToken(64, 256, fused=True)),
+    "lstm_cell": lambda: lstm(100, 32, NextToken(64, 256, fused=False)),
+    "lstm_small": lambda: lstm(200, 8, NextToken(16, 32, fused=True)),
+    "lstm_small_cell": lambda: lstm(200, 8, NextToken(16, 32, fused=False)),
+    "mlp_bn": mlp_bn,
+}
+
+
+def milliseconds(work: Workload, device: torch.device, seconds: float) -> float:
+    """The median over at least three steps, after three that warm up."""
+    model, x, y = work.model.to(device), work.x.to(device), work.y.to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    times: list[float] = []
+    while len(times) < 6 or sum(times[3:]) < seconds:
+        start = time.perf_counter()
+        optimizer.zero_grad()
+        with torch.autocast(device.type, torch.bfloat16, enabled=work.bf16):
+            loss = work.loss(model(x), y)
+        torch.autograd.backward(loss)
+        optimizer.step()
+        loss.item()
+        times.append(time.perf_counter() - start)
+    return 1000 * statistics.median(times[3:])
+
+
+if __name__ == "__main__":
+    torch.backends.cudnn.allow_tf32 = False  # as in Freshet by default
+    torch.backends.cudnn.benchmark = True
+    duration = float(sys.argv[3]) if len(sys.argv) > 3 else 2.0
+    print(f"{milliseconds(WORKLOADS[sys.argv[1]](), torch.device(sys.argv[2]), duration):.4g}")

@@ -1,0 +1,54 @@
+# The same tests in two programs: one for hardware, and one linked with the emulator.
+
+# Its objects come first on the link line, so they take the place of the CUDA libraries' functions
+# and of the kernels that nvcc built.
+file(GLOB sources CONFIGURE_DEPENDS emulator/*.cc)
+file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/ops/cuda/*.cu)
+set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
+  "-O2;-fwrapv;-fno-strict-aliasing;-fsanitize=alignment;-fsanitize-undefined-trap-on-error"
+  SKIP_PRECOMPILE_HEADERS ON)
+add_library(freshet_emulator OBJECT ${sources} ${kernels})
+target_include_directories(freshet_emulator PRIVATE emulator/include)
+freshet_compile_options(freshet_emulator)
+freshet_precompile(freshet_emulator <random>)
+target_link_libraries(freshet_emulator PUBLIC freshet::freshet freshet::cuda freshet::dnnl)
+
+function(freshet_emulated_program name)
+  freshet_program(emulated_${name})
+  target_link_libraries(emulated_${name} PRIVATE freshet_emulator ${ARGN})
+  set_target_properties(emulated_${name} PROPERTIES
+    OUTPUT_NAME ${name} RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/emulated)
+endfunction()
+
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+freshet_cases(gpu_cases ${sources})
+target_link_libraries(gpu_cases PRIVATE freshet::cuda)
+file(GLOB sources CONFIGURE_DEPENDS emulated/*.cc)
+freshet_cases(emulated_cases ${sources})
+target_link_libraries(emulated_cases PRIVATE freshet::cuda)
+
+set(cases gpu_cases runtime_cases ops_cases autodiff_cases scenarios_cases)
+freshet_program(gpu_tests)
+target_link_libraries(gpu_tests PRIVATE ${cases})
+freshet_emulated_program(gpu_tests ${cases} emulated_cases)
+foreach(trainer train_inception train_rnn)
+  freshet_emulated_program(${trainer} ${trainer}_main)
+  add_dependencies(gpu_tests ${trainer})
+  add_dependencies(emulated_gpu_tests emulated_${trainer})
+endforeach()
+
+# Starting CUDA is slow, so a CTest test is a group of cases. The last group is all the others.
+function(freshet_gpu_group name filter)
+  add_test(NAME gpu.${name} COMMAND gpu_tests --gtest_filter=${filter} --gtest_brief=1)
+  add_test(NAME emulated.${name} COMMAND emulated_gpu_tests --gtest_filter=${filter} --gtest_brief=1)
+  set_tests_properties(gpu.${name} PROPERTIES LABELS gpu SKIP_RETURN_CODE 77 TIMEOUT 900)
+  set_tests_properties(emulated.${name} PROPERTIES LABELS "cuda-emulated;${ARGN}" TIMEOUT 900)
+endfunction()
+freshet_gpu_group(OpTable "*OpTable*")
+freshet_gpu_group(Scenarios "*/Scenario.*-*Video*" scenarios)
+freshet_gpu_group(VideoGradients "*RecomputingAVideo*FinestTasks" scenarios)
+freshet_gpu_group(VideoMemory "*OverAVideo*/4Threads8Iterations*" scenarios)
+# Memory does not depend on the values, and computing those of 200 frames takes the emulator minutes.
+set_tests_properties(emulated.VideoMemory PROPERTIES ENVIRONMENT FRESHET_EMULATOR_DRY=1)
+freshet_gpu_group(RandomPrograms "RandomPrograms.*" scenarios)
+freshet_gpu_group(Others "-*OpTable*:*/Scenario.*:RandomPrograms.*")

@@ -1,0 +1,157 @@
+// The emulated GPUs: their streams, events and memory, and the check that accesses are ordered.
+//
+// Each stream has a vector clock, so a missing event is found when the work is enqueued, whatever
+// order it then runs in. Device addresses are not host addresses, and are never used twice.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <random>
+#include <stdexcept>
+
+#include "tests/cuda/emulator/emulator.h"
+
+namespace emulator {
+
+/// A broken contract.
+struct Violation : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+inline void demand(bool condition, const char* otherwise) {
+  if (!condition) throw Violation(otherwise);
+}
+
+/// For each stream, how many of its operations come before.
+using Clock = std::map<CUstream_st*, std::int64_t>;
+
+struct Operation {
+  enum class Kind : std::uint8_t { other, kernel, copy };
+
+  Kind kind = Kind::other;
+  std::function<void()> action{};
+  Clock waits_for{};
+};
+
+struct Allocation {
+  /// Poisoned when it is first touched.
+  std::byte* contents();
+
+  CUmemPoolHandle_st* pool;
+  std::size_t bytes;
+  Clock writes{};
+  Clock reads{};
+  std::vector<std::byte> backing{};
+};
+
+/// Part of an allocation, which an operation has been cleared to use.
+struct Region {
+  std::shared_ptr<Allocation> allocation;
+  std::size_t offset;
+
+  std::byte* data() const { return allocation->contents() + offset; }
+};
+
+}  // namespace emulator
+
+struct CUstream_st {
+  int device;
+  bool destroyed = false;
+  std::deque<emulator::Operation> queue{};
+  emulator::Clock clock{};
+  std::int64_t enqueued = 0;
+  std::int64_t done = 0;
+  /// How many of its operations the host has seen to be done.
+  std::int64_t seen = 0;
+  std::int64_t last_kernel = 0;
+};
+
+struct CUevent_st {
+  int device;
+  emulator::Clock clock{};
+};
+
+struct CUmemPoolHandle_st {
+  int device;
+  std::size_t used = 0;
+  std::size_t reserved = 0;
+};
+
+namespace emulator {
+
+/// All of it is used under `mutex`, which `call` takes.
+class Machine {
+ public:
+  static Machine& get();
+  static int& current_device();
+
+  CUstream_st* new_stream();
+  /// `stream`, checked to be alive and on the current device.
+  static CUstream_st& usable(cudaStream_t stream);
+  void enqueue(CUstream_st& stream, Operation operation);
+  /// Runs up to that many operations, and gives whether it ran all that can run.
+  bool advance(std::int64_t operations);
+  /// Whether that work is done. If so, all that is enqueued from now on comes after it.
+  static bool observe(const Clock& clock);
+  void finish(const Clock& clock);
+  std::deque<CUstream_st>& streams() { return streams_; }
+  std::int64_t copies_left() const;
+
+  // These concern the operation that is enqueued next on `stream`.
+  void* allocate(CUstream_st& stream, CUmemPoolHandle_st& pool, std::size_t bytes);
+  void free(CUstream_st& stream, void* address);
+  Region access(CUstream_st& stream, const void* address, std::size_t bytes, bool writes,
+                int device = -1);
+
+  int device_of(const void* allocation) const;
+  /// For -1, on all.
+  std::size_t bytes_on(int device) const;
+  bool should_fail(const char* name, bool may_fail);
+
+  std::recursive_mutex mutex;
+  Settings settings;
+  std::mt19937 random;
+  std::map<std::string, std::int64_t, std::less<>> counts;
+  std::vector<std::string> violations;
+  /// Pinned host memory: its size, and the copies that use it.
+  std::map<const std::byte*, std::pair<std::size_t, Clock>> pinned;
+  std::int64_t fails_in = 0;
+  std::string failing;
+
+ private:
+  Machine();
+  bool can_run(const CUstream_st& stream) const;
+
+  std::deque<CUstream_st> streams_;
+  std::vector<CUstream_st*> busy_;
+  std::int64_t queued_ = 0;
+  std::size_t freed_lately_ = 0;
+  std::map<std::uintptr_t, std::shared_ptr<Allocation>> allocations_;
+  std::map<int, std::size_t> bytes_on_;
+  std::uintptr_t next_address_;
+};
+
+/// One call of a library whose statuses for a failure and for a misuse are those two. Calls that
+/// only give things back do not fail on request.
+template <class Status, class Body>
+Status call(const char* name, Status failure, Status misuse, const Body& body) {
+  Machine& machine = Machine::get();
+  const std::scoped_lock lock(machine.mutex);
+  const std::string_view text = name;
+  const bool gives_back = text.find("Destroy") != text.npos || text.ends_with("Synchronize") ||
+                          text == "cudaFreeHost" || text == "cudaFree";
+  if (machine.should_fail(name, !gives_back)) return failure;
+  try {
+    return body(machine);
+  } catch (const Violation& violation) {
+    machine.violations.push_back(std::string(name) + ": " + violation.what());
+    return misuse;
+  }
+}
+
+}  // namespace emulator

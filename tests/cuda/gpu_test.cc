@@ -1,0 +1,234 @@
+// What is particular to GPUs and can be seen on any, real or emulated.
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <cmath>
+#include <thread>
+
+#include "tests/programs.h"
+
+namespace {
+
+using std::chrono_literals::operator""min;
+
+std::vector<fr::Tensor> run_on(const fr::SessionOptions& options, const fr::Values& fetches) {
+  return fr::Session(fetches[0].graph(), options).run(fetches);
+}
+
+double largest(const fr::Tensor& tensor) {
+  double most = 0;
+  for (const double value : numbers(tensor)) most = std::max(most, std::abs(value));
+  return most;
+}
+
+/// Compares each with the CPU's, to within `tolerance` of its largest element.
+void expect_like_the_cpu(const fr::Values& values, double tolerance) {
+  const std::vector<fr::Tensor> expected = run_on({.device = "cpu:0"}, values);
+  const std::vector<fr::Tensor> actual = run_on({.device = "gpu:0"}, values);
+  for (std::size_t i = 0; i < values.size(); ++i)
+    EXPECT_TRUE(near(actual[i], numbers(expected[i]), tolerance * largest(expected[i])))
+        << "value " << i;
+}
+
+TEST(Gpu, IsTheDefaultDevice) {
+  fr::Graph g;
+  fr::Session session(g);
+  EXPECT_EQ(session.device(), "gpu:0");
+  EXPECT_TRUE(near(session.run({fr::sum(fr::ones(g, {1000}) * 2)})[0], {2000}));
+  EXPECT_GE(session.memory("gpu:0").peak, 4000);
+  EXPECT_LT(session.memory("cpu:0").peak, 1000);
+  EXPECT_TRUE(fails_with([&] { return fr::Session(g, {.device = "gpu:200"}); },
+                         {"no device gpu:200", "the last is gpu:"}));
+}
+
+// The op table's arrays are too small for several passes, tiles or launches.
+TEST(Gpu, LargeAndOddShapesMatchTheCpu) {
+  for (const fr::DType dtype : {fr::f32, fr::f16, fr::f64}) {
+    fr::Graph g;
+    const fr::Value x = g.constant(noise({3, 70, 45, 36}, dtype));
+    const fr::Value flat = fr::reshape(x, {-1});
+    const fr::Value wide = fr::reshape(x, {2, -1});
+    const fr::Value tall = fr::reshape(x, {-1, 3});
+    const fr::Value ids = fr::cast(fr::abs(g.constant(noise({3000}))) * 500, fr::i32);
+    const fr::Value rows = fr::gather(tall, ids);
+    const auto twice = [](const fr::Value& row) { return row + row; };
+    expect_like_the_cpu({fr::sum(flat), fr::max(wide, 1), fr::sum(tall, 0), fr::min(x, {0, 2}),
+                         fr::sum(x, {1, 3}), fr::log_softmax(wide),
+                         fr::nn::softmax_cross_entropy(wide, g.constant(std::vector{5, 170'000})),
+                         fr::nn::batch_norm(x, true), fr::scatter_add(tall, ids, rows)},
+                        dtype == fr::f16 ? 2e-3 : 2e-5);
+    expect_like_the_cpu(
+        {fr::argmax(flat), fr::argmax(tall, 0), fr::transpose(x, {3, 1, 0, 2}), fr::transpose(x),
+         fr::slice(flat, 0, {.begin = 1, .end = 1025}) + 1, fr::reverse(x, 2), rows,
+         fr::scatter(tall, ids, fr::reverse(rows, 0)),
+         fr::map_fn(twice, fr::slice(tall, 0, {.end = 300})),
+         fr::pad(x, {{0, 1}, {2, 0}, {1, 1}, {4, 0}}, 7), fr::random_uniform(g, {5000}, dtype)},
+        0);
+  }
+}
+
+TEST(Gpu, RowsThatAreNotAlignedGoThroughEveryKindOfKernel) {
+  fr::Graph g;
+  const fr::Value filter = g.constant(noise({2, 2, 1, 4}));
+  const auto body = [&](const fr::Value& row) {
+    const fr::Value square = fr::reshape(row, {3, 3});
+    return fr::sum(fr::conv2d(row, filter)) + fr::sum(fr::matmul(square, square)) +
+           fr::sum(fr::max_pool(row, 2));
+  };
+  const fr::Value total = fr::map_fn(body, g.constant(noise({4, 1, 3, 3, 1})));
+  expect_like_the_cpu({total, fr::gradients(total, {filter})[0]}, 1e-5);
+}
+
+TEST(Gpu, Tf32IsUsedOnlyOnRequest) {
+  fr::Graph g;
+  const fr::Values products{
+      fr::matmul(g.constant(noise({256, 256})), g.constant(noise({256, 256}, fr::f32, 2))),
+      fr::conv2d(g.constant(noise({8, 16, 16, 64})),
+                 g.constant(noise({3, 3, 64, 64}, fr::f32, 2)))};
+  expect_like_the_cpu(products, 1e-5);
+  int major = 0;
+  ASSERT_EQ(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0), cudaSuccess);
+  if (major < 8) GTEST_SKIP() << "this GPU has no TF32";
+  const std::vector<fr::Tensor> exact = run_on({}, products);
+  const std::vector<fr::Tensor> rounded = run_on({.tf32 = true}, products);
+  for (std::size_t i = 0; i < products.size(); ++i) {
+    EXPECT_FALSE(near(rounded[i], numbers(exact[i]), 2e-5 * largest(exact[i])));
+    EXPECT_TRUE(near(rounded[i], numbers(exact[i]), 3e-3 * largest(exact[i])));
+  }
+}
+
+TEST(Gpu, RepeatsItsBitsOnRequest) {
+  fr::Graph g;
+  const fr::Value table = g.constant(noise({5, 8}));
+  const fr::Value filter = g.constant(noise({3, 3, 8, 16}));
+  const fr::Value ids = fr::cast(fr::abs(g.constant(noise({4, 12, 12}))) * 5, fr::i32);
+  const fr::Value y = fr::max_pool(fr::conv2d(fr::gather(table, ids), filter), 3, {.strides = 1});
+  const fr::Values slopes = fr::gradients(fr::sum(fr::square(y)), {table, filter});
+  const std::vector<fr::Tensor> first = run_on({.deterministic = true}, slopes);
+  for (int i = 0; i < 5; ++i) {
+    const std::vector<fr::Tensor> again = run_on({.deterministic = true}, slopes);
+    EXPECT_EQ(numbers(again[0]), numbers(first[0]));
+    EXPECT_EQ(numbers(again[1]), numbers(first[1]));
+  }
+}
+
+TEST(Gpu, AKernelsFaultNamesItsNodeAndChangesNothing) {
+  for (const int threads : {1, 4}) {
+    fr::Graph g;
+    const fr::Variable w = g.variable("w", {3}, floats({1, 2, 3}));
+    const fr::Value ids = g.input("ids", fr::i32, {2});
+    const fr::Op train = fr::Sgd({.learning_rate = 1}).minimize(fr::sum(fr::gather(w, ids)));
+    // The zeros that a failed gather gives would keep this going for ever.
+    const fr::Value search =
+        fr::while_loop([&](const fr::Value& i) { return fr::gather(w, i) != 9; },
+                       [](const fr::Value& i) { return i + 1; }, g.constant(0));
+    fr::Session session(g, {.threads = threads});
+    EXPECT_TRUE(fails_with([&] { session.run({}, {{ids, std::vector{0, 7}}}, {train}); },
+                           {"gpu_test.cc", "index 7, at position 1, is outside [0, 3)"}));
+    EXPECT_TRUE(fails_with([&] { session.run({search}, {}, {}, {.timeout = 1min}); },
+                           {"gather", "index 3"}));
+    session.run({}, {{ids, std::vector{0, 2}}}, {train});
+    EXPECT_TRUE(near(session.get(w), {0, 2, 2}));
+  }
+}
+
+TEST(Gpu, RunningOutOfMemorySaysHowMuchAndLeavesTheSessionUsable) {
+  fr::Graph g;
+  const fr::Variable held = g.variable("held", {1000}, fr::init::ones());
+  const fr::Value size = g.input("size", fr::i64, {});
+  const fr::Value total = fr::sum(fr::ones(g, {size})) + fr::sum(held.assign_add(1));
+  fr::Session session(g);
+  EXPECT_TRUE(fails_with([&] { session.run({total}, {{size, 1LL << 40}}); },
+                         {"broadcast", "out of memory on gpu:0",
+                          "4398046511104 bytes were asked for", "in use and", "held"}));
+  EXPECT_TRUE(near(session.run({total}, {{size, 3}})[0], {2003}));
+}
+
+TEST(Gpu, ValuesListsAndGradientsCrossBetweenDevices) {
+  const auto build = [](fr::Graph& g, const std::vector<std::string>& devices) {
+    const fr::Variable w = g.variable("w", {3}, floats({0.5, -1, 2}));
+    const auto on = [&](int i, const std::function<fr::Value()>& block) {
+      const auto placed = g.device(devices[i]);
+      return block();
+    };
+    const auto step = [&](const fr::Value& state, const fr::Value& row) {
+      const fr::Value mixed = on(1, [&] { return fr::tanh(state * w) + row; });
+      return fr::cond(
+          fr::sum(mixed) > 0, [&] { return on(2, [&] { return mixed * w; }); },
+          [&] { return -mixed; });
+    };
+    const fr::Value rows = on(2, [&] { return g.constant(noise({6, 3})) * 2; });
+    const fr::Value all = on(0, [&] { return fr::scan(step, rows, fr::ones(g, {3})); });
+    const fr::Values slopes = fr::gradients(fr::sum(fr::square(all)), {w, rows});
+    return fr::Values{all, slopes[0], slopes[1], fr::gradients(fr::sum(slopes[0]), {w})[0]};
+  };
+  fr::Graph plain;
+  const std::vector<fr::Tensor> expected = run_on({.device = "cpu:0"}, build(plain, {"", "", ""}));
+  std::vector<std::string> devices{"cpu:0", "gpu:0", device(1)};
+  std::ranges::sort(devices);
+  do {
+    fr::Graph g;
+    const fr::Values values = build(g, devices);
+    for (const int threads : {1, 4}) {
+      const std::vector<fr::Tensor> actual = run_on({.threads = threads, .task_grain = {}}, values);
+      for (std::size_t i = 0; i < values.size(); ++i)
+        EXPECT_TRUE(near(actual[i], numbers(expected[i]), 1e-5 * largest(expected[i])))
+            << devices[0] << devices[1] << i;
+    }
+  } while (std::ranges::next_permutation(devices).found);
+}
+
+TEST(Gpu, RunsAUsersKernelOnItsStream) {
+  static const fr::Primitive blank{
+      .name = "blank",
+      .infer = [](const fr::Signature& s) { return s.inputs; },
+      .cpu = [](const fr::Signature&) -> fr::Kernel {
+        return [](const fr::KernelContext& c) { c.stream(); };
+      },
+      .cuda = [](const fr::Signature& s) -> fr::Kernel {
+        return [bytes = s.shape(0).elements() * 4](const fr::KernelContext& c) {
+          if (cudaMemsetAsync(c.output<float>(0), 0, bytes,
+                              static_cast<cudaStream_t>(c.stream())) != cudaSuccess)
+            throw fr::Error("it failed");
+        };
+      }};
+  fr::Graph g;
+  const fr::Value y = fr::apply(blank, {g.constant(floats({1, 2})) * 2})[0] + 1;
+  EXPECT_TRUE(near(evaluate(y), {1, 1}));
+  EXPECT_TRUE(
+      fails_with([&] { run_on({.device = "cpu:0"}, {y}); }, {"a CPU kernel has no stream"}));
+}
+
+/// The losses that a trainer prints, and its last figure.
+Numbers figures_of(const Outcome& outcome, const std::string& last) {
+  Numbers figures;
+  for (std::size_t at = outcome.output.find("loss "); at != std::string::npos;
+       at = outcome.output.find("loss ", at + 1))
+    figures.push_back(std::stod(outcome.output.substr(at + 5)));
+  figures.push_back(outcome.number_after(last));
+  return figures;
+}
+
+TEST(Gpu, BothTrainersTakeTheSameStepsAsOnTheCpu) {
+  const TemporaryFolder folder;
+  write_stripes(folder, "train", 50);
+  write_stripes(folder, "t10k", 21);
+  std::string text;
+  for (int i = 0; i < 500; ++i) text += std::to_string(i * i) + " ";
+  for (const auto& [command, last] :
+       {std::pair{"train_inception --learning-rate 0.001 --batch-size 16 --data " + folder.path(),
+                  "test accuracy: "},
+        {"train_rnn --batch-size 4 --sequence-length 20 --sample-length 20 --data " +
+             folder.write("a.txt", text),
+         "bits per character: "}}) {
+    const Outcome gpu = run(command + " --steps 10");
+    const Outcome cpu = run(command + " --steps 10 --device cpu:0");
+    ASSERT_EQ(gpu.status, 0) << gpu.output;
+    EXPECT_TRUE(gpu.has("gpu:0") && cpu.has("cpu:0"));
+    EXPECT_EQ(figures_of(cpu, last).size(), 11);
+    EXPECT_TRUE(near(figures_of(gpu, last), figures_of(cpu, last), 2e-3))
+        << gpu.output << cpu.output;
+  }
+}
+
+}  // namespace

@@ -1,0 +1,22 @@
+// Running the example programs as a user would.
+#pragma once
+
+#include "tests/support.h"
+
+struct Outcome {
+  int status;
+  std::string output;  // both streams
+
+  bool has(const std::string& text) const { return output.find(text) != std::string::npos; }
+  /// Everything from `label` on.
+  std::string from(const std::string& label) const { return output.substr(output.rfind(label)); }
+  double number_after(const std::string& label) const {
+    return std::stod(from(label).substr(label.size()));
+  }
+};
+
+/// Runs a program from the folder of this one. `launcher` goes before it on the command line.
+Outcome run(const std::string& arguments, const std::string& launcher = {});
+
+/// 8x8 images of horizontal or vertical stripes, as IDX files.
+void write_stripes(const TemporaryFolder& folder, const std::string& part, std::uint32_t count);
