@@ -28,9 +28,10 @@ add_subdirectory(core)
 add_subdirectory(runtime)
 add_subdirectory(ops)
 add_subdirectory(autodiff)
+add_subdirectory(distribute)
 
 add_library(freshet INTERFACE)
-target_link_libraries(freshet INTERFACE freshet_autodiff)
+target_link_libraries(freshet INTERFACE freshet_distribute)
 add_library(freshet::freshet ALIAS freshet)
 
 if(FRESHET_EXAMPLES OR FRESHET_TESTS)

@@ -40,6 +40,9 @@ const Primitive& custom_gradient_record() {
             gradients.insert(gradients.begin(), custom.outputs, Value());
             return gradients;
           },
+      .split = [](const Splits& s) -> Way {
+        return Splitting{s.spreads, {s.spreads.begin(), s.spreads.begin() + std::ssize(s.outputs)}};
+      },
       .cpu = pass_on,
       .cuda = pass_on,
       .cost = [](const Signature&) { return 0; },

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "autodiff/loss_scale.h"
 #include "autodiff/reverse.h"
 #include "autodiff/update.h"
 #include "core/liveness.h"
@@ -14,18 +15,20 @@ namespace freshet {
 namespace internal {
 namespace {
 
-/// The registered updates of the layers that `values` are computed from.
-Ops updates_behind(GraphState& graph, const Values& values) {
+/// The updates of the layers that `values` are computed from.
+std::vector<Node*> updates_behind(GraphState& graph, const Values& values) {
   std::vector<Node*> roots;
   for (const Port port : ports_in(graph, values)) roots.push_back(port.node);
   const std::vector<bool> used = needed_by(graph, roots, Edges::data);
-  Ops ops;
-  for (const UpdateEntry& entry : graph.updates) {
-    for (const UpdateEntry::Use use : entry.uses) {
-      if (use.result != nullptr && used[use.result->id]) ops.push_back(op_of(graph, use.update));
+  std::vector<Node*> updates;
+  const auto add_used = [&](const std::vector<UpdateEntry::Use>& uses) {
+    for (const UpdateEntry::Use use : uses) {
+      if (use.result != nullptr && used[use.result->id]) updates.push_back(use.update);
     }
-  }
-  return ops;
+  };
+  for (const UpdateEntry& entry : graph.updates) add_used(entry.uses);
+  add_used(graph.unasked_updates);
+  return updates;
 }
 
 /// In f64: the squares of the gradients that most need clipping overflow f32.
@@ -112,7 +115,14 @@ Gradients Optimizer::compute_gradients(const Arg& loss, const Variables& variabl
   check(!variables.empty(), "there are no variables to train");
   Ports xs;
   for (const Variable& variable : variables) xs.push_back(port_in(graph, variable));
-  const Values values = differentiate(graph, {loss}, {Value()}, xs);
+  const Value scale = loss_scale(loss.graph());
+  const Value seed =
+      scale.defined() ? reshape_to(cast(scale, loss.dtype()), shape_of(loss)) : Value();
+  Values values = differentiate(graph, {loss}, {seed}, xs);
+  for (Value& value : values) {
+    if (scale.defined() && value.defined())
+      value = reconciled(value / (value.dtype() == f64 ? cast(scale, f64) : scale), value.dtype());
+  }
   Gradients gradients;
   for (std::size_t i = 0; i < values.size(); ++i) {
     if (values[i].defined()) gradients.push_back({values[i], variables[i]});
@@ -137,22 +147,30 @@ Op Optimizer::apply_gradients(const Gradients& gradients, Site /*site*/) {
   }
   const auto own = graph.scope(scope_, Reuse::automatic);
 
-  const Ops updates = updates_behind(state, values);
-  Ops writes;
-  if (recipe_.clip_norm > 0) values = clip_by_global_norm(values, recipe_.clip_norm);
-  const Variable step = global_step(graph);
-  const Value rate = recipe_.learning_rate.at(cast(step, f64));
-  for (std::size_t i = 0; i < values.size(); ++i) {
-    const Variable& variable = gradients[i].variable;
-    const auto slots = graph.scope(variable.name());
-    const auto beside = graph.colocate_with(variable);
-    // Reshaping checks the sizes that only a run knows, which would otherwise broadcast.
-    Update update(variable, reshape(values[i], variable.shape()), rate, writes);
-    recipe_.update(update);
-  }
+  const ContextGuard plain(state);
+  state.context.precision = f32;
+  const std::vector<Node*> updates = updates_behind(state, values);
+  const auto take_step = [&](const Op& first) {
+    Ops writes;
+    const Values clipped =
+        recipe_.clip_norm > 0 ? clip_by_global_norm(values, recipe_.clip_norm) : values;
+    const Variable step = global_step(graph);
+    const Value rate = recipe_.learning_rate.at(cast(step, f64));
+    for (std::size_t i = 0; i < clipped.size(); ++i) {
+      const Variable& variable = gradients[i].variable;
+      const auto slots = graph.scope(variable.name());
+      const auto beside = graph.colocate_with(variable);
+      // Reshaping checks the sizes that only a run knows, which would otherwise broadcast.
+      Update update(variable, reshape(clipped[i], variable.shape()), rate, writes);
+      recipe_.update(update);
+    }
+    writes.emplace_back(step.assign(with_dependencies({first}, step + 1)));
+    return group(writes);
+  };
+  if (state.loss_scaling.has_value())
+    return unless_overflowed(values, updates, [&] { return take_step({}); });
   // A plain write asks for the updates, so that in a frame they run whenever the step's writes do.
-  writes.emplace_back(step.assign(with_dependencies(updates, step + 1)));
-  return group(writes);
+  return take_step(op_of(state, add_group(state, updates)));
 }
 
 }  // namespace freshet

@@ -270,6 +270,8 @@ class Reverse {
 
 Values differentiate(GraphState& graph, const Values& ys, const Values& seeds, const Ports& xs) {
   const Ports outputs = capture(graph, ports_in(graph, ys), "gradients");
+  const ContextGuard as_built(graph);
+  graph.context.precision = f32;  // a gradient has its value's dtype, whatever the policy
   Reverse reverse(graph, xs, outputs);
   Totals totals;
   // A gradient needs its y even where the arithmetic does not, so that fetching one runs the

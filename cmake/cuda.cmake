@@ -47,7 +47,12 @@ set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)  # which CMake knows only f
 
 add_library(freshet::cuda INTERFACE IMPORTED)
 target_include_directories(freshet::cuda INTERFACE ${FRESHET_CUDNN_INCLUDE_DIR})
-target_link_libraries(freshet::cuda INTERFACE CUDA::cudart CUDA::cublas ${FRESHET_CUDNN_LIBRARY})
+target_link_libraries(freshet::cuda INTERFACE CUDA::cudart ${FRESHET_CUDNN_LIBRARY} ${CMAKE_DL_LIBS})
 target_compile_definitions(freshet::cuda INTERFACE FRESHET_WITH_CUDA)
+find_path(FRESHET_NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_ROOT}/include)
+if(FRESHET_NCCL_INCLUDE_DIR)
+  target_include_directories(freshet::cuda INTERFACE ${FRESHET_NCCL_INCLUDE_DIR})
+  target_compile_definitions(freshet::cuda INTERFACE FRESHET_WITH_NCCL)
+endif()
 set(FRESHET_WITH_CUDA ON)
 message(STATUS "Building with CUDA ${CUDAToolkit_VERSION}")

@@ -11,3 +11,10 @@ add_library(freshet::dnnl UNKNOWN IMPORTED)
 set_target_properties(freshet::dnnl PROPERTIES
   IMPORTED_LOCATION ${FRESHET_DNNL_LIBRARY}
   INTERFACE_INCLUDE_DIRECTORIES ${FRESHET_DNNL_INCLUDE_DIR})
+
+option(FRESHET_MPI "Support several hosts, if MPI is there" ON)
+if(FRESHET_MPI)
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI QUIET COMPONENTS CXX)
+  set(FRESHET_WITH_MPI ${MPI_CXX_FOUND})
+endif()

@@ -11,7 +11,7 @@ for set in "$@"; do
   case $set in
     build) packages="$packages g++ cmake ninja-build ccache libtbb-dev libdnnl-dev libhwy-dev libfmt-dev zlib1g-dev libcli11-dev" ;;
     data) packages="$packages dataset-fashion-mnist fortunes" ;;
-    test) packages="$packages libgtest-dev libbenchmark-dev" ;;
+    test) packages="$packages libgtest-dev libbenchmark-dev libopenmpi-dev openmpi-bin" ;;
     lint) packages="$packages clang-format-19 $(newest_tidy) python3-venv" ;;
     *) echo "setup.sh: there is no set of packages called '$set'" >&2; exit 2 ;;
   esac

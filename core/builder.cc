@@ -1,9 +1,11 @@
 // Adding nodes to a graph, and the public handles to them.
 #include "core/builder.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
+#include "core/elements.h"
 #include "core/frames.h"
 #include "core/storage.h"
 
@@ -40,7 +42,7 @@ std::string name_of(const Node& node) {
                                      "cond result",
                                      "saved value"};
   if (node.role == Role::kernel) return node.primitive->name;
-  if (node.role == Role::input) return message("input \"{}\"", node.get<std::string>());
+  if (node.role == Role::input) return message("input \"{}\"", node.get<InputInfo>().name);
   return kNames.at(static_cast<std::size_t>(node.role));
 }
 
@@ -163,6 +165,13 @@ Value needing(const Values& values) {
   return value_of(graph, {add_node(graph, Role::identity, inputs, {inputs.front().type()})});
 }
 
+Value reconciled(const Value& value, DType dtype) {
+  const GraphState& graph = graph_of(value);
+  const Type& type = port_of(value).type();
+  const bool mixed = (type.dtype == f32 && is_half(dtype)) || (is_half(type.dtype) && dtype == f32);
+  return graph.cast != nullptr && mixed && type.list_depth == 0 ? graph.cast(value, dtype) : value;
+}
+
 Value random_key(Graph& graph) {
   GraphState& state = graph_of(graph);
   return value_of(state,
@@ -195,6 +204,16 @@ Value Operand::to_value(Graph& graph, DType dtype) const {
   return graph.constant(converted);
 }
 
+std::optional<Splitting> Splits::along(const std::vector<int>& input_axes,
+                                       const std::vector<int>& output_axes) const {
+  if (kept >= input_axes.size() || input_axes[kept] != spread().axis) return std::nullopt;
+  Splitting way;
+  for (const int axis : input_axes) way.inputs.push_back(spread().on(axis));
+  for (const int axis : output_axes) way.outputs.push_back(spread().on(axis));
+  way.inputs.resize(inputs.size());
+  return way;
+}
+
 Values apply(const Primitive& primitive, const Values& inputs, std::any attributes, Site /*site*/) {
   const internal::Check check(inputs.empty() ? Value() : inputs.front(), primitive.name);
   check(primitive.infer && primitive.cpu, "a primitive needs a shape rule and a kernel");
@@ -207,7 +226,13 @@ Values apply(const Primitive& primitive, const Values& inputs, std::any attribut
   try {
     signature.outputs = primitive.infer(signature);
   } catch (const std::exception& error) {
-    check.fail("{}", error.what());
+    // Under mixed precision, an op that refuses f32 beside 16 bits gets all in f32.
+    Values wide = inputs;
+    if (std::ranges::count(signature.inputs, f32, &Type::dtype) > 0) {
+      for (Value& input : wide) input = internal::reconciled(input, f32);
+    }
+    if (ports_in(graph, wide) == ports_in(graph, inputs)) check.fail("{}", error.what());
+    return freshet::apply(primitive, wide, std::move(attributes));
   }
   internal::Node* node = add_node(graph, internal::Role::kernel, std::move(ports),
                                   std::move(signature.outputs), std::move(attributes));

@@ -116,6 +116,10 @@ Value needing(const Values& values);
 /// An i64 that differs for each call of this function, each iteration, each step and each seed.
 Value random_key(Graph& graph);
 
+/// Under mixed precision, `value` cast to `dtype` if one is f32 and the other has 16 bits; else
+/// itself.
+Value reconciled(const Value& value, DType dtype);
+
 /// `apply` for a primitive with one output.
 inline Value apply_one(const Primitive& primitive, const Values& inputs, std::any attributes = {}) {
   return freshet::apply(primitive, inputs, std::move(attributes)).front();

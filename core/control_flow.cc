@@ -91,8 +91,10 @@ Values build_loop(GraphState& graph, const LoopSpec& spec) {
     }
     const Values values = values_of(graph, arguments);
     const FrameFunction body = [&] { return Results{spec.body(values)}; };
-    const Results returned = options.recompute ? recompute(graph.self, body) : body();
+    Results returned = options.recompute ? recompute(graph.self, body) : body();
     current_line() = line;
+    for (std::size_t i = 0; i < std::min(count, returned.values.size()); ++i)
+      returned.values[i] = reconciled(returned.values[i], arguments[i].type().dtype);
     results = capture(graph, ports_in(graph, returned.values), spec.what);
     check(spec.test ? results.size() == count : results.size() >= count,
           "the body returns {} values for {} loop variables", results.size(), count);
@@ -121,11 +123,16 @@ Results cond(const Value& predicate, const FrameFunction& if_true, const FrameFu
   const Check check(predicate, "cond");
   GraphState& graph = graph_of(predicate);
   const Port port = predicate_port(graph, predicate, check);
-  const Side yes = build_side(graph, if_true);
-  const Side no = build_side(graph, if_false);
+  Side yes = build_side(graph, if_true);
+  Side no = build_side(graph, if_false);
   check(yes.values.size() == no.values.size(), "the branches return {} and {} values",
         yes.values.size(), no.values.size());
   for (std::size_t i = 0; i < yes.values.size(); ++i) {
+    for (const auto& [side, other] : {std::pair{&yes, &no}, {&no, &yes}}) {
+      if (other->values[i].type().dtype != f32) continue;
+      const ContextGuard inside(graph, side->frame);
+      side->values[i] = port_of(reconciled(value_of(graph, side->values[i]), f32));
+    }
     const Type& a = yes.values[i].type();
     const Type& b = no.values[i].type();
     check(a.dtype == b.dtype && a.shape.rank() == b.shape.rank(),

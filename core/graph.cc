@@ -24,11 +24,19 @@ bool usable(const GraphState& graph, const Node& node) {
 
 Graph::Graph() : state_(std::make_shared<GraphState>()) {}
 
-Value Graph::input(std::string_view name, DType dtype, const Shape& shape, Site /*site*/) {
+Value Graph::input(std::string_view name, DType dtype, const Shape& shape,
+                   const InputOptions& options, Site /*site*/) {
   GraphState& graph = graph_of(*this);
-  Check(graph, "input")(dtype != DType::none, "an input needs a dtype");
+  const Check check(graph, "input");
+  check(dtype != DType::none, "an input needs a dtype");
+  int axis = options.split_axis;
+  check(axis >= InputOptions::kNone && axis < shape.rank(),
+        "there is no axis {} in the shape {} to split", axis, shape);
+  if (axis == InputOptions::kFirstUnknown && !shape.known())
+    axis = static_cast<int>(std::ranges::find(shape, Shape::kUnknown) - shape.begin());
   const ContextGuard at_root(graph, graph.root());
-  return value_of(graph, {add_node(graph, Role::input, {}, {{dtype, shape}}, std::string(name))});
+  return value_of(graph, {add_node(graph, Role::input, {}, {{dtype, shape}},
+                                   InputInfo{std::string(name), axis})});
 }
 
 Value Graph::constant(const Tensor& tensor, Site /*site*/) {

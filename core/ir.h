@@ -22,7 +22,7 @@ namespace freshet::internal {
 
 enum class Role : std::uint8_t {
   kernel,      // a primitive
-  input,       // attributes: the name
+  input,       // attributes: InputInfo
   constant,    // attributes: the Tensor
   variable,    // in the root; attributes: VariableInfo
   read,        // (variable)
@@ -131,6 +131,12 @@ struct Collect {
   bool reversed;
 };
 
+struct InputInfo {
+  std::string name;
+  /// Negative if it is not split.
+  int split_axis;
+};
+
 struct VariableInfo {
   std::string name;
   int index;
@@ -159,6 +165,8 @@ struct BuildContext {
   Reuse reuse = Reuse::no;
   /// The next random op's identity.
   std::uint64_t* random_id = nullptr;
+  /// What products and convolutions of f32 values are computed in.
+  DType precision = f32;
 };
 
 struct GraphState : std::enable_shared_from_this<GraphState> {
@@ -181,6 +189,12 @@ struct GraphState : std::enable_shared_from_this<GraphState> {
   std::vector<UpdateEntry> updates;
   std::map<const std::string*, std::size_t> updates_by_scope;
   std::map<std::string, std::vector<std::pair<const std::string*, Port>>, std::less<>> collections;
+  /// Updates that their layers run unasked. A skipped training step undoes them too.
+  std::vector<UpdateEntry::Use> unasked_updates;
+  /// Set once mixed precision has been used. From then on, f32 and 16-bit values are cast to agree.
+  Value (*cast)(const Value&, DType) = nullptr;
+  /// LossScaling, once f16 has been used.
+  std::any loss_scaling;
   /// What `Value::graph()` returns; it does not own this state.
   Graph self;
 };

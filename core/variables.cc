@@ -64,7 +64,11 @@ Node* create(GraphState& graph, const std::string& name, const Type& type,
   const Port initial = hoist(graph, port_in(graph, first), check);
   check(initial.type() == type, "it is declared as {} but its initial value is {}", type,
         initial.type());
-  options.trainable = options.trainable && is_float(type.dtype) && !options.transient;
+  check(options.holding != Holding::sync_on_read || type.dtype != boolean,
+        "bools cannot be added up");
+  check(options.holding != Holding::split || type.shape.rank() > 0, "a scalar cannot be split");
+  options.trainable = options.trainable && is_float(type.dtype) && !options.transient &&
+                      options.holding == Holding::mirrored;
   const std::scoped_lock lock(graph.mutex);
   Node* node =
       add_node(graph, Role::variable, {}, {type},
@@ -156,7 +160,8 @@ Value Variable::assign(const Operand& value) const {
   const Port variable = port_of(*this);
   const Type& type = variable.type();
   const Port source =
-      capture(graph, port_in(graph, value.to_value(graph.self, type.dtype)), "assign");
+      capture(graph, port_in(graph, reconciled(value.to_value(graph.self, type.dtype), type.dtype)),
+              "assign");
   Check(graph, "assign")(
       source.type().dtype == type.dtype && compatible(source.type().shape, type.shape),
       "cannot assign {} to \"{}\", which is {}", source.type(), name(), type);

@@ -4,7 +4,6 @@
 #include <sys/resource.h>
 
 #include "examples/models/image_model.h"
-#include "examples/support/progress.h"
 
 namespace fr = freshet;
 
@@ -34,35 +33,41 @@ fr::Tensor scrolling(const fr::Tensor& images, std::int64_t frames) {
 
 void run(const examples::Flags& flags, const ClipFlags& clip) {
   const examples::ImageData data = examples::read_image_data(flags.data.front());
-  fr::data::Batches batches({data.train.images, data.train.labels},
-                            {.size = flags.batch_size, .shuffle = true, .seed = flags.seed});
-  const std::int64_t steps = flags.total_steps(static_cast<double>(batches.count()));
+  const auto to_clips = [&](fr::data::Element batch) {
+    return fr::data::Element{scrolling(batch[0], clip.frames), batch[1]};
+  };
+  const fr::data::Dataset batches =
+      fr::data::Dataset::from_tensors({data.train.images, data.train.labels})
+          .shuffle(flags.seed)
+          .batch(flags.batch_size)
+          .map(to_clips);
+  const std::int64_t steps = flags.total_steps(static_cast<double>(*batches.size()));
 
   fr::Graph g;
+  const auto precision = fr::mixed_precision(g, flags.precision);
   const fr::Shape& size = data.train.images.shape();
-  const fr::Value frames = g.input("frames", fr::u8, {-1, -1, size[1], size[2]});
+  const fr::Value frames = g.input("frames", fr::u8, {-1, -1, size[1], size[2]}, {.split_axis = 1});
   const fr::Value labels = g.input("labels", fr::u8, {-1});
   const fr::Value logits = fr::map_fn(
-      [&](const fr::Value& frame) { return clip.model.logits(frame, data, !clip.inference); },
+      [&](const fr::Value& frame) {
+        return clip.model.logits(frame, data, !clip.inference, flags.dropout);
+      },
       frames, {.recompute = !clip.keep_activations});
   const fr::Value loss = fr::mean(fr::nn::softmax_cross_entropy(fr::mean(logits, 0), labels));
-  fr::Op update;
+  fr::Op update = loss;
   if (!clip.inference)
     update = fr::Adam({.learning_rate = fr::schedule::cosine(flags.learning_rate, steps)})
                  .minimize(loss);
 
   fr::Session session(g, flags.session_options());
-  const fr::Step step = session.prepare({loss}, {frames, labels}, {update});
-  examples::Progress progress(steps, "frames");
-  for (std::int64_t i = 0; i < steps; ++i) {
-    const std::vector<fr::Tensor> batch = batches.next();
-    progress.step(step({scrolling(batch[0], clip.frames), batch[1]})[0].item<double>(),
-                  clip.frames * batch[1].size());
-  }
+  fr::Trainer(session, {.inputs = {frames, labels}, .loss = loss, .train = update})
+      .fit(batches,
+           {.steps = steps, .callbacks = {fr::progress_bar({"frames", clip.frames, false})}});
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
-  fmt::print("peak memory: {:.1f} MiB of tensors, {} MiB for the process\n",
-             static_cast<double>(session.memory().peak) / (1 << 20), usage.ru_maxrss / 1024);
+  examples::report(fmt::format("peak memory: {:.1f} MiB of tensors, {} MiB for the process",
+                               static_cast<double>(session.memory().peak) / (1 << 20),
+                               usage.ru_maxrss / 1024));
 }
 
 }  // namespace

@@ -8,7 +8,6 @@
 #include "examples/models/language_model.h"
 #include "examples/support/corpus.h"
 #include "examples/support/flags.h"
-#include "examples/support/progress.h"
 
 namespace fr = freshet;
 
@@ -39,46 +38,41 @@ fr::Tensor window(Text text, std::int64_t position, std::int64_t time, std::int6
   return tokens;
 }
 
-/// The model over one window. A stream's state is fed back, so its context spans windows.
-struct Network {
-  Network(fr::Graph& g, const examples::LanguageModel& model)
-      : tokens(g.input("tokens", fr::i32, {-1, -1})),
-        h(g.input("h", fr::f32, {-1, model.hidden})),
-        c(g.input("c", fr::f32, {-1, model.hidden})),
-        next(model.predict(fr::slice(tokens, 0, {.end = -1}), {h, c})),
-        losses(fr::nn::softmax_cross_entropy(next.output, fr::slice(tokens, 0, {.begin = 1}))) {}
+/// [time, streams] tokens, one more than there are predictions.
+fr::Value input_tokens(fr::Graph& g) {
+  return g.input("tokens", fr::i32, {-1, -1}, {.split_axis = 1});
+}
 
-  fr::Step step(fr::Session& session, const fr::Value& fetch, const fr::Ops& targets = {}) const {
-    return session.prepare({fetch, next.state[0], next.state[1]}, {tokens, h, c}, targets);
-  }
-  /// What a step would give before any text: nothing, and a zero state.
-  std::vector<fr::Tensor> start(std::int64_t streams) const {
-    const fr::Tensor zeros(fr::f32, h.shape().with(0, streams));
-    return {{}, zeros, zeros};
-  }
-
-  fr::Value tokens;  // one more than there are predictions
-  fr::Value h;
-  fr::Value c;
-  fr::nn::Recurrent next;
-  fr::Value losses;
-};
+/// The loss of each prediction over one window, and an op that carries each stream's state on to
+/// the next window.
+std::pair<fr::Value, fr::Op> read_window(const examples::LanguageModel& model,
+                                         const fr::Value& tokens, const std::string& name,
+                                         std::int64_t streams, double dropout) {
+  fr::Variables state;
+  for (const char* part : {"/h", "/c"})
+    state.push_back(tokens.graph().variable(name + part, {streams, model.hidden}, 0,
+                                            {.holding = fr::Holding::split}));
+  const fr::nn::Recurrent next =
+      model.predict(fr::slice(tokens, 0, {.end = -1}), {state[0], state[1]}, dropout);
+  return {fr::nn::softmax_cross_entropy(next.output, fr::slice(tokens, 0, {.begin = 1})),
+          fr::group({state[0].assign(next.state[0]), state[1].assign(next.state[1])})};
+}
 
 /// The mean over every character of `text` but the first, each predicted once.
-double bits_per_character(fr::Session& session, const Network& network, Text text,
-                          const examples::Flags& flags, std::int64_t sequence) {
+double bits_per_character(fr::Graph& g, fr::Session& session, const examples::LanguageModel& model,
+                          Text text, const examples::Flags& flags, std::int64_t sequence) {
   const std::int64_t count = std::ssize(text) - 1;
   const std::int64_t streams =
       std::clamp<std::int64_t>(count / kShortestStream, 1, flags.batch_size);
   const std::int64_t spacing = (count + streams - 1) / streams;
-  const fr::Step score = network.step(session, network.losses);
-  std::vector<fr::Tensor> out = network.start(streams);
+  const fr::Value tokens = input_tokens(g);
+  const auto [each, carry] = read_window(model, tokens, "validation", streams, 0);
+  const fr::Step score = session.prepare({each}, {tokens}, {carry});
   double total = 0;
   for (std::int64_t position = 0; position < spacing; position += sequence) {
-    out =
-        score({window(text, position, std::min(sequence, spacing - position) + 1, streams, spacing),
-               out[1], out[2]});
-    const std::span<const float> losses = out[0].data<float>();
+    const fr::Tensor out = score(
+        {window(text, position, std::min(sequence, spacing - position) + 1, streams, spacing)})[0];
+    const std::span<const float> losses = out.data<float>();
     for (std::int64_t i = 0; i < std::ssize(losses); ++i) {
       if (position + (i / streams) + (i % streams * spacing) < count) total += losses[i];
     }
@@ -102,32 +96,34 @@ void train(const examples::Flags& flags, const Lengths& lengths) {
   const std::int64_t steps = flags.total_steps(steps_per_epoch);
 
   fr::Graph g;
+  const auto precision = fr::mixed_precision(g, flags.precision);
   const examples::LanguageModel model{.vocabulary = std::ssize(corpus.alphabet)};
-  const Network network(g, model);
-  const fr::Value loss = fr::mean(network.losses);
+  const fr::Value tokens = input_tokens(g);
+  const auto [losses, carry] =
+      read_window(model, tokens, "training", flags.batch_size, flags.dropout);
+  const fr::Value loss = fr::mean(losses);
   const fr::Op update =
       fr::Adam({.learning_rate = fr::schedule::cosine(flags.learning_rate, steps), .clip_norm = 1})
           .minimize(loss);
   const fr::Value sample = model.sample(g.constant(all.back()), lengths.sample, kTemperature);
 
   fr::Session session(g, flags.session_options());
-  fmt::print("{} characters of {} kinds, the last {} held out, {}, {} threads\n", all.size(),
-             model.vocabulary, held_out, session.device(), session.threads());
-  const fr::Step train_step = network.step(session, loss, {update});
+  examples::report(fmt::format("{} characters of {} kinds, the last {} held out, {}", all.size(),
+                               model.vocabulary, held_out, examples::describe(session)));
   const std::int64_t spacing = std::max<std::int64_t>(std::ssize(text) / flags.batch_size, 1);
   const auto start = static_cast<std::int64_t>(std::mt19937_64(flags.seed)() % text.size());
-  std::vector<fr::Tensor> out = network.start(flags.batch_size);
-  examples::Progress progress(steps, "characters");
-  for (std::int64_t step = 0; step < steps; ++step) {
-    const std::int64_t position = start + (step * lengths.sequence);
-    out = train_step(
-        {window(text, position, lengths.sequence + 1, flags.batch_size, spacing), out[1], out[2]});
-    progress.step(out[0].item<double>(), flags.batch_size * lengths.sequence);
-  }
+  const auto batch = [&](std::int64_t step) {
+    return fr::data::Element{window(text, start + (step * lengths.sequence), lengths.sequence + 1,
+                                    flags.batch_size, spacing)};
+  };
+  fr::Trainer(session, {.inputs = {tokens}, .loss = loss, .train = fr::group({update, carry})})
+      .fit(fr::data::Dataset::generate(batch, steps),
+           {.callbacks = {fr::progress_bar({"characters", lengths.sequence, false})}});
 
-  fmt::print("sample:\n{}\n", corpus.decode(session.run({sample})[0].to_vector<std::int32_t>()));
-  fmt::print("validation bits per character: {:.3f}\n",
-             bits_per_character(session, network, all.last(held_out + 1), flags, lengths.sequence));
+  examples::report("sample:\n" + corpus.decode(session.run({sample})[0].to_vector<std::int32_t>()));
+  examples::report(fmt::format(
+      "validation bits per character: {:.3f}",
+      bits_per_character(g, session, model, all.last(held_out + 1), flags, lengths.sequence)));
 }
 
 }  // namespace

@@ -74,6 +74,9 @@ Values gradient(ConvPass pass, const Backward& b) {
 Primitive make_record(ConvPass pass, Primitive record) {
   record.infer = [pass](const Signature& s) { return infer(pass, s); };
   record.gradient = [pass](const Backward& b) { return gradient(pass, b); };
+  record.split = [pass](const Splits& s) {
+    return pass == ConvPass::filter ? s.along({0, 0}, {kPartial}) : s.along({0, kWhole, 0}, {0});
+  };
   record.cpu = cpu::in_f32(
       [pass](const Signature& s) { return cpu::convolution(pass, window_of(pass, s), s); });
   record.cuda = FRESHET_IF_CUDA([pass](const Signature& s) {
@@ -94,11 +97,11 @@ Value convolve(ConvPass pass, const Values& inputs, const std::any& options) {
 }  // namespace
 
 Value conv2d(const Arg& x, const Arg& filter, const ConvOptions& options) {
-  return convolve(ConvPass::forward, {x, filter}, options);
+  return convolve(ConvPass::forward, {narrowed(x), narrowed(filter)}, options);
 }
 
 Value conv2d_transpose(const Arg& x, const Arg& filter, const ConvOptions& options) {
-  return convolve(ConvPass::image, {x, filter}, options);
+  return convolve(ConvPass::image, {narrowed(x), narrowed(filter)}, options);
 }
 
 }  // namespace freshet

@@ -58,6 +58,26 @@ Values unbroadcast(Values gradients, const Values& inputs) {
   return gradients;
 }
 
+/// A partial sum stays one through an op that is linear in it, unless that would enlarge it.
+Way keep_partial(Elementwise op, const Splits& s) {
+  if (s.shape(s.kept) != s.outputs[0].shape) return {};
+  const bool scales = op == Elementwise::chain || op == Elementwise::chain_divide ||
+                      (op == Elementwise::divide && is_float(s.dtype(0)));
+  if (op == Elementwise::add || op == Elementwise::subtract || op == Elementwise::negate)
+    return all_alike(s);
+  if (op == Elementwise::multiply && s.kept == 1) return s.along({kWhole, kPartial}, {kPartial});
+  return op == Elementwise::multiply || scales ? s.along({kPartial}, {kPartial}) : Way();
+}
+
+Way split_elementwise(Elementwise op, const Splits& s) {
+  if (s.spread().is_partial()) return keep_partial(op, s);
+  const int rank = s.outputs[0].shape.rank();
+  const int axis = s.spread().axis + rank - s.shape(s.kept).rank();
+  std::vector<int> axes;
+  for (const Type& input : s.inputs) axes.push_back(aligned_axis(s, input.shape, axis, rank));
+  return s.along(axes, {axis});
+}
+
 using Rule = Values (*)(const Values& inputs, const Value& y, const Value& g);
 
 Primitive make_record(Elementwise op, const char* name, Domain domain, std::string_view rule_text,
@@ -65,6 +85,7 @@ Primitive make_record(Elementwise op, const char* name, Domain domain, std::stri
   const bool divides = op == Elementwise::divide || op == Elementwise::remainder;
   Primitive record{.name = name,
                    .infer = [domain](const Signature& s) { return infer(s, domain); },
+                   .split = [op](const Splits& s) { return split_elementwise(op, s); },
                    .cpu = cpu::in_f32([op](const Signature& s) { return cpu::elementwise(op, s); }),
                    .cuda = FRESHET_IF_CUDA([op, domain](const Signature& s) {
                      return cuda::elementwise(op, domain, s);
@@ -99,6 +120,24 @@ const Primitive& record_of(Elementwise op) {
   return records[static_cast<std::size_t>(op)];
 }
 
+Kernel check_all(const Signature& s) {
+  return [count = s.shape(0).elements(), text = s.get<std::string>()](const KernelContext& c) {
+    require(std::all_of(c.input<bool>(0), c.input<bool>(0) + count, std::identity()), text);
+    c.output_tensor(0) = c.input_tensor(0);
+  };
+}
+
+/// The attribute is the message, as a pattern with no fields.
+const Primitive& assertion_record() {
+  static const Primitive record{.name = "assert_that",
+                                .infer = [](const Signature& s) { return infer(s, Domain::logic); },
+                                .split = all_alike,
+                                .cpu = check_all,
+                                .cuda = FRESHET_IF_CUDA(cuda::check_all),
+                                .traits = {.no_gradient = true, .makes_outputs = true}};
+  return record;
+}
+
 const Primitive& cast_record() {
   static const Primitive record{
       .name = "cast",
@@ -109,6 +148,13 @@ const Primitive& cast_record() {
           },
       .gradient =
           [](const Backward& b) { return Values{cast(b.gradients[0], b.inputs[0].dtype())}; },
+      .split =
+          [](const Splits& s) {
+            const DType to = s.get<DType>();
+            const bool is_exact =
+                is_float(s.dtype(0)) && is_float(to) && size_of(to) > size_of(s.dtype(0));
+            return s.spread().is_split() || is_exact ? all_alike(s) : Way();
+          },
       .cpu = cpu::cast,
       .cuda = FRESHET_IF_CUDA(cuda::cast),
       .traits = {.keeps_same_type = true}};
@@ -179,15 +225,16 @@ Value operator!(const Arg& x) { return elementwise(E::logical_not, {x}); }
 Value maximum(const Operand& a, const Operand& b) { return elementwise(E::maximum, {a, b}); }
 Value minimum(const Operand& a, const Operand& b) { return elementwise(E::minimum, {a, b}); }
 Value pow(const Operand& base, const Operand& exponent) {
-  return elementwise(E::pow, {base, exponent});
+  return elementwise(
+      E::pow, {base.is_number() ? base : Operand(internal::widened(base.value())), exponent});
 }
 Value abs(const Arg& x) { return elementwise(E::abs, {x}); }
 Value sign(const Arg& x) { return elementwise(E::sign, {x}); }
 Value floor(const Arg& x) { return elementwise(E::floor, {x}); }
 Value sqrt(const Arg& x) { return elementwise(E::sqrt, {x}); }
-Value exp(const Arg& x) { return elementwise(E::exp, {x}); }
-Value log(const Arg& x) { return elementwise(E::log, {x}); }
-Value log1p(const Arg& x) { return elementwise(E::log1p, {x}); }
+Value exp(const Arg& x) { return elementwise(E::exp, {internal::widened(x)}); }
+Value log(const Arg& x) { return elementwise(E::log, {internal::widened(x)}); }
+Value log1p(const Arg& x) { return elementwise(E::log1p, {internal::widened(x)}); }
 Value sin(const Arg& x) { return elementwise(E::sin, {x}); }
 Value cos(const Arg& x) { return elementwise(E::cos, {x}); }
 Value tanh(const Arg& x) { return elementwise(E::tanh, {x}); }
@@ -196,7 +243,7 @@ Value relu(const Arg& x) { return elementwise(E::relu, {x}); }
 
 Value square(const Arg& x) { return x * x; }
 Value rsqrt(const Arg& x) { return 1 / sqrt(x); }
-Value is_finite(const Arg& x) { return x - x == 0; }
+Value is_finite(const Arg& x) { return abs(x) * 0 == 0; }
 Value clip(const Arg& x, const Operand& low, const Operand& high) {
   return minimum(maximum(x, low), high);
 }
@@ -217,6 +264,12 @@ Value select(const Arg& condition, const Operand& a, const Operand& b) {
 Value cast(const Arg& x, DType dtype) {
   if (x.dtype() == dtype) return identity(x);
   return internal::apply_one(internal::cast_record(), {x}, dtype);
+}
+
+Value assert_that(const Arg& condition, std::string_view message) {
+  std::string pattern;
+  for (const char letter : message) pattern.append(letter == '{' || letter == '}' ? 2 : 1, letter);
+  return internal::apply_one(internal::assertion_record(), {condition}, pattern);
 }
 
 Value Variable::assign_add(const Operand& amount) const { return assign(read() + amount); }

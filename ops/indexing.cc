@@ -15,6 +15,36 @@ Shape gathered(const Signature& s, int axis) {
   return shape;
 }
 
+/// The axis of the gathered array that the split axis of the array (0) or the indices (1) becomes.
+int gathered_axis(const Splits& s, std::size_t input, int axis) {
+  const int split = s.spread().axis;
+  if (input == 1) return axis + split;
+  return split < axis ? split : split + s.shape(1).rank() - 1;
+}
+
+Way split_gather(const Splits& s) {
+  const int axis = s.get<int>();
+  const int split = s.spread().axis;
+  if (split == kPartial || (s.kept == 0 && split == axis)) return {};
+  return s.along({s.kept == 0 ? split : kWhole, s.kept == 1 ? split : kWhole},
+                 {gathered_axis(s, s.kept, axis)});
+}
+
+/// Each replica adds its own updates into a partial sum, or has its own part of the array.
+Way split_scatter(const Splits& s) {
+  const auto [axis, adds] = s.get<Scatter>();
+  const int split = s.spread().axis;
+  if (split == kPartial) return s.along({kPartial, kWhole, kPartial}, {kPartial});
+  if (s.kept == 0)
+    return split == axis ? Way() : s.along({split, kWhole, gathered_axis(s, 0, axis)}, {split});
+  const int indices = s.shape(1).rank();
+  const int updates = s.kept == 1 ? axis + split : split;
+  if (updates >= axis && updates < axis + indices)
+    return adds ? s.along({kPartial, updates - axis, updates}, {kPartial}) : Way();
+  const int own = updates < axis ? updates : updates - indices + 1;
+  return s.along({own, kWhole, updates}, {own});
+}
+
 const Primitive& gather_record() {
   static const Primitive record{
       .name = "gather",
@@ -24,6 +54,7 @@ const Primitive& gather_record() {
             return Values{
                 scatter_add(zeros_like(b.inputs[0]), b.inputs[1], b.gradients[0], b.get<int>())};
           },
+      .split = split_gather,
       .cpu = cpu::gather,
       .cuda = FRESHET_IF_CUDA(cuda::gather),
       .cost =
@@ -67,6 +98,7 @@ const Primitive& scatter_record() {
   static const Primitive record{.name = "scatter",
                                 .infer = infer_scatter,
                                 .gradient = scatter_gradient,
+                                .split = split_scatter,
                                 .cpu = cpu::scatter,
                                 .cuda = FRESHET_IF_CUDA(cuda::scatter),
                                 .traits = {.in_place = 1}};

@@ -18,6 +18,23 @@ namespace freshet::internal {
 void require_float(const Signature& signature, std::size_t input);
 void require_same_dtype(const Signature& signature, std::size_t a, std::size_t b);
 
+constexpr int kWhole = Spread::kWhole;
+constexpr int kPartial = Spread::kPartial;
+using Way = std::optional<Splitting>;
+
+/// For splitting rules. The axis of `shape` that is broadcast to the split `axis` of a result of
+/// that rank, or whole if it is repeated along that.
+int aligned_axis(const Splits& s, const Shape& shape, int axis, int rank);
+/// The way in which all inputs and outputs lie as the kept input does.
+Way all_alike(const Splits& s);
+
+/// Under mixed precision, f32 as the policy's dtype, for a product; or 16 bits as f32, for a sum.
+Value narrowed(const Value& x);
+Value widened(const Value& x);
+/// Each element becomes the sum over all axes but the last of the rows that its replica has.
+/// `like` is a shape that is split as the batch is.
+Value shard_sums(const Value& x, const Value& like);
+
 Value shape_of(const Value& x);
 Value make_shape(Graph& graph, const Sizes& sizes);
 /// The product of the sizes along `axes`.

@@ -25,10 +25,18 @@ Values transpose_gradient(const Backward& b) {
   return {transpose(b.gradients[0], inverse)};
 }
 
+Way split_transpose(const Splits& s) {
+  if (s.spread().is_partial()) return all_alike(s);
+  const auto& order = s.get<Order>();
+  return s.along({s.spread().axis},
+                 {static_cast<int>(std::ranges::find(order, s.spread().axis) - order.begin())});
+}
+
 const Primitive& transpose_record() {
-  static const Primitive record =
-      moving(transpose_moves,
-             {.name = "transpose", .infer = infer_transpose, .gradient = transpose_gradient});
+  static const Primitive record = moving(transpose_moves, {.name = "transpose",
+                                                           .infer = infer_transpose,
+                                                           .gradient = transpose_gradient,
+                                                           .split = split_transpose});
   return record;
 }
 
@@ -49,11 +57,28 @@ Types infer_split(const Signature& s) {
   return parts;
 }
 
+/// Along the split axis, it can only undo a join of equal batches.
+Way split_split(const Splits& s) {
+  const auto& split = s.get<Split>();
+  if (s.kept != 0) return {};
+  if (s.spread().axis != split.axis)
+    return s.along({s.spread().axis}, std::vector(split.count, s.spread().axis));
+  if (s.spread().outer % split.count != 0 || !split.sizes.empty()) return {};
+  Spread part = s.spread();
+  part.outer /= split.count;
+  Splitting way{Spreads(s.inputs.size(), part), Spreads(split.count, part)};
+  way.inputs[0] = s.spread();
+  return way;
+}
+
 const Primitive& split_record() {
   static const Primitive record = moving(
-      split_moves, {.name = "split", .infer = infer_split, .gradient = [](const Backward& b) {
-                      return Values{concat(b.gradients, b.get<Split>().axis)};
-                    }});
+      split_moves,
+      {.name = "split",
+       .infer = infer_split,
+       .gradient =
+           [](const Backward& b) { return Values{concat(b.gradients, b.get<Split>().axis)}; },
+       .split = split_split});
   return record;
 }
 
@@ -79,9 +104,17 @@ Values concat_gradient(const Backward& b) {
                         Split{b.get<int>(), static_cast<int>(b.inputs.size())});
 }
 
+Way split_concat(const Splits& s) {
+  Way way = all_alike(s);
+  if (s.spread().axis == s.get<int>()) way->outputs[0].outer *= std::ssize(s.inputs);
+  return way;
+}
+
 const Primitive& concat_record() {
-  static const Primitive record =
-      moving(concat_moves, {.name = "concat", .infer = infer_concat, .gradient = concat_gradient});
+  static const Primitive record = moving(concat_moves, {.name = "concat",
+                                                        .infer = infer_concat,
+                                                        .gradient = concat_gradient,
+                                                        .split = split_concat});
   return record;
 }
 
@@ -95,6 +128,13 @@ Shape sliced(Shape shape, const Ranges& ranges) {
   return shape;
 }
 
+Way split_slice(const Splits& s) {
+  if (s.spread().is_partial()) return s.along({kPartial}, {kPartial});
+  const auto& ranges = s.get<Ranges>();
+  const Range range = s.spread().axis < std::ssize(ranges) ? ranges[s.spread().axis] : Range();
+  return range.begin.value_or(0) == 0 && !range.end && range.step == 1 ? all_alike(s) : Way();
+}
+
 /// Zeros of the shape in input 1, with input 0 where a slice would take it from.
 const Primitive& unslice_record() {
   static const Primitive record = moving(
@@ -106,8 +146,8 @@ const Primitive& unslice_record() {
                      "{} is not that slice of {}", s.shape(0), s.shape(1));
              return Types{{s.dtype(0), s.shape(1)}};
            },
-       .gradient =
-           [](const Backward& b) { return Values{slice(b.gradients[0], b.get<Ranges>())}; }});
+       .gradient = [](const Backward& b) { return Values{slice(b.gradients[0], b.get<Ranges>())}; },
+       .split = split_slice});
   return record;
 }
 
@@ -123,7 +163,8 @@ const Primitive& slice_record() {
                                  return freshet::apply(unslice_record(),
                                                        {b.gradients[0], shape_of(b.inputs[0])},
                                                        b.attributes);
-                               }});
+                               },
+                           .split = split_slice});
   return record;
 }
 
@@ -150,9 +191,17 @@ Values pad_gradient(const Backward& b) {
   return {slice(b.gradients[0], ranges)};
 }
 
+Way split_pad(const Splits& s) {
+  const auto& [widths, value] = s.get<Pad>();
+  const bool fits = s.spread().is_split()
+                        ? widths[s.spread().axis] == std::pair<std::int64_t, std::int64_t>()
+                        : value == 0;
+  return fits ? all_alike(s) : Way();
+}
+
 const Primitive& pad_record() {
-  static const Primitive record =
-      moving(pad_moves, {.name = "pad", .infer = infer_pad, .gradient = pad_gradient});
+  static const Primitive record = moving(
+      pad_moves, {.name = "pad", .infer = infer_pad, .gradient = pad_gradient, .split = split_pad});
   return record;
 }
 

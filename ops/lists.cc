@@ -36,6 +36,11 @@ const Primitive& unstack_record() {
           [](const Backward& b) {
             return Values{stack_list(b.gradients[0], shape_of(b.inputs[0]))};
           },
+      // Every replica runs every iteration, so rows cannot be shared out.
+      .split =
+          [](const Splits& s) {
+            return s.spread().axis > 0 ? s.along({s.spread().axis}, {s.spread().axis - 1}) : Way();
+          },
       .cpu = unstack_kernel,
       .cuda = unstack_kernel,
       .cost = [](const Signature& s) { return 20 * static_cast<double>(s.shape(0)[0]); },
@@ -56,6 +61,13 @@ const Primitive& stack_record() {
       .infer = infer_stack,
       .gradient =
           [](const Backward& b) { return Values{unstack_list(b.gradients[0], b.inputs[1])}; },
+      .split =
+          [](const Splits& s) {
+            const int axis = s.spread().axis;
+            return s.along(
+                {axis, s.shape(1).rank() == s.outputs[0].shape.rank() ? axis + 1 : kWhole},
+                {axis + 1});
+          },
       .cpu = cpu::stack,
       .cuda = FRESHET_IF_CUDA(cuda::stack),
       .traits = kMakesOutputs};
@@ -65,6 +77,7 @@ const Primitive& stack_record() {
 const Primitive& list_zeros_record() {
   static const Primitive record{.name = "list_zeros",
                                 .infer = [](const Signature& s) { return s.inputs; },
+                                .split = all_alike,
                                 .cpu = cpu::list_zeros,
                                 .cuda = FRESHET_IF_CUDA(cuda::list_zeros),
                                 .traits = {.no_gradient = true, .makes_outputs = true}};
@@ -76,6 +89,7 @@ const Primitive& list_add_record() {
       .name = "list_add",
       .infer = [](const Signature& s) { return Types{s.inputs[0]}; },
       .gradient = [](const Backward& b) { return Values(2, b.gradients[0]); },
+      .split = all_alike,
       .cpu = cpu::list_add,
       .cuda = FRESHET_IF_CUDA(cuda::list_add),
       .traits = kMakesOutputs};

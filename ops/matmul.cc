@@ -35,6 +35,22 @@ Values matmul_gradient(const Backward& back) {
   return {sum_to_shape(da, shape_of(a)), sum_to_shape(db, shape_of(b))};
 }
 
+Way split_matmul(const Splits& s) {
+  if (s.spread().is_partial()) return {};
+  const auto [flip_a, flip_b] = s.get<MatmulOptions>();
+  const int rank = s.outputs[0].shape.rank();
+  const int axis = s.spread().axis + rank - s.shape(s.kept).rank();
+  if (axis < rank - 2)
+    return s.along(
+        {aligned_axis(s, s.shape(0), axis, rank), aligned_axis(s, s.shape(1), axis, rank)}, {axis});
+  const auto own = [&](std::size_t input, bool is_last) {
+    return s.shape(input).index(is_last ? -1 : -2);
+  };
+  if (Way rows = s.along({own(0, flip_a)}, {rank - 2})) return rows;
+  if (Way columns = s.along({kWhole, own(1, !flip_b)}, {rank - 1})) return columns;
+  return s.along({own(0, !flip_a), own(1, flip_b)}, {kPartial});
+}
+
 double matmul_cost(const Signature& s) {
   const std::int64_t inner = s.shape(0)[s.get<MatmulOptions>().transpose_a ? -2 : -1];
   return cpu::kNanosecondsPerMultiply * static_cast<double>(s.outputs[0].shape.elements()) *
@@ -45,6 +61,7 @@ const Primitive& matmul_record() {
   static const Primitive record{.name = "matmul",
                                 .infer = infer_matmul,
                                 .gradient = matmul_gradient,
+                                .split = split_matmul,
                                 .cpu = cpu::in_f32(cpu::matmul),
                                 .cuda = FRESHET_IF_CUDA(cuda::matmul),
                                 .cost = matmul_cost};
@@ -61,7 +78,7 @@ Value matmul(const Arg& a, const Arg& b, const MatmulOptions& options) {
   if (a.rank() == 1) return squeeze(matmul(expand_dims(a, 0), b, {false, options.transpose_b}), -2);
   if (a.rank() == 2 || b.rank() > 2 || options.transpose_a ||
       !compatible(a.shape()[-1], b.shape()[options.transpose_b ? 1 : 0])) {
-    return apply_one(matmul_record(), {a, b}, options);
+    return apply_one(matmul_record(), {narrowed(a), narrowed(b)}, options);
   }
   // A batch times one matrix is one large product, and so is the matrix's gradient.
   Sizes sizes = dims(a);

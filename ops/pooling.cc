@@ -23,6 +23,7 @@ Primitive make_record(PoolPass pass, Primitive record) {
   record.gradient = [pass](const Backward& b) {
     return Values{pool({pass.is_max, !pass.spreads}, {b.gradients[0], b.inputs[1]}, b.attributes)};
   };
+  record.split = [](const Splits& s) { return s.along({0, 0}, {0}); };
   record.cpu = cpu::in_f32([pass](const Signature& s) {
     const auto& attributes = s.get<Pool>();
     return cpu::pooling(pass, pooling_window(s.shape(1), attributes),

@@ -15,7 +15,25 @@ namespace {
 struct Distribution {
   DType dtype;
   bool normal;
+  /// On a replica, which part of the whole array it draws.
+  Spread spread{};
+  Shard shard{};
 };
+
+Drawing drawing_of(const Signature& s) {
+  const auto& [dtype, normal, spread, shard] = s.get<Distribution>();
+  if (!spread.is_split()) return {normal};
+  const std::int64_t row =
+      spread.inner * s.shape(1).axes(spread.axis + 1, s.shape(1).rank()).elements();
+  return {normal, shard.count * row, spread.batch * row, shard.first * row};
+}
+
+Way split_random(const Splits& s) {
+  const auto attributes = [whole = s.get<Distribution>(), spread = s.spread()](Shard shard) {
+    return Distribution{whole.dtype, whole.normal, spread, shard};
+  };
+  return Splitting{{{}, s.spread()}, {s.spread()}, attributes};
+}
 
 /// A pure function of a key and a shape.
 const Primitive& random_record() {
@@ -27,12 +45,11 @@ const Primitive& random_record() {
             require(is_float(dtype), "it gives floats, not {}", dtype);
             return Types{{dtype, s.shape(1)}};
           },
-      .cpu = cpu::in_f32([](const Signature& s) {
-        return cpu::random(s.outputs[0], s.get<Distribution>().normal);
-      }),
-      .cuda = FRESHET_IF_CUDA([](const Signature& s) {
-        return cuda::random(s.outputs[0], s.get<Distribution>().normal);
-      }),
+      .split = split_random,
+      .cpu =
+          cpu::in_f32([](const Signature& s) { return cpu::random(s.outputs[0], drawing_of(s)); }),
+      .cuda = FRESHET_IF_CUDA(
+          [](const Signature& s) { return cuda::random(s.outputs[0], drawing_of(s)); }),
       .cost = [](const Signature& s) { return 2 * static_cast<double>(s.shape(1).elements()); },
       .traits = {.no_gradient = true, .takes_host_scalars = true}};
   return record;

@@ -25,10 +25,21 @@ FRESHET_HD double normal_from(std::uint64_t bits) {
   return radius * std::cos(2 * std::numbers::pi * fraction<double>(mix(bits, 1)));
 }
 
+struct Drawing {
+  bool normal;
+  /// For a replica's share of an array: it has `run` elements of every `period`, from `start` on.
+  /// A period of 0 stands for all of it.
+  std::int64_t run = 0;
+  std::int64_t period = 0;
+  std::int64_t start = 0;
+};
+
 template <class T>
-FRESHET_HD T random_element(std::int64_t key, std::int64_t i, bool normal) {
+FRESHET_HD T random_element(std::int64_t key, std::int64_t i, const Drawing& drawing) {
+  if (drawing.period > 0)
+    i = (i / drawing.run * drawing.period) + drawing.start + (i % drawing.run);
   const std::uint64_t bits = mix(key, i);
-  return normal ? static_cast<T>(normal_from(bits)) : fraction<T>(bits);
+  return drawing.normal ? static_cast<T>(normal_from(bits)) : fraction<T>(bits);
 }
 
 }  // namespace freshet::internal

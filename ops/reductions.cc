@@ -46,6 +46,37 @@ Values reduce_gradient(const Backward& b) {
   return {select(chosen, g / maximum(sum(cast(chosen, x.dtype()), reduce.axes, true), 1), 0)};
 }
 
+/// Where the split axis goes when `axes` are dropped or kept with size 1; partial if it is one.
+int axis_after(const Splits& s, const std::vector<int>& axes, bool keep_dims) {
+  const int axis = s.spread().axis;
+  if (axis == kPartial || std::ranges::count(axes, axis) > 0) return kPartial;
+  return keep_dims ? axis : axis - static_cast<int>(std::ranges::count_if(axes, [&](int gone) {
+                              return gone < axis;
+                            }));
+}
+
+Way split_reduce(const Splits& s) {
+  const auto& [fold, axes, keep_dims] = s.get<Reduce>();
+  const int result = axis_after(s, axes, keep_dims);
+  return result == kPartial && fold != Fold::sum ? Way() : s.along({s.spread().axis}, {result});
+}
+
+Way split_sum_to(const Splits& s) {
+  const int axis = s.spread().axis;
+  const int own = axis + s.shape(1).rank() - s.shape(0).rank();
+  if (s.kept != 0) return {};
+  // With a batch of one, only the shape's own spread tells whether it has the batch.
+  const bool keeps =
+      axis >= 0 && own >= 0 && (s.shape(1)[own] != 1 || s.spreads[1] == s.spread().on(own));
+  return keeps ? s.along({axis, own}, {own}) : s.along({axis}, {kPartial});
+}
+
+/// For an op that mixes only along the last axis of input 0.
+bool splits_rows(const Splits& s) {
+  return s.spread().is_split() && s.spread().axis < s.shape(0).rank() - 1;
+}
+Way split_rows(const Splits& s) { return splits_rows(s) ? all_alike(s) : Way(); }
+
 template <Kernel (*Make)(Fold, const Type&, const Shape&)>
 Kernel reduce_kernel(const Signature& s) {
   const auto& reduce = s.get<Reduce>();
@@ -56,6 +87,7 @@ const Primitive& reduce_record() {
   static const Primitive record{.name = "reduce",
                                 .infer = infer_reduce,
                                 .gradient = reduce_gradient,
+                                .split = split_reduce,
                                 .cpu = cpu::in_f32(reduce_kernel<cpu::reduce>),
                                 .cuda = FRESHET_IF_CUDA(reduce_kernel<cuda::reduce>)};
   return record;
@@ -74,6 +106,7 @@ const Primitive& sum_to_record() {
           [](const Backward& b) {
             return Values{broadcast_to_shape(b.gradients[0], shape_of(b.inputs[0]))};
           },
+      .split = split_sum_to,
       .cpu = cpu::in_f32(
           [](const Signature& s) { return cpu::reduce(Fold::sum, s.inputs[0], s.shape(1)); }),
       .cuda = FRESHET_IF_CUDA(
@@ -100,11 +133,46 @@ Values centered_sums_gradient(const Backward& b) {
 }
 
 const Primitive& centered_sums_record() {
-  static const Primitive record{.name = "centered_sums",
-                                .infer = infer_centered_sums,
-                                .gradient = centered_sums_gradient,
-                                .cpu = cpu::in_f32(cpu::centered_sums),
-                                .cuda = FRESHET_IF_CUDA(cuda::centered_sums)};
+  static const Primitive record{
+      .name = "centered_sums",
+      .infer = infer_centered_sums,
+      .gradient = centered_sums_gradient,
+      .split =
+          [](const Splits& s) {
+            const int axis = s.spread().axis;
+            return splits_rows(s) ? s.along({axis, kWhole, axis}, {kPartial, kPartial}) : Way();
+          },
+      .cpu = cpu::in_f32(cpu::centered_sums),
+      .cuda = FRESHET_IF_CUDA(cuda::centered_sums)};
+  return record;
+}
+
+/// A reduction, and then a broadcast of its result.
+template <Kernel (*Reduce)(Fold, const Type&, const Shape&),
+          Kernel (*Move)(const Moves&, const Signature&)>
+Kernel shard_sums_kernel(const Signature& s) {
+  const Type sums{s.dtype(0), {s.shape(0)[-1]}};
+  const Signature spreading{s.attributes, {sums}, s.outputs};
+  return [sums, reduce = Reduce(Fold::sum, s.inputs[0], sums.shape),
+          repeat = Move(broadcast_moves(spreading), spreading)](const KernelContext& c) {
+    std::array tensors{c.input_tensor(0), c.allocate(sums.dtype, sums.shape), c.output_tensor(0)};
+    cpu::run_on(c, reduce, std::span(tensors).first(2), 1);
+    cpu::run_on(c, repeat, std::span(tensors).last(2), 1);
+  };
+}
+
+/// The one primitive whose result depends on the replicas. It is its own adjoint.
+const Primitive& shard_sums_record() {
+  static const Primitive record{
+      .name = "shard_sums",
+      .infer = [](const Signature& s) { return Types{s.inputs[0]}; },
+      .gradient = [](const Backward& b) { return Values{shard_sums(b.gradients[0], b.inputs[1])}; },
+      .split =
+          [](const Splits& s) {
+            return splits_rows(s) && s.spreads[1] == s.spread() ? all_alike(s) : Way();
+          },
+      .cpu = cpu::in_f32(shard_sums_kernel<cpu::reduce, cpu::move>),
+      .cuda = FRESHET_IF_CUDA(shard_sums_kernel<cuda::reduce, cuda::move>)};
   return record;
 }
 
@@ -117,6 +185,11 @@ const Primitive& argmax_record() {
             require(s.dtype(0) != boolean, "it takes numbers, not bool; cast first");
             require(s.shape(0)[axis] != 0, "axis {} of {} is empty", axis, s.shape(0));
             return Types{{i64, reduced(s.shape(0), {axis}, false)}};
+          },
+      .split =
+          [](const Splits& s) {
+            const int result = axis_after(s, {s.get<int>()}, false);
+            return result == kPartial ? Way() : s.along({s.spread().axis}, {result});
           },
       .cpu = cpu::in_f32(cpu::argmax),
       .cuda = FRESHET_IF_CUDA(cuda::argmax),
@@ -141,6 +214,7 @@ const Primitive& softmax_record() {
                                       return Values{b.get<bool>() ? g - (exp(y) * sum(g, -1, true))
                                                                   : y * (g - sum(g * y, -1, true))};
                                     },
+                                .split = split_rows,
                                 .cpu = cpu::in_f32(cpu::softmax),
                                 .cuda = FRESHET_IF_CUDA(cuda::softmax),
                                 .cost = exponential_cost,
@@ -168,6 +242,7 @@ const Primitive& cross_entropy_record() {
             return Values{
                 elementwise(Elementwise::chain, {expand_dims(b.gradients[0], -1), error})};
           },
+      .split = split_rows,
       .cpu = cpu::in_f32(cpu::cross_entropy),
       .cuda = FRESHET_IF_CUDA(cuda::cross_entropy),
       .cost = exponential_cost};
@@ -194,7 +269,8 @@ Value as_bytes(const Value& x, std::string_view name) {
 
 Value along_last(const Value& x, int axis, bool logarithm) {
   axis = Check(x, "softmax").axis(x.shape(), axis);
-  return swap_axes(apply_one(softmax_record(), {swap_axes(x, axis, -1)}, logarithm), axis, -1);
+  return swap_axes(apply_one(softmax_record(), {swap_axes(widened(x), axis, -1)}, logarithm), axis,
+                   -1);
 }
 
 }  // namespace
@@ -208,8 +284,12 @@ Values centered_sums(const Value& a, const Value& a_center, const Value& b, cons
   return freshet::apply(centered_sums_record(), {a, a_center, b, b_center});
 }
 
+Value shard_sums(const Value& x, const Value& like) {
+  return apply_one(shard_sums_record(), {x, like});
+}
+
 Value sparse_cross_entropy(const Value& logits, const Value& labels) {
-  return apply_one(cross_entropy_record(), {logits, cast(labels, i64)});
+  return apply_one(cross_entropy_record(), {widened(logits), cast(labels, i64)});
 }
 
 }  // namespace internal
@@ -218,7 +298,7 @@ using namespace internal;
 
 Value sum(const Arg& x, const Axes& axes, KeepDims keep_dims) {
   const bool is_narrow = x.dtype() == u8 || x.dtype() == boolean;
-  return fold(Fold::sum, "sum", is_narrow ? cast(x, i64) : Value(x), axes, keep_dims);
+  return fold(Fold::sum, "sum", is_narrow ? cast(x, i64) : widened(x), axes, keep_dims);
 }
 Value max(const Arg& x, const Axes& axes, KeepDims keep_dims) {
   return fold(Fold::max, "max", x, axes, keep_dims);
@@ -231,7 +311,7 @@ Value mean(const Arg& x, const Axes& axes, KeepDims keep_dims) {
   Check(x, "mean")(is_float(x.dtype()), "it takes floats, not {}; cast first", x.dtype());
   const DType wide = is_half(x.dtype()) ? f32 : x.dtype();  // a sum or count can overflow f16
   return cast(sum(cast(x, wide), axes, keep_dims) / count_along(x, axes_of(x, axes, "mean"), wide),
-              x.dtype());
+              graph_of(x).context.precision == f32 ? x.dtype() : wide);
 }
 
 Value any(const Arg& x, const Axes& axes, KeepDims keep_dims) {

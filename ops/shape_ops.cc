@@ -20,6 +20,10 @@ const Primitive& shape_of_record() {
   static const Primitive record{
       .name = "shape_of",
       .infer = [](const Signature& s) { return Types{{DType::none, s.shape(0)}}; },
+      .split =
+          [](const Splits& s) {
+            return s.along({s.spread().axis}, {std::max(s.spread().axis, kWhole)});
+          },
       .cpu = [](const Signature&) -> Kernel {
         return [](const KernelContext& c) {
           c.output_tensor(0) = bare_shape(c.input_tensor(0).shape());
@@ -75,6 +79,19 @@ Shape assemble(const SizeSources& sources, const Types& inputs, ValueOf value_of
   return shape;
 }
 
+/// A size that comes from a split axis is split too, so what is made in that shape is made in
+/// parts.
+Way split_make_shape(const Splits& s) {
+  const auto& sources = s.get<SizeSources>();
+  const auto source = std::ranges::find(sources, static_cast<int>(s.kept), &SizeSource::input);
+  const auto axis = std::ranges::find(source->axes, s.spread().axis);
+  if (axis == source->axes.end()) return {};
+  Spread spread = s.spread().on(static_cast<int>(source - sources.begin()));
+  spread.outer *= product_along(s.shape(s.kept), {source->axes.begin(), axis});
+  spread.inner *= product_along(s.shape(s.kept), {axis + 1, source->axes.end()});
+  return Splitting{Spreads(s.inputs.size()), {spread}};
+}
+
 const Primitive& make_shape_record() {
   static const Primitive record{
       .name = "make_shape",
@@ -86,6 +103,7 @@ const Primitive& make_shape_record() {
                             return kUnknown;
                           })}};
           },
+      .split = split_make_shape,
       .cpu = [](const Signature& s) -> Kernel {
         return [sources = s.get<SizeSources>(), inputs = s.inputs](const KernelContext& c) {
           c.output_tensor(0) = bare_shape(assemble(sources, inputs, [&](int i) {
@@ -99,8 +117,9 @@ const Primitive& make_shape_record() {
   return record;
 }
 
-/// The attribute is the axis that takes whatever is left, or -1.
+/// The attribute is the axis that takes whatever is left, or -1; or on a replica, its own shape.
 Types infer_reshape(const Signature& s) {
+  if (const auto* own = std::any_cast<Shape>(&s.attributes)) return {{s.dtype(0), *own}};
   const int open = s.get<int>();
   const std::int64_t have = s.shape(0).elements();
   const std::int64_t want = s.shape(1).elements();
@@ -109,6 +128,36 @@ Types infer_reshape(const Signature& s) {
   require(!known || (open < 0 ? have == want : want > 0 && have % want == 0),
           "cannot reshape {}, of {} elements, to {}", s.shape(0), have, asked);
   return {{s.dtype(0), open >= 0 && known ? asked.with(open, have / want) : asked}};
+}
+
+/// The split of `shape` whose batch has as many elements behind it as that of the kept input.
+Spread find_batch(const Splits& s, const Shape& shape) {
+  const Spread& from = s.spread();
+  const std::int64_t behind =
+      from.inner * s.shape(0).axes(from.axis + 1, s.shape(0).rank()).elements();
+  Spread best;
+  for (int axis = 0; axis < shape.rank() && behind > 0; ++axis) {
+    const std::int64_t rest = shape.axes(axis + 1, shape.rank()).elements();
+    if (rest <= 0 || shape[axis] <= 0 || behind % rest != 0 ||
+        shape[axis] % (from.batch * (behind / rest)) != 0)
+      continue;
+    // A batch of one fits in several places.
+    if (!best.is_split() || std::abs(axis - from.axis) < std::abs(best.axis - from.axis))
+      best = {axis, shape[axis] / from.batch / (behind / rest), from.batch, behind / rest};
+  }
+  return best;
+}
+
+Way split_reshape(const Splits& s) {
+  if (s.kept != 0 || s.spread().is_partial()) return s.along({kPartial}, {kPartial});
+  const Shape& shape = s.outputs[0].shape;
+  const Spread to = find_batch(s, shape);
+  if (!to.is_split()) return {};
+  if (!shape.known() || !s.shape(0).known())
+    return s.get<int>() < 0 ? Splitting{{s.spread(), to}, {to}} : Way();
+  return Splitting{{s.spread(), {}}, {to}, [shape, to](Shard shard) {
+                     return shape.with(to.axis, to.outer * shard.count * to.inner);
+                   }};
 }
 
 Kernel reshape_kernel(const Signature& s) {
@@ -125,6 +174,7 @@ const Primitive& reshape_record() {
           [](const Backward& b) {
             return Values{reshape_to(b.gradients[0], shape_of(b.inputs[0]))};
           },
+      .split = split_reshape,
       .cpu = reshape_kernel,
       .cuda = reshape_kernel,
       .cost = [](const Signature&) { return 0; },
@@ -139,6 +189,14 @@ Types infer_broadcast(const Signature& s) {
   return {{s.dtype(0), s.shape(1)}};
 }
 
+Way split_broadcast(const Splits& s) {
+  if (s.spread().is_partial())
+    return s.shape(0) == s.shape(1) ? s.along({kPartial}, {kPartial}) : Way();
+  const int rank = s.shape(1).rank();
+  const int axis = s.spread().axis + rank - s.shape(s.kept).rank();
+  return s.along({aligned_axis(s, s.shape(0), axis, rank), axis}, {axis});
+}
+
 const Primitive& broadcast_record() {
   static const Primitive record = moving(
       broadcast_moves, {.name = "broadcast",
@@ -147,6 +205,7 @@ const Primitive& broadcast_record() {
                             [](const Backward& b) {
                               return Values{sum_to_shape(b.gradients[0], shape_of(b.inputs[0]))};
                             },
+                        .split = split_broadcast,
                         .traits = {.keeps_same_type = true, .takes_host_scalars = true}});
   return record;
 }

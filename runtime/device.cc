@@ -15,6 +15,16 @@ GpuCount count_gpus() { return {0, "this Freshet was built without CUDA"}; }
 std::shared_ptr<Device> make_gpu(int /*index*/, const SessionOptions& /*options*/) { return {}; }
 #endif
 
+int device_index(const std::string& name) { return std::stoi(name.substr(name.find(':') + 1)); }
+
+void require_device(const std::string& name) {
+  if (name.starts_with("cpu:")) return;
+  const GpuCount found = count_gpus();
+  require(found.count > 0, "there is no device {}: {}", name, found.why_none);
+  require(device_index(name) < found.count, "there is no device {}: the last is gpu:{}", name,
+          found.count - 1);
+}
+
 Devices::Devices(const SessionOptions& options) : options_(options) {
   if (options.device.empty()) options_.device = gpu_count() > 0 ? "gpu" : "cpu";
   options_.device = canonical_device(options_.device);
@@ -26,11 +36,8 @@ Device& Devices::get(const std::string& name) {
   const std::scoped_lock lock(mutex_);
   if (const auto known = devices_.find(full); known != devices_.end()) return *known->second;
   if (full.starts_with("cpu:")) return *(devices_[full] = make_cpu_device());
-  const int index = std::stoi(full.substr(full.find(':') + 1));
-  const GpuCount found = count_gpus();
-  require(found.count > 0, "there is no device {}: {}", full, found.why_none);
-  require(index < found.count, "there is no device {}: the last is gpu:{}", full, found.count - 1);
-  return *(devices_[full] = make_gpu(index, options_));
+  require_device(full);
+  return *(devices_[full] = make_gpu(device_index(full), options_));
 }
 
 }  // namespace internal

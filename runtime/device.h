@@ -69,6 +69,11 @@ class Accelerator : public Device {
   virtual Tensor fence() = 0;
 };
 
+/// An error that says why, unless there is a device of that canonical name.
+void require_device(const std::string& name);
+/// The number after the colon.
+int device_index(const std::string& name);
+
 /// A session's devices, each made when it is first named.
 class Devices {
  public:

@@ -3,9 +3,12 @@
 
 #include <thread>
 
+#include "runtime/replication.h"
+
 namespace freshet::internal {
 
-Limits::Limits(const RunOptions& options) : options_(options) {
+Limits::Limits(const RunOptions& options, Replication* replication)
+    : options_(options), replication_(replication) {
   if (options.timeout) start_ = std::chrono::steady_clock::now();
 }
 
@@ -24,12 +27,16 @@ const char* Limits::wait_until(const std::function<bool()>& done) const {
   const auto start = std::chrono::steady_clock::now();
   while (!done()) {
     if (const char* reason = exceeded()) return reason;
-    if (std::chrono::steady_clock::now() - start < kBusyFor) {
+    const auto waited = std::chrono::steady_clock::now() - start;
+    if (replication_ != nullptr) replication_->watch(waited);
+    if (waited < kBusyFor) {
       std::this_thread::yield();
     } else {
       std::this_thread::sleep_for(kSleep);
     }
   }
+  if (replication_ != nullptr)
+    replication_->watch({});  // a failed collective may end, with no result
   return nullptr;
 }
 

@@ -100,9 +100,13 @@ class Lowering {
       return move(Kind::await, node, move(Kind::copy, node, from, host), host);
     }
     if (node.role != Role::constant) return move(Kind::copy, node, from, *memory);
-    Tensor& shared = (*options_.constants)[{&node, memory}];
-    if (memory_of(shared) == nullptr) shared = copy_to(memory, node.get<Tensor>());
-    return {out_.add_constant(shared), from.after};
+    const auto& tensor = node.get<Tensor>();
+    auto& [original, shared] =
+        (*options_.constants)[{raw<void>(tensor), tensor.bytes().size(), memory}];
+    if (memory_of(shared) == nullptr)
+      std::tie(original, shared) = std::pair{tensor, copy_to(memory, tensor)};
+    return {out_.add_constant(tensor.size() > 0 ? view(shared, tensor.shape()) : tensor),
+            from.after};
   }
 
   /// A value is copied where it is made, so a loop that uses it does not copy it again and again.
@@ -282,6 +286,8 @@ class Lowering {
       instruction.cache = std::make_unique<Instruction::Cache>();
     }
     finish(node, signature.outputs);
+    if (primitive.traits.arrives_later)
+      placed_[node.id] = move(Kind::await, node, placed_[node.id], device);
   }
 
   void lower_item(const Node& node) {
@@ -427,10 +433,9 @@ class Lowering {
 
 void lower(GraphState& graph, const PlanRequest& request, const std::vector<Shape>& feed_shapes,
            const PlanOptions& options, Plan& plan) {
-  std::vector<Node*> roots = request.targets;
-  for (const Port fetch : request.fetches) roots.push_back(fetch.node);
   const Edges edges = options.initialize_from < 0 ? Edges::all : Edges::data;
-  Lowering(graph, needed_by(graph, roots, edges), options, plan).run(request, feed_shapes);
+  Lowering(graph, needed_by(graph, request.roots(), edges), options, plan)
+      .run(request, feed_shapes);
 }
 
 }  // namespace freshet::internal

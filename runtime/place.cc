@@ -75,7 +75,8 @@ bool enters_loop(const Node& from, const Node& to) {
 }
 
 Accelerator* accelerator_asked_by(const Node& node, Devices& devices) {
-  if (node.role == Role::variable) return memory_of_variable(node, devices);
+  if (node.role == Role::variable)
+    return memory_of_variable(node.types.front(), device_asked_by(node, devices));
   if (node.role != Role::kernel && node.role != Role::carried && node.role != Role::merge)
     return nullptr;
   Accelerator* asked = device_asked_by(node, devices).accelerator();
@@ -85,9 +86,8 @@ Accelerator* accelerator_asked_by(const Node& node, Devices& devices) {
 
 }  // namespace
 
-Accelerator* memory_of_variable(const Node& variable, Devices& devices) {
-  Accelerator* asked = device_asked_by(variable, devices).accelerator();
-  return is_counter(variable.types.front()) ? nullptr : asked;
+Accelerator* memory_of_variable(const Type& type, Device& device) {
+  return is_counter(type) ? nullptr : device.accelerator();
 }
 
 Placement::Placement(const GraphState& graph, const std::vector<bool>& needed, Devices& devices)
@@ -132,8 +132,10 @@ void Placement::spread(std::vector<bool>& reached, const Follows& follows) const
 std::vector<bool> Placement::find_steering() const {
   std::vector<bool> heavy(asked_.size());
   for (const Node* node : nodes_) {
-    heavy[node->id] = asked_[node->id] != nullptr &&
-                      (node->role == Role::variable || involves(*node, is_float_array));
+    // A kernel that reads no data hands on a tensor that is on its GPU already.
+    const bool is_there = node->role == Role::variable ||
+                          (node->role == Role::kernel && node->primitive->traits.reads_no_data);
+    heavy[node->id] = asked_[node->id] != nullptr && (is_there || involves(*node, is_float_array));
   }
   spread(heavy, [](const Node& from, const Node& to) {
     return !std::ranges::all_of(from.types, is_counter) || !enters_loop(from, to);

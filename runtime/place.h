@@ -10,7 +10,7 @@
 namespace freshet::internal {
 
 /// The GPU that holds a variable, or null for the host. Counters and flags stay on the host.
-Accelerator* memory_of_variable(const Node& variable, Devices& devices);
+Accelerator* memory_of_variable(const Type& type, Device& device);
 
 class Placement {
  public:

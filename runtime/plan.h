@@ -182,10 +182,18 @@ struct PlanRequest {
   Ports fetches;
   std::vector<Node*> targets;
   std::vector<Node*> inputs;
+
+  std::vector<Node*> roots() const {
+    std::vector<Node*> nodes = targets;
+    for (const Port fetch : fetches) nodes.push_back(fetch.node);
+    return nodes;
+  }
 };
 
-/// The constants that have been copied to GPUs, which a session's plans share.
-using GpuConstants = std::map<std::pair<const Node*, Accelerator*>, Tensor>;
+/// The constants that have been copied to GPUs, which a session's plans share: by their address and
+/// size, the original, which keeps that address from being reused, and the copy.
+using GpuConstants =
+    std::map<std::tuple<const void*, std::size_t, Accelerator*>, std::pair<Tensor, Tensor>>;
 
 struct PlanOptions {
   Devices* devices;

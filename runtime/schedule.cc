@@ -112,6 +112,7 @@ class Clustering {
 void schedule(Block& block, int threads, double grain) {
   int costly = 0;
   bool has_scheduled = false;
+  std::set<const Accelerator*> gpus;
   for (Instruction& instruction : block.instructions) {
     for (Block& inner : instruction.blocks) {
       drop_unused_lists(inner, block);
@@ -119,6 +120,7 @@ void schedule(Block& block, int threads, double grain) {
       instruction.cost = std::max(instruction.cost, inner.cost);
     }
     if (instruction.kind == Kind::kernel && instruction.accelerator != nullptr) {
+      gpus.insert(instruction.accelerator);
       instruction.forks = std::exchange(instruction.cost, kLaunchCost) >= kGrainsPerStream * grain;
     }
     if (instruction.kind == Kind::loop) {
@@ -131,7 +133,8 @@ void schedule(Block& block, int threads, double grain) {
     has_scheduled = has_scheduled || waits || is_scheduled(instruction);
   }
   const int enough = block.parallel_iterations > 1 ? 1 : 2;
-  if (threads > 1 && (has_scheduled || costly >= enough)) {
+  // Each launch is cheap, but one thread cannot keep several GPUs busy.
+  if (threads > 1 && (has_scheduled || costly >= enough || gpus.size() > 1)) {
     Clustering(block, grain).make_tasks();
     block.serial = !has_scheduled && std::ranges::count_if(block.tasks, &Task::costly) < enough;
   }

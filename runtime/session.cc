@@ -65,6 +65,7 @@ void check_feeds(const PlanRequest& request, std::vector<Tensor>& feeds) {
   }
 }
 
+/// It also turns the feeds into those that the plan takes.
 std::shared_ptr<CachedPlan> plan_for(PreparedStep* step, std::vector<Tensor>& feeds) {
   require(step != nullptr, "this Step is empty; get one from Session::prepare");
   check_feeds(step->request, feeds);
@@ -73,6 +74,7 @@ std::shared_ptr<CachedPlan> plan_for(PreparedStep* step, std::vector<Tensor>& fe
       !std::ranges::equal(step->last->feed_shapes, feeds, {}, {}, &Tensor::shape)) {
     step->last = step->session->plan_for(step->request, feeds);
   }
+  if (const auto& share_out = step->last->replicated.share_out) feeds = share_out(feeds);
   return step->last;
 }
 
@@ -95,6 +97,10 @@ StagedStep Step::stage(std::vector<Tensor> inputs) const {
   }
   staged.inputs_ = std::move(inputs);
   return staged;
+}
+
+Traffic Step::traffic(std::vector<Tensor> inputs) const {
+  return plan_for(state_.get(), inputs)->replicated.traffic;
 }
 
 std::vector<Tensor> StagedStep::operator()(const RunOptions& options) const {
@@ -131,7 +137,15 @@ Step Session::prepare(const Values& fetches, const Values& inputs, const Ops& ta
 }
 
 Tensor Session::get(const Variable& variable) {
-  return state().get(*port_in(state().graph(), variable).node);
+  const Port port = port_in(state().graph(), variable);
+  if (!state().is_replicated() ||
+      port.node->get<VariableInfo>().options.holding == Holding::mirrored)
+    return get(variable, 0);
+  return state().run(*state().plan_for({{port}, {}, {}}, {}), {}, {})[0];
+}
+
+Tensor Session::get(const Variable& variable, int replica) {
+  return state().get(*port_in(state().graph(), variable).node, replica);
 }
 
 void Session::set(const Variable& variable, const Tensor& value) {
@@ -162,6 +176,7 @@ void Session::reset_peak_memory() {
 }
 
 std::size_t Session::plans_made() const { return state().plans_made(); }
+int Session::replicas() const { return state().replicas(); }
 int Session::threads() const { return state().threads(); }
 const std::string& Session::device() const { return state().devices().default_name(); }
 

@@ -14,6 +14,12 @@ constexpr int kMaxThreads = 1024;
 constexpr std::uint64_t kRunsPerTrim = 64;
 const RunOptions kUnlimited;
 
+SessionOptions with_device(SessionOptions options, const Replication* replication) {
+  if (replication != nullptr) options.device = replication->devices().front();
+  options.strategy = {};
+  return options;
+}
+
 std::unique_lock<std::timed_mutex> wait_for(std::timed_mutex& mutex, const Limits& limits) {
   if (!limits.any()) return std::unique_lock(mutex);
   while (!mutex.try_lock_until(std::chrono::system_clock::now() + std::chrono::milliseconds(1))) {
@@ -30,7 +36,12 @@ SessionState::SessionState(std::shared_ptr<GraphState> graph, const SessionOptio
       threads_(options.threads == 0 ? hardware_threads() : options.threads),
       seed_(options.seed),
       task_grain_(static_cast<double>(options.task_grain.count())),
-      devices_(options) {
+      replication_(options.strategy.start_ ? options.strategy.start_(options) : nullptr),
+      replicas_(replication_ != nullptr ? static_cast<int>(replication_->devices().size()) : 1),
+      devices_(with_device(options, replication_.get())) {
+  if (replication_ != nullptr) {
+    for (const std::string& device : replication_->devices()) devices_.get(device);
+  }
   require(options.threads >= 0 && options.threads <= kMaxThreads,
           "a session cannot have {} threads; give 1 to {}, or 0 for one per core", options.threads,
           kMaxThreads);
@@ -45,8 +56,14 @@ std::shared_ptr<CachedPlan> SessionState::make_plan(const PlanRequest& request,
     const std::scoped_lock lock(graph_->mutex);
     GpuConstants used_once;
     GpuConstants* constants = initialize_from < 0 ? &constants_ : &used_once;
-    lower(*graph_, request, cached->feed_shapes, {&devices_, constants, threads_, initialize_from},
-          cached->plan);
+    const PlanOptions options{&devices_, constants, threads_, initialize_from};
+    if (replication_ == nullptr) {
+      lower(*graph_, request, cached->feed_shapes, options, cached->plan);
+    } else {
+      const Replicated& all = cached->replicated = replication_->replicate(
+          *graph_, request, cached->feed_shapes, initialize_from >= 0, devices_);
+      lower(*all.graph, all.request, all.feed_shapes, options, cached->plan);
+    }
   }
   defer_updates(cached->plan);
   schedule(cached->plan.root, threads_, task_grain_);
@@ -104,7 +121,8 @@ void SessionState::initialize(int count, const Limits& limits) {
   const auto turn = wait_for(initializing_, limits);
   if (count <= initialized_) return;
   std::unique_lock building(graph_->mutex);
-  const std::vector fresh(graph_->variables.begin() + initialized_, graph_->variables.end());
+  const std::vector fresh(graph_->variables.begin() + (initialized_ / replicas_),
+                          graph_->variables.end());
   building.unlock();
   // If that fails they are tried one by one, to find which are at fault.
   for (std::size_t done = 0, batch = fresh.size(); done < fresh.size();) {
@@ -114,9 +132,11 @@ void SessionState::initialize(int count, const Limits& limits) {
       if (limits.exceeded() != nullptr) throw;
       if (std::exchange(batch, 1) > 1) continue;
       const std::scoped_lock lock(values_mutex_);
-      values_.emplace_back();
-      failed_[initialized_++] =
-          message("a variable that this needs could not be initialized: {}", error.what());
+      for (int replica = 0; replica < replicas_; ++replica) {
+        values_.emplace_back();
+        failed_[initialized_++] =
+            message("a variable that this needs could not be initialized: {}", error.what());
+      }
     }
     done += batch;
   }
@@ -130,11 +150,13 @@ const Tensor& SessionState::value_of(int variable) const {
 
 std::vector<Tensor> SessionState::run(CachedPlan& cached, std::vector<Tensor> feeds,
                                       const RunOptions& options) {
-  const Limits limits(options);
+  const Limits limits(options, replication_.get());
   if (const char* reason = limits.exceeded()) fail("{} before it began", reason);
   initialize(cached.plan.variables, limits);
   std::unique_lock<std::timed_mutex> turn;
-  if (!cached.plan.writes.empty()) turn = wait_for(writing_, limits);
+  const bool communicates = cached.replicated.traffic.collectives > 0;
+  if (!cached.plan.writes.empty() || (communicates && replication_->is_ordered()))
+    turn = wait_for(writing_, limits);
   if (++runs_ % kRunsPerTrim == 0) {
     devices_.for_each([](const std::string&, Device& device) { device.trim(); });
   }
@@ -143,6 +165,7 @@ std::vector<Tensor> SessionState::run(CachedPlan& cached, std::vector<Tensor> fe
     return execute(cached, std::move(feeds), limits, random);
   } catch (...) {
     random.undo();
+    if (communicates) replication_->note_failure();
     throw;
   }
 }
@@ -191,9 +214,11 @@ std::vector<Tensor> SessionState::commit(const Plan& plan, Execution& execution,
   return results;
 }
 
-Tensor SessionState::get(const Node& variable) {
-  const int index = variable.get<VariableInfo>().index;
-  const Limits limits(kUnlimited);
+Tensor SessionState::get(const Node& variable, int replica) {
+  require(replica >= 0 && replica < replicas_, "there is no replica {}: this process has {}",
+          replica, replicas_);
+  const int index = (variable.get<VariableInfo>().index * replicas_) + replica;
+  const Limits limits(kUnlimited, replication_.get());
   initialize(index + 1, limits);
   std::unique_lock lock(values_mutex_);
   Tensor value = value_of(index);
@@ -205,13 +230,21 @@ Tensor SessionState::get(const Node& variable) {
 }
 
 void SessionState::set(const Node& variable, const Tensor& value) {
-  const int index = variable.get<VariableInfo>().index;
-  initialize(index + 1, Limits(kUnlimited));
-  const Tensor placed = copy_to(memory_of_variable(variable, devices_), value);
+  const int first = variable.get<VariableInfo>().index * replicas_;
+  initialize(first + 1, Limits(kUnlimited, replication_.get()));
+  std::vector<Tensor> parts =
+      is_replicated() ? replication_->share_out(variable, value) : std::vector{value};
+  for (int replica = 0; replica < replicas_; ++replica) {
+    Device& device =
+        devices_.get(is_replicated() ? replication_->devices()[replica] : *variable.device);
+    parts[replica] = copy_to(memory_of_variable(variable.types.front(), device), parts[replica]);
+  }
   const std::scoped_lock turn(writing_);
   const std::scoped_lock lock(values_mutex_);
-  values_[index] = placed;
-  failed_.erase(index);
+  for (int replica = 0; replica < replicas_; ++replica) {
+    values_[first + replica] = parts[replica];
+    failed_.erase(first + replica);
+  }
 }
 
 }  // namespace freshet::internal

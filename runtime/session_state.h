@@ -5,6 +5,7 @@
 #include <map>
 
 #include "runtime/execution.h"
+#include "runtime/replication.h"
 
 namespace freshet::internal {
 
@@ -34,6 +35,8 @@ class Spares {
 };
 
 struct CachedPlan {
+  /// Under a strategy, what the plan was made from; else its graph is null.
+  Replicated replicated;
   Plan plan;
   std::vector<Shape> feed_shapes;
   Spares<Workspace> workspaces;
@@ -47,12 +50,16 @@ class SessionState {
   GraphState& graph() { return *graph_; }
   Devices& devices() { return devices_; }
   int threads() const { return threads_; }
+  bool is_replicated() const { return replication_ != nullptr; }
+  int replicas() const { return replicas_; }
   std::size_t plans_made() const { return plans_made_; }
 
   std::shared_ptr<CachedPlan> plan_for(const PlanRequest& request,
                                        const std::vector<Tensor>& feeds);
+  /// `feeds` are the plan's own: under a strategy, shared out.
   std::vector<Tensor> run(CachedPlan& cached, std::vector<Tensor> feeds, const RunOptions& options);
-  Tensor get(const Node& variable);
+  /// What that replica holds.
+  Tensor get(const Node& variable, int replica);
   void set(const Node& variable, const Tensor& value);
 
  private:
@@ -74,6 +81,8 @@ class SessionState {
   int threads_;
   std::uint64_t seed_;
   double task_grain_;
+  std::shared_ptr<Replication> replication_;
+  int replicas_;
   Devices devices_;
   GpuConstants constants_;  // under the graph's mutex
   /// Each run has an arena to itself, so a long run never holds up another's deadline.

@@ -1,4 +1,5 @@
-// The places where a run waits for GPUs. It always polls, so its limits hold meanwhile.
+// The places where a run waits for GPUs or other processes. It always polls, so its limits hold
+// meanwhile.
 #include <algorithm>
 
 #include "core/message.h"
@@ -18,7 +19,10 @@ bool Execution::can_run(const Instruction& await, Activation& activation) {
 
 void Execution::wait_until(const Instruction& await, const std::function<bool()>& done) const {
   if (const char* reason = limits_.wait_until(done))
-    fail("{}: {} while it waited for a GPU", describe(*await.node), reason);
+    fail("{}: {} while it waited for {}", describe(*await.node), reason,
+         await.node->role == Role::kernel && await.node->primitive->traits.arrives_later
+             ? "other processes"
+             : "a GPU");
 }
 
 std::map<std::size_t, Tensor> Execution::finish(const Plan& plan, Activation& root, Device& host) {

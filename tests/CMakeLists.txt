@@ -39,7 +39,7 @@ function(freshet_tests label)
   gtest_discover_tests(${label}_tests ${options} TEST_FILTER *DefaultFlags PROPERTIES ${properties} RUN_SERIAL ON)
 endfunction()
 
-foreach(folder core runtime ops autodiff examples scenarios)
+foreach(folder core runtime ops autodiff distribute examples scenarios)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cc)
   freshet_tests(${folder} ${sources})
 endforeach()
@@ -56,7 +56,16 @@ target_compile_options(docs_cases PRIVATE -Wno-unused-variable)
 target_compile_definitions(ops_cases PRIVATE FRESHET_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
   $<$<BOOL:${FRESHET_WITH_CUDA}>:FRESHET_WITH_CUDA>)
 target_link_libraries(ops_cases PRIVATE hwy::hwy)
-add_dependencies(examples_tests train_inception train_on_clips train_rnn)
+add_dependencies(examples_tests train_inception train_on_clips train_rnn sine tabular)
+
+if(FRESHET_WITH_MPI)
+  # Programs that the tests of several processes start under mpirun.
+  freshet_cases(rank_cases ranks/ranks.cc)
+  freshet_program(rank_tests)
+  target_link_libraries(rank_tests PRIVATE rank_cases GTest::gtest_main)
+  add_dependencies(distribute_tests rank_tests scenarios_tests train_inception train_rnn)
+  set_source_files_properties(programs.cc PROPERTIES COMPILE_DEFINITIONS FRESHET_MPIEXEC="${MPIEXEC_EXECUTABLE}")
+endif()
 
 if(FRESHET_WITH_CUDA)
   add_subdirectory(cuda)

@@ -30,3 +30,36 @@ void write_stripes(const TemporaryFolder& folder, const std::string& part, std::
   folder.write(part + "-images-idx3-ubyte.gz", gzipped(idx_file(0x08, {count, 8, 8}, pixels)));
   folder.write(part + "-labels-idx1-ubyte", idx_file(0x08, {count}, labels));
 }
+Numbers figures_of(const Outcome& outcome, const std::string& last) {
+  Numbers figures;
+  for (std::size_t at = outcome.output.find("loss "); at != std::string::npos;
+       at = outcome.output.find("loss ", at + 1))
+    figures.push_back(std::stod(outcome.output.substr(at + 5)));
+  figures.push_back(outcome.number_after(last));
+  return figures;
+}
+
+std::string on_ranks([[maybe_unused]] int count) {
+#ifdef FRESHET_MPIEXEC
+  return "timeout 300 " FRESHET_MPIEXEC
+         " --allow-run-as-root --oversubscribe --bind-to none --mca btl tcp,self "
+         "--mca btl_tcp_if_include lo --mca oob_tcp_if_include lo -n " +
+         std::to_string(count);
+#else
+  return {};
+#endif
+}
+
+std::vector<std::pair<std::string, std::string>> small_trainings(const TemporaryFolder& folder) {
+  write_stripes(folder, "train", 50);
+  write_stripes(folder, "t10k", 21);
+  std::string text;
+  for (int i = 0; i < 500; ++i) text += std::to_string(i * i) + " ";
+  return {
+      {"train_inception --dropout 0.2 --learning-rate 0.0003 --batch-size 13 --data " +
+           folder.path(),
+       "test accuracy: "},
+      {"train_rnn --dropout 0.2 --batch-size 5 --sequence-length 20 --sample-length 20 --data " +
+           folder.write("a.txt", text),
+       "bits per character: "}};
+}

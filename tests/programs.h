@@ -18,5 +18,12 @@ struct Outcome {
 /// Runs a program from the folder of this one. `launcher` goes before it on the command line.
 Outcome run(const std::string& arguments, const std::string& launcher = {});
 
+/// A launcher for that many processes, which talk over loopback; empty without MPI.
+std::string on_ranks(int count);
+/// The losses that a trainer prints, and its last figure.
+Numbers figures_of(const Outcome& outcome, const std::string& last);
+/// A command for each trainer on a little data in `folder`, and the label of its last figure.
+std::vector<std::pair<std::string, std::string>> small_trainings(const TemporaryFolder& folder);
+
 /// 8x8 images of horizontal or vertical stripes, as IDX files.
 void write_stripes(const TemporaryFolder& folder, const std::string& part, std::uint32_t count);

@@ -48,6 +48,13 @@ std::string device(int index) {
   return (index < fr::gpu_count() ? "gpu:" : "cpu:") + std::to_string(index);
 }
 
+fr::Strategy replicas(int count, const fr::MirrorOptions& options) {
+  std::vector<std::string> devices;
+  devices.reserve(count);
+  for (int i = 0; i < count; ++i) devices.push_back(device(i));
+  return fr::mirrored(devices, options);
+}
+
 fr::Tensor evaluate(const fr::Value& value, const fr::Feeds& feeds) {
   return fr::Session(value.graph()).run({value}, feeds)[0];
 }

@@ -31,6 +31,9 @@ fr::Tensor noise(const fr::Shape& shape, fr::DType dtype = fr::f32, unsigned see
 /// The GPU of that number if there is one, or else that logical CPU.
 std::string device(int index);
 
+/// A replica on each of the first `count` of those.
+fr::Strategy replicas(int count, const fr::MirrorOptions& options = {});
+
 /// Runs `value` in a session of its own.
 fr::Tensor evaluate(const fr::Value& value, const fr::Feeds& feeds = {});
 

@@ -16,7 +16,7 @@ struct ImageModel {
   std::vector<ExtraFlag> flags();
   /// From [batch, height, width] images like those of `data`.
   freshet::Value logits(const freshet::Value& images, const ImageData& data,
-                        const freshet::nn::Training& training) const;
+                        const freshet::nn::Training& training, double dropout) const;
 };
 
 }  // namespace examples

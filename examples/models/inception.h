@@ -1,4 +1,4 @@
-// Inception networks. Each takes NHWC images and gives logits.
+// Inception networks. Each takes NHWC images and gives logits, with dropout before them.
 #pragma once
 
 #include <freshet/freshet.h>
@@ -6,7 +6,7 @@
 namespace examples {
 
 using Classifier = freshet::Value(const freshet::Value& images, std::int64_t classes,
-                                  const freshet::nn::Training& training);
+                                  const freshet::nn::Training& training, double dropout);
 
 /// Three mixed blocks, for images of about 28x28: 99,402 parameters for 1 channel and 10 classes.
 Classifier inception_small;

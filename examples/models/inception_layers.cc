@@ -40,8 +40,10 @@ fr::Value smoothing_pool(const fr::Value& x, bool count_padding) {
 
 fr::Value join(const fr::Values& branches) { return fr::concat(branches, -1); }
 
-fr::Value classify(const fr::Value& x, std::int64_t classes, const std::string& name) {
-  return fr::nn::dense(fr::mean(x, {1, 2}), classes, {.name = name});
+fr::Value classify(const fr::Value& x, std::int64_t classes, const std::string& name,
+                   const fr::nn::Training& training, double dropout) {
+  return fr::nn::dense(fr::nn::dropout(fr::mean(x, {1, 2}), dropout, training), classes,
+                       {.name = name});
 }
 
 }  // namespace examples

@@ -33,6 +33,7 @@ freshet::Value smoothing_pool(const freshet::Value& x, bool count_padding);
 /// Along the channels.
 freshet::Value join(const freshet::Values& branches);
 /// A dense layer over each channel's mean.
-freshet::Value classify(const freshet::Value& x, std::int64_t classes, const std::string& name);
+freshet::Value classify(const freshet::Value& x, std::int64_t classes, const std::string& name,
+                        const freshet::nn::Training& training, double dropout);
 
 }  // namespace examples

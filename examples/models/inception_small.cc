@@ -29,13 +29,13 @@ fr::Value halve(const fr::Value& x) { return fr::max_pool(x, 3, {.strides = 2, .
 }  // namespace
 
 fr::Value inception_small(const fr::Value& images, std::int64_t classes,
-                          const fr::nn::Training& training) {
+                          const fr::nn::Training& training, double dropout) {
   const InceptionLayers conv{training, 1e-5};
   fr::Value x = halve(conv(images, {{"stem", 32, 3}}));
   x = mixed(conv, "mixed1", x, {16, {24, 32}, {8, 16}, 16});
   x = mixed(conv, "mixed2", x, {32, {32, 48}, {16, 16}, 16});
   x = mixed(conv, "mixed3", halve(x), {48, {48, 64}, {16, 32}, 32});
-  return classify(x, classes, "logits");
+  return classify(x, classes, "logits", training, dropout);
 }
 
 }  // namespace examples

@@ -66,7 +66,7 @@ fr::Value block_8(const InceptionLayers& conv, const char* name, const fr::Value
 }  // namespace
 
 fr::Value inception_v3(const fr::Value& images, std::int64_t classes,
-                       const fr::nn::Training& training) {
+                       const fr::nn::Training& training, double dropout) {
   const InceptionLayers conv{training};
   fr::Value x = conv(images, {{"Conv2d_1a_3x3", 32, 3, Conv::halving},
                               {"Conv2d_2a_3x3", 32, 3, Conv::valid},
@@ -83,7 +83,7 @@ fr::Value inception_v3(const fr::Value& images, std::int64_t classes,
   x = reduce_to_8(conv, "Mixed_7a", x);
   x = block_8(conv, "Mixed_7b", x);
   x = block_8(conv, "Mixed_7c", x);
-  return classify(x, classes, "fc");
+  return classify(x, classes, "fc", training, dropout);
 }
 
 }  // namespace examples

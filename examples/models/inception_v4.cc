@@ -76,7 +76,7 @@ fr::Value block_8(const InceptionLayers& conv, const fr::Value& x) {
 }  // namespace
 
 fr::Value inception_v4(const fr::Value& images, std::int64_t classes,
-                       const fr::nn::Training& training) {
+                       const fr::nn::Training& training, double dropout) {
   const InceptionLayers conv{training};
   fr::Value x = conv(images, {{"features/0", 32, 3, Conv::halving},
                               {"features/1", 32, 3, Conv::valid},
@@ -95,7 +95,7 @@ fr::Value inception_v4(const fr::Value& images, std::int64_t classes,
       x = block(conv, x);
     }
   }
-  return classify(x, classes, "last_linear");
+  return classify(x, classes, "last_linear", training, dropout);
 }
 
 }  // namespace examples

@@ -25,10 +25,16 @@ fr::Values LanguageModel::zero_state(fr::Graph& graph, const fr::Size& batch) co
   return fr::Values(2, fr::zeros(graph, {batch, hidden}));
 }
 
-fr::nn::Recurrent LanguageModel::predict(const fr::Value& tokens, const fr::Values& state) const {
+fr::nn::Recurrent LanguageModel::predict(const fr::Value& tokens, const fr::Values& state,
+                                         double dropout) const {
   const auto shared = tokens.graph().scope("model", fr::Reuse::automatic);
+  const auto step = [dropout](const fr::Value& x, const fr::Values& before) {
+    fr::nn::Recurrent next = cell(x, before);
+    next.output = fr::nn::dropout(next.output, dropout);
+    return next;
+  };
   const fr::nn::Recurrent all =
-      fr::nn::dynamic_rnn(cell, embed(*this, tokens), state, {.time_major = true});
+      fr::nn::dynamic_rnn(step, embed(*this, tokens), state, {.time_major = true});
   return {logits(*this, all.output), all.state};
 }
 

@@ -12,7 +12,9 @@ struct LanguageModel {
 
   freshet::Values zero_state(freshet::Graph& graph, const freshet::Size& batch) const;
   /// From [time, batch] tokens to [time, batch, vocabulary] logits, and the state after them.
-  freshet::nn::Recurrent predict(const freshet::Value& tokens, const freshet::Values& state) const;
+  /// Dropout is applied to the cell's outputs.
+  freshet::nn::Recurrent predict(const freshet::Value& tokens, const freshet::Values& state,
+                                 double dropout = 0) const;
   /// `length` tokens that follow the scalar `first`, each drawn from the model's prediction.
   freshet::Value sample(const freshet::Value& first, const freshet::Size& length,
                         double temperature) const;

@@ -2,6 +2,7 @@
 #include "examples/support/flags.h"
 
 #include <fmt/format.h>
+#include <freshet/mirrored.h>
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
@@ -36,7 +37,7 @@ void add_extra(CLI::App& app, const ExtraFlag& flag) {
 }  // namespace
 
 freshet::SessionOptions Flags::session_options() const {
-  return {.device = device,
+  return {.strategy = freshet::mirrored(devices),
           .threads = threads,
           .seed = seed,
           .tf32 = tf32,
@@ -47,6 +48,21 @@ std::int64_t Flags::total_steps(double steps_per_epoch) const {
   const auto by_epochs =
       static_cast<std::int64_t>(std::min(std::ceil(epochs * steps_per_epoch), kLargest));
   return steps > 0 && (by_epochs == 0 || steps < by_epochs) ? steps : by_epochs;
+}
+
+void report(const std::string& line) {
+  if (freshet::process_rank() > 0) return;
+  fmt::print("{}\n", line);
+  std::fflush(stdout);
+}
+
+std::string describe(const freshet::Session& session) {
+  const int replicas = session.replicas() * freshet::process_count();
+  return fmt::format("{}, {} threads",
+                     replicas == 1
+                         ? session.device()
+                         : fmt::format("{} replicas from {} on", replicas, session.device()),
+                     session.threads());
 }
 
 int run_program(const Program& program, int argc, char** argv,
@@ -61,14 +77,23 @@ int run_program(const Program& program, int argc, char** argv,
                                        "Passes over the data; with --steps, whichever ends first")
                             ->check(positive());
   (flags.steps == 0 ? steps : epochs)->default_str("");
-  app.add_option("--batch-size", flags.batch_size, "Examples in a step")->check(positive());
+  app.add_option("--batch-size", flags.batch_size, "Examples in a step, over all replicas")
+      ->check(positive());
   app.add_option("--learning-rate", flags.learning_rate,
                  "Adam's first rate, which decays along a cosine")
       ->check(positive());
   app.add_option("--threads", flags.threads, "Threads; 0 is one for each core");
   app.add_option("--seed", flags.seed, "Determines the initial weights and the order of the data");
-  app.add_option("--device", flags.device,
-                 "cpu:0, gpu:0 and so on; by default a GPU if there is one");
+  app.add_option("--dropout", flags.dropout, "The share of the last features that training drops")
+      ->check(CLI::Range(0.0, 0.99));
+  app.add_option("--devices,--device", flags.devices,
+                 "Such as gpu:0 or cpu:0,cpu:1, with a replica on each; by default every GPU, or "
+                 "else the CPU")
+      ->delimiter(',')
+      ->default_str("");
+  std::string precision = "f32";
+  app.add_option("--precision", precision, "What products and convolutions compute in")
+      ->check(CLI::IsMember({"f32", "f16", "bf16"}));
   app.add_flag("--tf32", flags.tf32, "Let a GPU multiply f32 numbers in TF32");
   app.add_flag("--deterministic", flags.deterministic, "Make a GPU give the same bits every time");
   for (const ExtraFlag& flag : program.extra) add_extra(app, flag);
@@ -77,6 +102,7 @@ int run_program(const Program& program, int argc, char** argv,
     // Giving either one replaces the default length, whichever of the two that is.
     if (steps->empty() && !epochs->empty()) flags.steps = 0;
     if (epochs->empty() && !steps->empty()) flags.epochs = 0;
+    if (precision != "f32") flags.precision = precision == "f16" ? freshet::f16 : freshet::bf16;
     body(flags);
     return 0;
   } catch (const CLI::ParseError& error) {

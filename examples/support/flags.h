@@ -21,7 +21,9 @@ struct Flags {
   double learning_rate = 0.001;
   int threads = 0;
   std::uint64_t seed = 1;
-  std::string device{};
+  double dropout = 0;
+  std::vector<std::string> devices{};
+  freshet::DType precision = freshet::f32;
   bool tf32 = false;
   bool deterministic = false;
 
@@ -46,6 +48,11 @@ struct Program {
   Flags defaults{};
   std::vector<ExtraFlag> extra{};
 };
+
+/// Prints a line, in the first process only.
+void report(const std::string& line);
+/// "2 replicas from gpu:0 on, 8 threads".
+std::string describe(const freshet::Session& session);
 
 /// Parses the arguments and calls `body`. Gives the exit status, having printed any error.
 int run_program(const Program& program, int argc, char** argv,

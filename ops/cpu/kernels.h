@@ -7,6 +7,7 @@
 #include "ops/elementwise.h"
 #include "ops/folds.h"
 #include "ops/moves.h"
+#include "ops/random_bits.h"
 #include "ops/window.h"
 
 namespace freshet::internal::cpu {
@@ -28,7 +29,7 @@ KernelMaker in_f32(KernelMaker make);
 
 Kernel elementwise(Elementwise op, const Signature& s);
 Kernel cast(const Signature& s);
-Kernel random(const Type& type, bool normal);
+Kernel random(const Type& type, const Drawing& drawing);
 
 Kernel move(const Moves& moves, const Signature& s);
 Kernel gather(const Signature& s);

@@ -72,25 +72,17 @@ class Convolution {
   void operator()(const KernelContext& c) const {
     if (c.input_tensor(0).size() == 0 || c.input_tensor(1).size() == 0)
       return fill_with_zeros(c, c.output_tensor(0));
-    if (part_ > 0 && for_batch(c, part_) != nullptr &&
-        for_batch(c, ((asked_.batch - 1) % part_) + 1) != nullptr)
-      return with_cudnn(c);
-    if (dtype_ != f64) {
-      static std::once_flag warned;
-      std::call_once(warned, [&] {
-        warn(describe(*current_node(c)) + ": cuDNN cannot do this, so a slow kernel does");
-      });
-    }
+    if (part_ > 0 && with_cudnn(c)) return;
+    static std::array<std::array<std::once_flag, 3>, 4> warned;  // by dtype and pass
+    std::call_once(warned.at(static_cast<int>(dtype_)).at(static_cast<int>(pass_)), [&] {
+      if (dtype_ != f64)
+        warn(message("{}: cuDNN cannot do this in {}, so a slow kernel does",
+                     describe(*current_node(c)), dtype_));
+    });
     direct_convolution(c, pass_, asked_);
   }
 
  private:
-  std::shared_ptr<const Cudnn> for_batch(const KernelContext& c, std::int64_t batch) const {
-    Window window = padded_;
-    window.batch = batch;
-    return Cudnn::find(c, pass_, window, dtype_);
-  }
-
   bool pads() const { return padded_.image() != asked_.image(); }
 
   Tensor image_for(const KernelContext& c) const {
@@ -103,7 +95,7 @@ class Convolution {
     return image;
   }
 
-  void with_cudnn(const KernelContext& c) const {
+  bool with_cudnn(const KernelContext& c) const {
     const Tensor& result = c.output_tensor(0);
     const Tensor image = image_for(c);
     const Tensor output = pass_ == ConvPass::forward
@@ -113,12 +105,16 @@ class Convolution {
     if (pass_ != ConvPass::filter) copy(c, pack_, c.input_tensor(1), filter);
     for (std::int64_t first = 0; first < asked_.batch; first += part_) {
       const std::int64_t last = std::min(first + part_, asked_.batch);
-      for_batch(c, last - first)
-          ->run(c, raw<void>(image.rows(first, last)), raw<void>(filter),
-                raw<void>(output.rows(first, last)), pass_ == ConvPass::filter && first > 0);
+      Window window = padded_;
+      window.batch = last - first;
+      if (!Cudnn::find(c, pass_, window, dtype_)
+               ->run(c, raw<void>(image.rows(first, last)), raw<void>(filter),
+                     raw<void>(output.rows(first, last)), pass_ == ConvPass::filter && first > 0))
+        return false;
     }
     if (pass_ == ConvPass::filter) copy(c, reversed(pack_), filter, result);
     if (pass_ == ConvPass::image && pads()) copy(c, reversed(pad_), image, result);
+    return true;
   }
 
   ConvPass pass_;

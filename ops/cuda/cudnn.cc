@@ -41,7 +41,8 @@ Owned<cudnnTensorStruct> images(DType dtype, const Shape& nhwc) {
 }
 
 bool is_unsupported(cudnnStatus_t status) {
-  return status / 1000 == CUDNN_STATUS_NOT_SUPPORTED / 1000;
+  return status / 1000 == CUDNN_STATUS_NOT_SUPPORTED / 1000 ||
+         status / 1000 == CUDNN_STATUS_BAD_PARAM / 1000;
 }
 
 struct Candidate {
@@ -49,6 +50,14 @@ struct Candidate {
   cudnnMathType_t math;
   bool deterministic;
 };
+
+/// FFT and Winograd algorithms lose digits of an f32.
+bool is_transform(ConvPass pass, int algorithm) {
+  if (pass == ConvPass::forward) return algorithm >= CUDNN_CONVOLUTION_FWD_ALGO_FFT;
+  if (pass == ConvPass::image) return algorithm >= CUDNN_CONVOLUTION_BWD_DATA_ALGO_FFT;
+  return algorithm >= CUDNN_CONVOLUTION_BWD_FILTER_ALGO_FFT &&
+         algorithm != CUDNN_CONVOLUTION_BWD_FILTER_ALGO_3;
+}
 
 /// The usable results of one of cuDNN's three heuristics, best first.
 template <class Result, class Query>
@@ -68,7 +77,7 @@ std::vector<Candidate> ask(const Query& query) {
 
 }  // namespace
 
-struct Cudnn::Descriptors {
+struct Cudnn::State {
   std::vector<Candidate> candidates(cudnnHandle_t handle, ConvPass pass) const {
     if (pass == ConvPass::forward) {
       return ask<cudnnConvolutionFwdAlgoPerf_t>([&](int* count, auto* results) {
@@ -105,86 +114,104 @@ struct Cudnn::Descriptors {
         static_cast<cudnnConvolutionBwdFilterAlgo_t>(algorithm), bytes);
   }
 
+  cudnnStatus_t convolve(cudnnHandle_t handle, ConvPass pass, const Factors& factors, void* scratch,
+                         void* image, void* filter, void* output) const {
+    const int algorithm = left.front().algorithm;
+    if (pass == ConvPass::forward) {
+      return cudnnConvolutionForward(handle, factors.alpha(), x.get(), image, w.get(), filter,
+                                     how.get(), static_cast<cudnnConvolutionFwdAlgo_t>(algorithm),
+                                     scratch, *bytes, factors.beta(), y.get(), output);
+    }
+    if (pass == ConvPass::image) {
+      return cudnnConvolutionBackwardData(handle, factors.alpha(), w.get(), filter, y.get(), output,
+                                          how.get(),
+                                          static_cast<cudnnConvolutionBwdDataAlgo_t>(algorithm),
+                                          scratch, *bytes, factors.beta(), x.get(), image);
+    }
+    return cudnnConvolutionBackwardFilter(handle, factors.alpha(), x.get(), image, y.get(), output,
+                                          how.get(),
+                                          static_cast<cudnnConvolutionBwdFilterAlgo_t>(algorithm),
+                                          scratch, *bytes, factors.beta(), w.get(), filter);
+  }
+
+  /// Sets the best candidate up, unless it is. False if it turns out to be of no use.
+  bool prepare(cudnnHandle_t handle, ConvPass pass) {
+    if (bytes) return true;
+    FRESHET_DNN(cudnnSetConvolutionMathType, how.get(), left.front().math);
+    std::size_t wanted = 0;
+    const cudnnStatus_t status = workspace_size(handle, pass, left.front().algorithm, &wanted);
+    if (is_unsupported(status)) return false;
+    check_dnn(status, "sizing a cuDNN workspace");
+    if (wanted <= kMostWorkspace) bytes = wanted;
+    return bytes.has_value();
+  }
+
   Owned<cudnnTensorStruct> x;
   Owned<cudnnTensorStruct> y;
   Owned<cudnnFilterStruct> w = create(cudnnCreateFilterDescriptor, cudnnDestroyFilterDescriptor);
   Owned<cudnnConvolutionStruct> how =
       create(cudnnCreateConvolutionDescriptor, cudnnDestroyConvolutionDescriptor);
+  /// The candidates that have not been refused, best first, and the workspace of that one.
+  std::vector<Candidate> left{};
+  std::optional<std::size_t> bytes{};
 };
 
-Cudnn::Cudnn(ConvPass pass, const Window& window, DType dtype)
+Cudnn::Cudnn(const KernelContext& c, ConvPass pass, const Window& window, DType dtype)
     : pass_(pass),
       dtype_(dtype),
-      descriptors_(std::make_shared<Descriptors>(
-          Descriptors{images(dtype, window.image()), images(dtype, window.output())})) {
+      state_(std::make_shared<State>(
+          State{images(dtype, window.image()), images(dtype, window.output())})) {
   const Slide& rows = window.rows;
   const Slide& columns = window.columns;
-  FRESHET_DNN(cudnnSetFilter4dDescriptor, descriptors_->w.get(), data_type(dtype),
-              CUDNN_TENSOR_NHWC, narrow(window.output_channels),
-              narrow(window.input_channels / window.groups), narrow(rows.window),
-              narrow(columns.window));
-  FRESHET_DNN(cudnnSetConvolution2dDescriptor, descriptors_->how.get(), narrow(rows.before),
+  FRESHET_DNN(cudnnSetFilter4dDescriptor, state_->w.get(), data_type(dtype), CUDNN_TENSOR_NHWC,
+              narrow(window.output_channels), narrow(window.input_channels / window.groups),
+              narrow(rows.window), narrow(columns.window));
+  FRESHET_DNN(cudnnSetConvolution2dDescriptor, state_->how.get(), narrow(rows.before),
               narrow(columns.before), narrow(rows.stride), narrow(columns.stride),
               narrow(rows.dilation), narrow(columns.dilation), CUDNN_CROSS_CORRELATION,
               CUDNN_DATA_FLOAT);
-  FRESHET_DNN(cudnnSetConvolutionGroupCount, descriptors_->how.get(), narrow(window.groups));
-}
+  FRESHET_DNN(cudnnSetConvolutionGroupCount, state_->how.get(), narrow(window.groups));
 
-bool Cudnn::choose(const KernelContext& c) {
-  cudnnHandle_t handle = dnn_handle(c);
   const SessionOptions& options = current_options(c);
   // The default math allows TF32.
   cudnnMathType_t wanted = options.tf32 ? CUDNN_DEFAULT_MATH : CUDNN_FMA_MATH;
-  if (dtype_ != f32) wanted = CUDNN_TENSOR_OP_MATH;
-  FRESHET_DNN(cudnnSetConvolutionMathType, descriptors_->how.get(), wanted);
-  for (const Candidate& candidate : descriptors_->candidates(handle, pass_)) {
+  if (dtype != f32) wanted = CUDNN_TENSOR_OP_MATH;
+  FRESHET_DNN(cudnnSetConvolutionMathType, state_->how.get(), wanted);
+  for (Candidate candidate : state_->candidates(dnn_handle(c), pass)) {
     if (options.deterministic && !candidate.deterministic) continue;
-    // For f32, a candidate's own math could round the inputs further than was allowed.
-    FRESHET_DNN(cudnnSetConvolutionMathType, descriptors_->how.get(),
-                dtype_ == f32 ? wanted : candidate.math);
-    algorithm_ = candidate.algorithm;
-    const cudnnStatus_t status =
-        descriptors_->workspace_size(handle, pass_, algorithm_, &workspace_bytes_);
-    if (is_unsupported(status)) continue;
-    check_dnn(status, "sizing a cuDNN workspace");
-    if (workspace_bytes_ <= kMostWorkspace) return true;
+    if (wanted == CUDNN_FMA_MATH && is_transform(pass, candidate.algorithm)) continue;
+    if (dtype == f32) candidate.math = wanted;  // its own could round further than was allowed
+    state_->left.push_back(candidate);
   }
-  return false;
 }
 
-std::shared_ptr<const Cudnn> Cudnn::find(const KernelContext& c, ConvPass pass,
-                                         const Window& window, DType dtype) {
+std::shared_ptr<Cudnn> Cudnn::find(const KernelContext& c, ConvPass pass, const Window& window,
+                                   DType dtype) {
   static_assert(std::has_unique_object_representations_v<Window>);
   std::string key(reinterpret_cast<const char*>(&window), sizeof(window));
   key += {static_cast<char>(pass), static_cast<char>(dtype)};
   std::map<std::string, std::any>& known = choices(c);
   if (const auto found = known.find(key); found != known.end())
-    return std::any_cast<std::shared_ptr<const Cudnn>>(found->second);
-  auto made = std::make_shared<Cudnn>(pass, window, dtype);
-  if (!made->choose(c)) made = nullptr;
+    return std::any_cast<std::shared_ptr<Cudnn>>(found->second);
+  auto made = std::make_shared<Cudnn>(c, pass, window, dtype);
   if (known.size() == kMostChoices) known.clear();
-  known[key] = std::shared_ptr<const Cudnn>(made);
+  known[key] = made;
   return made;
 }
 
-void Cudnn::run(const KernelContext& c, void* image, void* filter, void* output, bool adds) const {
-  const auto& [x, y, w, how] = *descriptors_;
+// The heuristic can suggest an algorithm that then refuses to run.
+bool Cudnn::run(const KernelContext& c, void* image, void* filter, void* output, bool adds) {
   cudnnHandle_t handle = dnn_handle(c);
-  void* scratch = workspace(c, workspace_bytes_);
-  const Factors factors(dtype_, adds ? 1 : 0);
-  if (pass_ == ConvPass::forward) {
-    FRESHET_DNN(cudnnConvolutionForward, handle, factors.alpha(), x.get(), image, w.get(), filter,
-                how.get(), static_cast<cudnnConvolutionFwdAlgo_t>(algorithm_), scratch,
-                workspace_bytes_, factors.beta(), y.get(), output);
-  } else if (pass_ == ConvPass::image) {
-    FRESHET_DNN(cudnnConvolutionBackwardData, handle, factors.alpha(), w.get(), filter, y.get(),
-                output, how.get(), static_cast<cudnnConvolutionBwdDataAlgo_t>(algorithm_), scratch,
-                workspace_bytes_, factors.beta(), x.get(), image);
-  } else {
-    FRESHET_DNN(cudnnConvolutionBackwardFilter, handle, factors.alpha(), x.get(), image, y.get(),
-                output, how.get(), static_cast<cudnnConvolutionBwdFilterAlgo_t>(algorithm_),
-                scratch, workspace_bytes_, factors.beta(), w.get(), filter);
+  State& state = *state_;
+  for (; !state.left.empty(); state.left.erase(state.left.begin()), state.bytes.reset()) {
+    if (!state.prepare(handle, pass_)) continue;
+    const cudnnStatus_t status = state.convolve(handle, pass_, {dtype_, adds ? 1.0F : 0.0F},
+                                                workspace(c, *state.bytes), image, filter, output);
+    if (is_unsupported(status)) continue;
+    check_dnn(status, "a cuDNN convolution");
+    return true;
   }
+  return false;
 }
 
 }  // namespace freshet::internal::cuda

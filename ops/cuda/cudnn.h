@@ -12,26 +12,22 @@ namespace freshet::internal::cuda {
 /// One pass over NHWC images and an OHWI filter, with its descriptors and algorithm.
 class Cudnn {
  public:
-  /// Null if cuDNN has no algorithm for it. The GPU remembers the choice. `window` has equal
-  /// padding on both sides, and every array has 1 to 2^31 - 1 elements.
-  static std::shared_ptr<const Cudnn> find(const KernelContext& c, ConvPass pass,
-                                           const Window& window, DType dtype);
+  /// The GPU remembers it, and its choice. `window` has equal padding on both sides, and every
+  /// array has 1 to 2^31 - 1 elements.
+  static std::shared_ptr<Cudnn> find(const KernelContext& c, ConvPass pass, const Window& window,
+                                     DType dtype);
 
-  Cudnn(ConvPass pass, const Window& window, DType dtype);
+  Cudnn(const KernelContext& c, ConvPass pass, const Window& window, DType dtype);
 
-  /// Writes the array that the pass computes, or adds to it.
-  void run(const KernelContext& c, void* image, void* filter, void* output, bool adds) const;
+  /// Writes the array that the pass computes, or adds to it. False if no algorithm can.
+  bool run(const KernelContext& c, void* image, void* filter, void* output, bool adds);
 
  private:
-  struct Descriptors;
-
-  bool choose(const KernelContext& c);
+  struct State;
 
   ConvPass pass_;
   DType dtype_;
-  std::shared_ptr<Descriptors> descriptors_;
-  int algorithm_ = 0;
-  std::size_t workspace_bytes_ = 0;
+  std::shared_ptr<State> state_;
 };
 
 }  // namespace freshet::internal::cuda

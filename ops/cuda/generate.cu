@@ -1,4 +1,5 @@
-// Kernels that make each element from its position or from one other: range, random and cast.
+// Kernels that make each element from its position or from one other: range, random, cast
+// and assertions.
 #include "ops/cuda/launch.h"
 #include "ops/random_bits.h"
 
@@ -11,15 +12,24 @@ struct Count {
   Ptr<std::int64_t> out;
 };
 
+struct Assertion {
+  FRESHET_HD void operator()(Index i) const {
+    if (!conditions[i]) report();
+  }
+
+  Ptr<const bool> conditions;
+  Reporter report;
+};
+
 template <class T>
 struct Draw {
   FRESHET_HD void operator()(Index i) const {
-    out[i] = convert<T>(random_element<Wide<T>>(key, i, normal));
+    out[i] = convert<T>(random_element<Wide<T>>(key, i, drawing));
   }
 
   Ptr<T> out;
   std::int64_t key;
-  bool normal;
+  Drawing drawing;
 };
 
 template <class From, class To, int N>
@@ -41,10 +51,18 @@ Kernel range(const Signature& s) {
   };
 }
 
-Kernel random(const Type& type, bool normal) {
+Kernel check_all(const Signature& s) {
+  // The pattern is the node's own, so it outlasts the run.
+  return [pattern = s.get<std::string>().c_str()](const KernelContext& c) {
+    for_each(c, c.input_tensor(0).size(), Assertion{c.input<bool>(0), {c, pattern}});
+    c.output_tensor(0) = c.input_tensor(0);
+  };
+}
+
+Kernel random(const Type& type, const Drawing& drawing) {
   return visit_any_float(type.dtype, [&]<class T>(T) -> Kernel {
-    return [count = type.shape.elements(), normal](const KernelContext& c) {
-      for_each(c, count, Draw<T>{c.output<T>(0), *c.input<std::int64_t>(0), normal});
+    return [count = type.shape.elements(), drawing](const KernelContext& c) {
+      for_each(c, count, Draw<T>{c.output<T>(0), *c.input<std::int64_t>(0), drawing});
     };
   });
 }

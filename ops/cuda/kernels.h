@@ -5,14 +5,16 @@
 
 #include "ops/folds.h"
 #include "ops/moves.h"
+#include "ops/random_bits.h"
 #include "ops/window.h"
 
 namespace freshet::internal::cuda {
 
 Kernel elementwise(Elementwise op, Domain domain, const Signature& s);
 Kernel cast(const Signature& s);
-Kernel random(const Type& type, bool normal);
+Kernel random(const Type& type, const Drawing& drawing);
 Kernel range(const Signature& s);
+Kernel check_all(const Signature& s);
 
 Kernel move(const Moves& moves, const Signature& s);
 Kernel gather(const Signature& s);

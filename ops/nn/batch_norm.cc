@@ -70,6 +70,15 @@ Op update_pooled(const Statistics& statistics, const Moments& batch, double deca
   return move_statistics(statistics, old_mean, old_variance, pooled, decay);
 }
 
+Value normalize_each_shard(const Value& x, double epsilon) {
+  Sizes rows = dims(x);
+  rows.back() = 1;
+  const Value like = shape_of(x);
+  const Value count = shard_sums(ones(x.graph(), rows, x.dtype()), like);
+  const Value centered = x - (shard_sums(x, like) / count);
+  return centered * rsqrt((shard_sums(square(centered), like) / count) + epsilon);
+}
+
 Statistics declare_statistics(const Value& x, const std::string& stream) {
   Graph& graph = x.graph();
   // A stream's first call is usually a reuse of the layer.
@@ -117,13 +126,17 @@ Value nn::batch_norm(const Arg& x, const Training& training, const BatchNormOpti
     const Moments batch = moments_of(wide);
     const Value inverse_deviation =
         rsqrt((batch.squares / maximum(batch.count, 1)) + options.epsilon);
-    Value y =
-        elementwise(Elementwise::batch_norm, {wide, batch.mean, inverse_deviation, gamma, beta});
+    Value y = options.per_replica ? (normalize_each_shard(wide, options.epsilon) * gamma) + beta
+                                  : elementwise(Elementwise::batch_norm,
+                                                {wide, batch.mean, inverse_deviation, gamma, beta});
     const Op update = options.update == NormUpdate::pooled
                           ? update_pooled(statistics, batch, options.decay)
                           : move_statistics(statistics, statistics.mean, statistics.variance, batch,
                                             options.decay);
-    if (options.update == NormUpdate::in_place) return with_dependencies({update}, y);
+    if (options.update == NormUpdate::in_place) {
+      graph_of(graph).unasked_updates.push_back({port_of(update).node, port_of(y).node});
+      return with_dependencies({update}, y);
+    }
     graph.add_update(update, y);
     return y;
   };

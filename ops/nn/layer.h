@@ -11,7 +11,7 @@ namespace freshet::internal {
 std::int64_t channels_of(const Value& x, const Check& check);
 /// The dtype of the variables of a layer that computes in `dtype`: f32 for the 16-bit ones.
 DType state_dtype(DType dtype);
-/// Declares a variable for a layer over `x`, and reads it in x's dtype.
+/// Declares a variable for a layer over `x`, and reads it in x's dtype, or the policy's.
 Value weight(const Value& x, std::string_view name, const Shape& shape,
              const Initializer& initializer);
 /// `if_training()` or `otherwise()`, decided now or in a branch.

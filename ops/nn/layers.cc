@@ -16,8 +16,8 @@ DType state_dtype(DType dtype) { return is_half(dtype) ? f32 : dtype; }
 
 Value weight(const Value& x, std::string_view name, const Shape& shape,
              const Initializer& initializer) {
-  return cast(x.graph().variable(name, shape, initializer, {.dtype = state_dtype(x.dtype())}),
-              x.dtype());
+  return narrowed(cast(
+      x.graph().variable(name, shape, initializer, {.dtype = state_dtype(x.dtype())}), x.dtype()));
 }
 
 Value by_mode(const nn::Training& training, const std::function<Value()>& if_training,
@@ -105,7 +105,8 @@ Value dropout(const Arg& x, double rate, const Training& training) {
 Value softmax_cross_entropy(const Arg& logits, const Arg& labels) {
   if (is_integer(labels.dtype())) return sparse_cross_entropy(logits, labels);
   Check(logits, "softmax_cross_entropy")(
-      labels.dtype() == logits.dtype() && compatible(logits.shape(), labels.shape()),
+      reconciled(labels, logits.dtype()).dtype() == logits.dtype() &&
+          compatible(logits.shape(), labels.shape()),
       "labels for the logits {} must be integer classes or probabilities of that type, not {}",
       port_of(logits).type(), port_of(labels).type());
   // A masked class has a logit of -inf and a label of 0, whose product must be 0.
@@ -118,9 +119,10 @@ Value sigmoid_cross_entropy(const Arg& logits, const Arg& labels) {
                                          "the logits {} and the labels {} must have one shape",
                                          logits.shape(), labels.shape());
   // Both pieces of the softplus switch at one test, so that the gradient is right at 0 too.
-  const Value positive = logits >= 0;
-  return select(positive, logits, 0) - (logits * cast(matching(labels, logits), logits.dtype())) +
-         log1p(exp(select(positive, -logits, logits)));
+  const Value x = widened(logits);
+  const Value positive = x >= 0;
+  return select(positive, x, 0) - (x * cast(matching(labels, x), x.dtype())) +
+         log1p(exp(select(positive, -x, x)));
 }
 
 }  // namespace nn

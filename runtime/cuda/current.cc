@@ -37,7 +37,7 @@ cublasContext* blas_handle(const KernelContext& c) {
   if (kept != nullptr) return kept.get();
   cublasHandle_t handle = nullptr;
   FRESHET_BLAS(cublasCreate, &handle);
-  const std::shared_ptr<cublasContext> made(handle, &cublasDestroy);
+  const std::shared_ptr<cublasContext> made(handle, FRESHET_IN_BLAS(cublasDestroy));
   FRESHET_BLAS(cublasSetStream, handle, gpu.current_stream());
   // Partial sums that are kept in f16 can overflow.
   FRESHET_BLAS(cublasSetMathMode, handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);

@@ -110,7 +110,16 @@ std::size_t Gpu::reserved() const {
 
 void* Gpu::take(std::size_t bytes) {
   void* memory = nullptr;
-  const cudaError_t status = cudaMallocFromPoolAsync(&memory, bytes, pool_.get(), current_stream());
+  cudaError_t status = cudaMallocFromPoolAsync(&memory, bytes, pool_.get(), current_stream());
+  if (status == cudaErrorMemoryAllocation) {
+    // The host may be far ahead, with frees that are still to happen and a pool that is in pieces.
+    for (int stream = 0; stream < kComputeStreams; ++stream) {
+      if (cudaStream_t handle = streams_.existing(stream))
+        FRESHET_CUDA(cudaStreamSynchronize, handle);
+    }
+    FRESHET_CUDA(cudaMemPoolTrimTo, pool_.get(), 0);
+    status = cudaMallocFromPoolAsync(&memory, bytes, pool_.get(), current_stream());
+  }
   if (status == cudaErrorMemoryAllocation) {
     cudaGetLastError();
     fail("out of memory on gpu:{}: {} bytes were asked for, with {} in use and {} held", index_,
@@ -194,7 +203,7 @@ void Gpu::submit(const Submission& submission, const std::function<void()>& enqu
   const std::scoped_lock lock(mutex_);
   const Uses* newest = nullptr;
   for_each_input([&](const Uses& uses) {
-    if (uses.writer != kCopyStream && (newest == nullptr || uses.written > newest->written))
+    if (uses.writer < kComputeStreams && (newest == nullptr || uses.written > newest->written))
       newest = &uses;
   });
   // Sharing one stream keeps effects in the order of their control edges.
@@ -204,6 +213,23 @@ void Gpu::submit(const Submission& submission, const std::function<void()>& enqu
   for_each_input([&](Uses& uses) { streams_.read(uses); });
   submission_ = &submission;
   enqueue();
+}
+
+std::vector<Tensor> Gpu::together(const std::vector<Tensor>& inputs,
+                                  const std::function<void(const std::vector<Part>&)>& enqueue) {
+  // All callers list their GPUs in one order, and whoever else takes two locks backs off.
+  std::deque<Turn> turns;
+  std::vector<Tensor> outputs;
+  std::vector<Part> parts;
+  for (const Tensor& input : inputs) {
+    Gpu& gpu = static_cast<Gpu&>(*memory_of(input));
+    turns.emplace_back(gpu, kCollectiveStream);
+    gpu.streams_.read(*gpu.uses_of(input));
+    outputs.push_back(gpu.allocate(input.dtype(), input.shape()));
+    parts.push_back({gpu.current_stream(), raw<void>(input), raw<void>(outputs.back())});
+  }
+  enqueue(parts);
+  return outputs;
 }
 
 void Gpu::overwrite(const Tensor& tensor) {

@@ -11,8 +11,8 @@
 
 namespace freshet::internal::cuda {
 
-/// Each session has its own. One lock serializes all calls, none of which waits for the hardware.
-/// They leave its device as the thread's current one.
+/// Each session has its own. One lock serializes all calls. They wait for the hardware only to take
+/// or give back pinned memory, or when memory runs out, and leave its device as the current one.
 class Gpu final : public Accelerator, public std::enable_shared_from_this<Gpu> {
  public:
   Gpu(int index, const SessionOptions& options);
@@ -34,6 +34,17 @@ class Gpu final : public Accelerator, public std::enable_shared_from_this<Gpu> {
   Tensor copy_in(const Tensor& tensor) override;
   Tensor copy_out(const Tensor& tensor) override;
   Tensor fence() override;
+
+  /// One GPU's share of a collective.
+  struct Part {
+    cudaStream_t stream;
+    const void* input;
+    void* output;
+  };
+  /// Calls `enqueue` once for the collective streams of different GPUs, which hold one input each.
+  /// Gives outputs like those inputs.
+  static std::vector<Tensor> together(const std::vector<Tensor>& inputs,
+                                      const std::function<void(const std::vector<Part>&)>& enqueue);
 
  private:
   class Buffer;

@@ -1,14 +1,24 @@
-// Turns the status of a CUDA, cuBLAS or cuDNN call into an Error.
+// Calls of CUDA, cuBLAS and cuDNN.
 #include "runtime/cuda/status.h"
 
 #include <cublas_v2.h>
 #include <cudnn.h>
+#include <dlfcn.h>
 
 #include <array>
 
 #include "core/message.h"
 
 namespace freshet::internal::cuda {
+
+void* find_function(const char* library, const char* name) {
+  if (void* linked = dlsym(RTLD_DEFAULT, name)) return linked;
+  void* handle = dlopen(library, RTLD_NOW);
+  void* function = handle != nullptr ? dlsym(handle, name) : nullptr;
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message for each thread
+  if (function == nullptr) fail("cannot load {}: {}", name, dlerror());
+  return function;
+}
 
 void check(cudaError_t status, const char* call) {
   if (status == cudaSuccess) return;
@@ -18,7 +28,8 @@ void check(cudaError_t status, const char* call) {
 
 void check_blas(int status, const char* call) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
-  fail("{} failed with {}", call, cublasGetStatusName(static_cast<cublasStatus_t>(status)));
+  fail("{} failed with {}", call,
+       FRESHET_IN_BLAS(cublasGetStatusName)(static_cast<cublasStatus_t>(status)));
 }
 
 void check_dnn(int status, const char* call) {

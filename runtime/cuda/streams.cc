@@ -47,7 +47,7 @@ void Streams::begin(int stream, bool forks) {
   // What only needs the work before this kernel must not have to wait for the kernel too.
   if (forks) mark(stream);
   current_ = stream;
-  if (stream != kCopyStream) last_compute_ = stream;
+  if (stream < kComputeStreams) last_compute_ = stream;
   ++ticket_;
   if (forks) streams_[stream].forked = ticket_;
 }

@@ -16,7 +16,8 @@ namespace freshet::internal::cuda {
 
 constexpr int kComputeStreams = 4;
 constexpr int kCopyStream = kComputeStreams;
-constexpr int kStreams = kComputeStreams + 1;
+constexpr int kCollectiveStream = kCopyStream + 1;
+constexpr int kStreams = kCollectiveStream + 1;
 
 /// 0 is before all work.
 using Ticket = std::uint64_t;

@@ -1,11 +1,13 @@
 // The benchmark workloads. One iteration is one f32 training step on random data: forward,
 // backward, SGD with momentum, and the loss read back. `scalar_loop` is one run of its loop.
 //
-// They run on a GPU if there is one. FRESHET_DEVICE names another device, and FRESHET_THREADS sets
-// the number of threads. `inception_v4_bf16` is meant for a GPU: it has a batch of 64, in bf16.
+// They run on a GPU if there is one. FRESHET_DEVICE names another device, or several with commas to
+// mirror over, and FRESHET_THREADS sets the number of threads.
+// `inception_v4_bf16` is meant for a GPU: it has a batch of 64, in bf16.
 #include <benchmark/benchmark.h>
 
 #include <cstdlib>
+#include <sstream>
 
 #include "examples/models/inception.h"
 #include "examples/models/language_model.h"
@@ -20,8 +22,12 @@ std::string setting(const char* name, const char* otherwise) {
 }
 
 fr::SessionOptions session_options() {
-  return {.device = setting("FRESHET_DEVICE", ""),
-          .threads = std::stoi(setting("FRESHET_THREADS", "0"))};
+  fr::SessionOptions options{.threads = std::stoi(setting("FRESHET_THREADS", "0"))};
+  std::vector<std::string> devices;
+  std::istringstream names(setting("FRESHET_DEVICE", ""));
+  for (std::string name; std::getline(names, name, ',');) devices.push_back(options.device = name);
+  if (devices.size() > 1) options.strategy = fr::mirrored(devices);
+  return options;
 }
 
 void time_step(benchmark::State& state, fr::Session& session, const fr::Step& step,
@@ -31,13 +37,20 @@ void time_step(benchmark::State& state, fr::Session& session, const fr::Step& st
   const fr::StagedStep staged = step.stage(feeds);  // the peers' batches are on the device too
   while (state.KeepRunning()) benchmark::DoNotOptimize(staged()[0].item<float>());
   state.counters["peak_tensor_mb"] = static_cast<double>(session.memory().peak) / (1 << 20);
+  if (session.replicas() == 1) return;
+  const fr::Traffic traffic = step.traffic(feeds);
+  state.counters["collectives"] = traffic.collectives;
+  state.counters["collective_mb"] = static_cast<double>(traffic.bytes) / (1 << 20);
+  state.counters["gathers"] = static_cast<double>(traffic.gathers.size());
 }
 
 /// Draws `x` and `y` once, and feeds them to every step.
 template <class Loss>
-void time_training(benchmark::State& state, const fr::Value& x, const fr::Value& y, Loss loss_of) {
+void time_training(benchmark::State& state, const fr::Value& x, const fr::Value& y, Loss loss_of,
+                   int batch_axis = 0) {
   fr::Graph& g = x.graph();
-  const fr::Values inputs{g.input("x", x.dtype(), x.shape()), g.input("y", y.dtype(), y.shape())};
+  const fr::Values inputs{g.input("x", x.dtype(), x.shape().with(batch_axis, -1)),
+                          g.input("y", y.dtype(), y.shape().with(batch_axis, -1))};
   const fr::Value loss = loss_of(inputs[0], inputs[1]);
   const fr::Op train = fr::Sgd({.learning_rate = 0.01, .momentum = 0.9}).minimize(loss);
   fr::Session session(g, session_options());
@@ -53,20 +66,22 @@ void classifier(benchmark::State& state, examples::Classifier* model, const fr::
   fr::Graph g;
   time_training(state, fr::random_normal(g, images), random_classes(g, {images[0]}, classes),
                 [&](const fr::Value& x, const fr::Value& y) {
-                  const fr::Value logits = model(fr::cast(x, dtype), classes, true);
-                  return fr::mean(fr::nn::softmax_cross_entropy(fr::cast(logits, fr::f32), y));
+                  const auto precision = fr::mixed_precision(g, dtype);
+                  return fr::mean(fr::nn::softmax_cross_entropy(model(x, classes, true, 0), y));
                 });
 }
 
 void language_model(benchmark::State& state, const examples::LanguageModel& model,
                     std::int64_t steps, std::int64_t batch) {
   fr::Graph g;
-  time_training(state, random_classes(g, {steps, batch}, model.vocabulary),
-                random_classes(g, {steps, batch}, model.vocabulary),
-                [&](const fr::Value& x, const fr::Value& y) {
-                  return fr::mean(fr::nn::softmax_cross_entropy(
-                      model.predict(x, model.zero_state(g, batch)).output, y));
-                });
+  time_training(
+      state, random_classes(g, {steps, batch}, model.vocabulary),
+      random_classes(g, {steps, batch}, model.vocabulary),
+      [&](const fr::Value& x, const fr::Value& y) {
+        return fr::mean(fr::nn::softmax_cross_entropy(
+            model.predict(x, model.zero_state(g, fr::dim(x, 1))).output, y));
+      },
+      1);
 }
 
 void inception_small(benchmark::State& state) {

@@ -1,9 +1,11 @@
 """Times one of freshet_bench's workloads in PyTorch's eager mode, and prints milliseconds a step.
 
 Usage: torch_peer.py WORKLOAD DEVICE [SECONDS]. `lstm` and `lstm_small` use the fused kernel, and
-`lstm_cell` and `lstm_small_cell` a loop over the cell.
+`lstm_cell` and `lstm_small_cell` a loop over the cell. Under torchrun, each rank takes its share of
+an image batch, with DistributedDataParallel.
 """
 
+import os
 import statistics
 import sys
 import time
@@ -123,11 +125,16 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
 
 
 def milliseconds(work: Workload, device: torch.device, seconds: float) -> float:
-    """The median over at least three steps, after three that warm up."""
+    """The median over at least three steps, after three that warm up. Ranks all take twenty."""
     model, x, y = work.model.to(device), work.x.to(device), work.y.to(device)
+    ranks = int(os.environ.get("WORLD_SIZE", "1"))
+    if ranks > 1:
+        torch.distributed.init_process_group("gloo")
+        model = nn.parallel.DistributedDataParallel(model)
+        x, y = x[: len(x) // ranks], y[: len(y) // ranks]
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
     times: list[float] = []
-    while len(times) < 6 or sum(times[3:]) < seconds:
+    while len(times) < 6 or (sum(times[3:]) < seconds if ranks == 1 else len(times) < 20):
         start = time.perf_counter()
         optimizer.zero_grad()
         with torch.autocast(device.type, torch.bfloat16, enabled=work.bf16):

@@ -91,8 +91,9 @@ TEST(Gpu, Tf32IsUsedOnlyOnRequest) {
   if (major < 8) GTEST_SKIP() << "this GPU has no TF32";
   const std::vector<fr::Tensor> exact = run_on({}, products);
   const std::vector<fr::Tensor> rounded = run_on({.tf32 = true}, products);
+  // cuDNN is only allowed to use it.
+  EXPECT_FALSE(near(rounded[0], numbers(exact[0]), 2e-5 * largest(exact[0])));
   for (std::size_t i = 0; i < products.size(); ++i) {
-    EXPECT_FALSE(near(rounded[i], numbers(exact[i]), 2e-5 * largest(exact[i])));
     EXPECT_TRUE(near(rounded[i], numbers(exact[i]), 3e-3 * largest(exact[i])));
   }
 }
@@ -199,35 +200,17 @@ TEST(Gpu, RunsAUsersKernelOnItsStream) {
       fails_with([&] { run_on({.device = "cpu:0"}, {y}); }, {"a CPU kernel has no stream"}));
 }
 
-/// The losses that a trainer prints, and its last figure.
-Numbers figures_of(const Outcome& outcome, const std::string& last) {
-  Numbers figures;
-  for (std::size_t at = outcome.output.find("loss "); at != std::string::npos;
-       at = outcome.output.find("loss ", at + 1))
-    figures.push_back(std::stod(outcome.output.substr(at + 5)));
-  figures.push_back(outcome.number_after(last));
-  return figures;
-}
-
 TEST(Gpu, BothTrainersTakeTheSameStepsAsOnTheCpu) {
   const TemporaryFolder folder;
-  write_stripes(folder, "train", 50);
-  write_stripes(folder, "t10k", 21);
-  std::string text;
-  for (int i = 0; i < 500; ++i) text += std::to_string(i * i) + " ";
-  for (const auto& [command, last] :
-       {std::pair{"train_inception --learning-rate 0.001 --batch-size 16 --data " + folder.path(),
-                  "test accuracy: "},
-        {"train_rnn --batch-size 4 --sequence-length 20 --sample-length 20 --data " +
-             folder.write("a.txt", text),
-         "bits per character: "}}) {
-    const Outcome gpu = run(command + " --steps 10");
-    const Outcome cpu = run(command + " --steps 10 --device cpu:0");
-    ASSERT_EQ(gpu.status, 0) << gpu.output;
-    EXPECT_TRUE(gpu.has("gpu:0") && cpu.has("cpu:0"));
-    EXPECT_EQ(figures_of(cpu, last).size(), 11);
-    EXPECT_TRUE(near(figures_of(gpu, last), figures_of(cpu, last), 2e-3))
-        << gpu.output << cpu.output;
+  for (const auto& [command, last] : small_trainings(folder)) {
+    const Numbers cpu = figures_of(run(command + " --steps 10 --device cpu:0"), last);
+    EXPECT_EQ(cpu.size(), 11);
+    for (const char* devices : {" --device gpu:0", ""}) {  // one, and all
+      const Outcome gpu = run(command + " --steps 10" + devices);
+      ASSERT_EQ(gpu.status, 0) << gpu.output;
+      EXPECT_TRUE(gpu.has("gpu:0"));
+      EXPECT_TRUE(near(figures_of(gpu, last), cpu, 2e-3)) << gpu.output;
+    }
   }
 }
 

@@ -12,9 +12,10 @@ int main(int argc, char** argv) {
     std::printf("%s\n", error.what());
     return fr::gpu_count() == 0 ? kSkipped : 1;
   }
-  // These are about the CPU, the source code, or no device at all.
+  // These are about the CPU, the source code, or other programs.
   std::string filter = GTEST_FLAG_GET(filter);
   filter += filter.find('-') == std::string::npos ? "-" : ":";
-  GTEST_FLAG_SET(filter, filter + "Cpu*:*InstructionSets*:*EveryPrimitive*:LongChain.*");
+  GTEST_FLAG_SET(
+      filter, filter + "Cpu*:*InstructionSets*:*EveryPrimitive*:LongChain.*:Processes.*:Ranks.*");
   return RUN_ALL_TESTS();
 }

@@ -21,7 +21,7 @@ TEST(Trainers, ListTheirFlagsAndRefuseBadOnes) {
     const Outcome help = run(program + " --help");
     EXPECT_EQ(help.status, 0);
     for (const char* flag : {"--data", "--steps", "--epochs", "--batch-size", "--learning-rate",
-                             "--threads", "--seed", "--device"}) {
+                             "--threads", "--seed", "--devices", "--precision"}) {
       EXPECT_TRUE(help.has(flag)) << flag;
     }
     EXPECT_TRUE(refuses(program + " --batch-size 0", {"--batch-size", "above 0"}));
@@ -63,6 +63,28 @@ TEST(TrainInception, TrainsTheFullSizeNetworksOnResizedImages) {
   }
   EXPECT_TRUE(refuses(command + " --model v5", {"--model", "v5"}));
   EXPECT_TRUE(refuses(command + " --model v3 --image-size 74", {"at least 75"}));
+}
+
+TEST(Trainers, LearnInEither16BitPrecision) {
+  const TemporaryFolder folder;
+  for (const auto& [command, last] : small_trainings(folder)) {
+    const Numbers wide = figures_of(run(command + " --steps 20"), last);
+    for (const char* precision : {"f16", "bf16"}) {
+      const Numbers narrow = figures_of(
+          run(command + " --steps 20 --devices cpu:0,cpu:1 --precision " + precision), last);
+      ASSERT_EQ(narrow.size(), 12);
+      EXPECT_NEAR(narrow[0], wide[0], 0.01);
+      EXPECT_NE(narrow, wide);
+      EXPECT_NEAR(narrow[0] - narrow[10], wide[0] - wide[10], 0.3 * (wide[0] - wide[10]))
+          << command << precision;
+    }
+  }
+}
+
+TEST(SmallExamples, LearnOnTwoReplicas) {
+  EXPECT_LT(run("sine cpu:0 cpu:1").number_after("held-out squared error: "), 0.15);
+  EXPECT_GT(run("tabular cpu:0 cpu:1").number_after("validation F1: "), 0.85);
+  EXPECT_TRUE(refuses("sine tpu", {"is not a device"}));
 }
 
 TEST(TrainOnClips, TakesLessMemoryForTheSameLossWhenItRecomputes) {

@@ -61,10 +61,12 @@ ref::Array to_array(const fr::Tensor& tensor) {
   return {{tensor.shape().begin(), tensor.shape().end()}, numbers(tensor)};
 }
 
-/// A row's graph and feeds.
+/// A row's graph and feeds. Replicas split the inputs along the axis `spread`, or the last that
+/// they have, or get them as partial sums.
 struct Instance {
-  Instance(const std::vector<Input>& specs, const Build& build, fr::DType dtype, Known known)
-      : known(known) {
+  Instance(const std::vector<Input>& specs, const Build& build, fr::DType dtype, Known known,
+           int spread = 0)
+      : known(known), spread(spread) {
     for (const Input& spec : specs) {
       const fr::Tensor tensor = make_tensor(spec, dtype, inputs.size());
       arrays.push_back(to_array(tensor));
@@ -78,8 +80,12 @@ struct Instance {
   fr::Value fed(const fr::Tensor& tensor) {
     const fr::Shape& shape = tensor.shape();
     const fr::Shape unknown(std::vector<std::int64_t>(shape.rank(), -1));
-    fr::Value input = graph.input("x", tensor.dtype(), known == Known::at_build ? shape : unknown);
+    fr::Value input = graph.input("x", tensor.dtype(), known == Known::at_build ? shape : unknown,
+                                  {.split_axis = std::clamp(spread, -1, shape.rank() - 1)});
     feeds.push_back({input, tensor});
+    if (spread == fr::Spread::kPartial && fr::is_float(tensor.dtype()) &&
+        shape.rank() < fr::Shape::kMaxRank)
+      input = fr::sum(fr::as_batch(fr::stack({input * 0.25, input * 0.5, input * 0.25})), 0);
     if (known != Known::at_run) return input;
     fr::Sizes sizes;
     for (const std::int64_t size : shape) sizes.emplace_back(graph.constant(size) + 0);
@@ -101,6 +107,7 @@ struct Instance {
   }
 
   Known known;
+  int spread;
   fr::Graph graph;
   fr::Feeds feeds;
   fr::Values inputs;
@@ -277,6 +284,38 @@ TEST(OpTable, SeveralThreadsMatchOneAndRepeatTheirBits) {
     for (std::size_t k = 0; k < fetches.size(); ++k) {
       EXPECT_TRUE(matches(several[k], to_array(one[k]), precision_of(fr::f32))) << "fetch " << k;
       EXPECT_TRUE(std::ranges::equal(several[k].bytes(), again[k].bytes())) << "fetch " << k;
+    }
+  });
+}
+
+class OnReplicas : public testing::TestWithParam<int> {};
+INSTANTIATE_TEST_SUITE_P(OpTable, OnReplicas, testing::Values(2, 3, 5));
+
+TEST_P(OnReplicas, ValuesAndGradientsMatchOneDevice) {
+  for_each_row([](const Row& row) {
+    int axes = 1;
+    for (const Input& input : row.inputs)
+      axes = std::max(axes, static_cast<int>(input.shape.size()));
+    for (int axis = -1; axis < axes; ++axis) {
+      const Known known = (axis + GetParam()) % 2 == 0 ? Known::at_build : Known::at_plan;
+      Instance instance(row.inputs, row.build, fr::f64, known,
+                        axis < 0 ? fr::Spread::kPartial : axis);
+      const ref::Array output = to_array(instance.run({instance.output})[0]);
+      if (axis != 0 && !(is_small(instance, output) && std::isfinite(ref::total(output.data))))
+        continue;
+      fr::Values fetches;
+      if (fr::is_float(instance.output.dtype()))
+        fetches = instance.gradients({instance.output}, {noise(output.shape)});
+      fetches.push_back(instance.output);
+      const std::vector<fr::Tensor> one = instance.run(fetches);
+      const std::vector<fr::Tensor> several =
+          fr::Session(instance.graph, {.strategy = replicas(GetParam()), .threads = 1})
+              .run(fetches, instance.feeds);
+      for (std::size_t k = 0; k < fetches.size(); ++k) {
+        const fr::DType dtype = fr::is_float(one[k].dtype()) ? one[k].dtype() : fr::f64;
+        EXPECT_TRUE(matches(several[k], to_array(one[k]), precision_of(dtype)))
+            << "axis " << axis << ", fetch " << k;
+      }
     }
   });
 }

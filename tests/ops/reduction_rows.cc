@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "core/storage.h"
 #include "ops/internal.h"
 #include "tests/ops/op_table.h"
 
@@ -172,6 +173,22 @@ void add_norm_rows(Table& t) {
                          ref::total)},
             0);
       });
+  t.add(
+      "shard_sums", {real({5, 3})},
+      [](In x) {
+        return fr::internal::shard_sums(x[0],
+                                        x[0].graph().constant(fr::internal::bare_shape({5, 3})));
+      },
+      [](Ref x) {
+        return ref::map({ref::reduce(x[0], {0}, true, ref::total), x[0]}, [](V v) { return v[0]; });
+      });
+  t.add(
+      "assert_that", {positive({4})}, [](In x) { return fr::assert_that(x[0] > 0, "unseen"); },
+      [](Ref x) { return ref::map(x, [](V) { return 1; }); });
+  t.reject(
+      "false_assertion", {real({4})},
+      [](In x) { return fr::assert_that(x[0] > 0, "it is not {positive}"); },
+      "it is not {positive}");
   t.reject(
       "batch_norm_of_scalar", {real({})}, [](In x) { return fr::nn::batch_norm(x[0], true); },
       "the last size of its input");

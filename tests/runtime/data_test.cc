@@ -78,44 +78,74 @@ TEST(Text, WhatIsNotTextGivesTheLine) {
       fails_with([&] { fr::data::read_text(folder.write("a.bin", "a\0b"s)); }, {"a.bin", "NUL"}));
 }
 
-Numbers one_pass(fr::data::Batches& batches) {
+using fr::data::Dataset;
+using fr::data::Element;
+
+Numbers one_pass(const Dataset& dataset, std::uint64_t pass = 0) {
   Numbers rows;
-  for (std::int64_t i = 0; i < batches.count(); ++i) {
-    const std::vector<fr::Tensor> batch = batches.next();
-    for (const double row : numbers(batch[0])) rows.push_back(row);
-    EXPECT_EQ(numbers(batch[1]), numbers(batch[0]));
+  std::int64_t count = 0;
+  const fr::data::Iterator next = dataset.iterate(pass);
+  for (; const std::optional<Element> element = next(); ++count) {
+    for (const double row : numbers(element->front())) rows.push_back(row);
+    EXPECT_EQ(numbers(element->back()), numbers(element->front()));
   }
+  EXPECT_FALSE(next().has_value());
+  EXPECT_EQ(dataset.size().value_or(count), count);
   return rows;
 }
 
-TEST(Batches, EachPassHasEveryRowOnceInAnOrderThatTheSeedFixes) {
+Dataset counting(std::optional<std::int64_t> size) {
+  return Dataset::generate([](std::int64_t i) { return Element{i}; }, size);
+}
+
+TEST(Dataset, EachPassHasEveryRowOnceInAnOrderThatTheSeedFixes) {
   Numbers rows(103);
   std::iota(rows.begin(), rows.end(), 0);
-  const std::vector<fr::Tensor> columns{rows, fr::Tensor(rows, {103, 1}).to(fr::u8)};
-  fr::data::Batches in_order(columns, {.size = 10});
-  EXPECT_EQ(one_pass(in_order), rows);
-  fr::data::Batches whole_only(columns, {.size = 10, .drop_remainder = true});
-  EXPECT_EQ(one_pass(whole_only).size(), 100);
-
-  fr::data::Batches shuffled(columns, {.size = 10, .shuffle = true, .seed = 5});
-  fr::data::Batches unprefetched(columns,
-                                 {.size = 10, .shuffle = true, .seed = 5, .prefetch = false});
-  fr::data::Batches reseeded(columns, {.size = 10, .shuffle = true, .seed = 6});
+  const Dataset all = Dataset::from_tensors({rows, fr::Tensor(rows, {103, 1}).to(fr::u8)});
+  EXPECT_EQ(one_pass(all.batch(10)), rows);
+  EXPECT_EQ(one_pass(all.batch(10, true)).size(), 100);
+  const Dataset shuffled = all.shuffle(5).batch(10);
   const Numbers first = one_pass(shuffled);
-  const Numbers second = one_pass(shuffled);
+  const Numbers second = one_pass(shuffled, 1);
   EXPECT_TRUE(std::ranges::is_permutation(first, rows) &&
               std::ranges::is_permutation(second, rows));
   EXPECT_NE(first, second);
-  EXPECT_NE(first, one_pass(reseeded));
-  EXPECT_EQ(first, one_pass(unprefetched));
-  EXPECT_EQ(second, one_pass(unprefetched));
+  EXPECT_NE(first, one_pass(all.shuffle(6)));
+  EXPECT_EQ(second, one_pass(shuffled.prefetch(), 1));
+  const Numbers twice = one_pass(all.shuffle(5).repeat(2));
+  EXPECT_FALSE(std::equal(twice.begin(), twice.begin() + 103, twice.begin() + 103));
 }
 
-TEST(Batches, BadArgumentsAreErrors) {
-  EXPECT_TRUE(fails_with([] { fr::data::Batches({noise({3}), noise({4})}, {}); }, {"[3] and [4]"}));
-  EXPECT_TRUE(
-      fails_with([] { fr::data::Batches({noise({3})}, {.size = 0}); }, {"at least one row"}));
-  EXPECT_TRUE(fails_with([] { fr::data::Batches({noise({0})}, {}); }, {"0 rows"}));
+TEST(Dataset, StepsCompose) {
+  const auto doubled = [](Element element) { return Element{element[0].item<int>() * 2}; };
+  EXPECT_EQ(one_pass(counting(3).map(doubled).repeat(2)), (Numbers{0, 2, 4, 0, 2, 4}));
+  EXPECT_EQ(one_pass(counting(2).repeat().batch(3).take(2)), (Numbers{0, 1, 0, 1, 0, 1}));
+  EXPECT_EQ(one_pass(counting({}).skip(5).take(2)), (Numbers{5, 6}));
+  EXPECT_EQ(one_pass(counting(8).shard(3, 1)), (Numbers{1, 4, 7}));
+  EXPECT_EQ(one_pass(counting(8).shard(3, 2)), (Numbers{2, 5}));
+  EXPECT_EQ(one_pass(counting(0).repeat().prefetch()), Numbers());
+  EXPECT_LT(std::ranges::max(one_pass(counting({}).shuffle(1, 4).take(10))), 13);
+}
+
+TEST(Dataset, ASplitsPartsNeverShareAnElement) {
+  const auto [train, held_out] = counting(20).shuffle(1).split(0.25);
+  Numbers all = one_pass(train, 3);
+  EXPECT_EQ(all.size(), 15);
+  for (const double row : one_pass(held_out, 7)) all.push_back(row);
+  EXPECT_TRUE(std::ranges::is_permutation(all, one_pass(counting(20))));
+}
+
+TEST(Dataset, BadArgumentsAndFailingGeneratorsAreErrors) {
+  EXPECT_TRUE(fails_with([] { Dataset::from_tensors({noise({3}), noise({4})}); }, {"[3] and [4]"}));
+  EXPECT_TRUE(fails_with([] { counting(3).batch(0); }, {"at least one row"}));
+  EXPECT_TRUE(fails_with([] { counting({}).shuffle(1); }, {"buffer size"}));
+  EXPECT_TRUE(fails_with([] { counting(3).split(0.1); }, {"leaves one part empty"}));
+  EXPECT_TRUE(fails_with([] { counting(3).shard(2, 2); }, {"no shard 2 of 2"}));
+  const Dataset ragged =
+      Dataset::generate([](std::int64_t i) { return Element{noise({1 + (i / 3)})}; });
+  const fr::data::Iterator next = ragged.batch(2).prefetch().iterate();
+  EXPECT_TRUE(next().has_value());
+  EXPECT_TRUE(fails_with([&] { next(); }, {"cannot batch column 0", "f32[1]", "f32[2]"}));
 }
 
 }  // namespace

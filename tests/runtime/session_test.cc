@@ -163,6 +163,7 @@ TEST_P(SessionThreads, ADeadlineOrCancellationEndsARun) {
   const fr::Value bump = v.assign_add(1);
   const fr::Value forever = endless(g);
   fr::Session session(g, {.threads = GetParam()});
+  session.get(v);  // starting a GPU takes longer than the deadline
   EXPECT_TRUE(fails_with([&] { session.run({bump, forever}, {}, {}, {.timeout = 200ms}); },
                          {"passed its deadline", "session_test.cc"}));
   const fr::Cancellation cancellation;

@@ -30,9 +30,9 @@ TEST_P(Scenario, AnEdgeIntoALoopRunsOnceBeforeIt) {
 }
 
 TEST_P(Scenario, ANormsUpdatesInALoopAreAwaitedOutside) {
-  const fr::Value y = loop(5, g.constant(column({1, 2, 3, 4})), norm_of_column);
+  const fr::Value y = loop(5, batch(column({1, 2, 3, 4})), norm_of_column);
   for (const bool with_second_norm : {false, true}) {
-    if (with_second_norm) fr::nn::batch_norm(g.constant(column({1, 3})), true, {.name = "outer"});
+    if (with_second_norm) fr::nn::batch_norm(batch(column({1, 3})), true, {.name = "outer"});
     const fr::Value loss = fr::with_dependencies(
         {fr::group(g.updates())}, fr::sum(fr::gather(y, 0) + (2 * fr::gather(y, 3))));
     const fr::Values slopes = fr::gradients(loss, {named("norm/gamma"), named("norm/beta")});
@@ -108,7 +108,7 @@ TEST_P(Scenario, AnInnerLoopRunsAsOftenAsTheOuterCounterSays) {
 
 TEST_P(Scenario, ALoopOfZeroIterationsHasGradientsAndAnEmptyStack) {
   const fr::Value n = g.input("n", fr::i32, {});
-  const fr::Value y = g.constant(floats({1, 2}));
+  const fr::Value y = batch(floats({1, 2}));
   const fr::Value w = g.constant(floats({3, 4}));
   const fr::Scanned all =
       fr::scan([&](const fr::Values& state,
@@ -145,7 +145,7 @@ TEST_P(Scenario, WritesInALoopTakeEffectInOrder) {
 
 TEST_P(Scenario, DropoutInALoopDrawsANewMaskEachTimeAndItsGradientUsesTheSame) {
   for (const bool recompute : {false, true}) {
-    const fr::Value x = fr::ones(g, {4096});
+    const fr::Value x = fr::as_batch(fr::ones(g, {4096}));
     const fr::Value y = repeat(3, x, [](const fr::Value& v) { return fr::nn::dropout(v, 0.5); },
                                {.parallel_iterations = parallel(), .recompute = recompute});
     fr::Session session = session_for(g);
@@ -184,11 +184,11 @@ TEST_P(Scenario, ALoopSavesOnlyWhatItsGradientReads) {
     const fr::Value slope = fr::mean(fr::gradients(h, {w})[0]);
     fr::Session session = session_for(g);
     session.run({h});
-    EXPECT_LT(session.memory().peak, (256 + 32) * kKiB);  // w itself
+    EXPECT_LT(session.memory(device(0)).peak, (256 + 32) * kKiB);  // w itself
     EXPECT_TRUE(near(session.run({slope})[0], {1000}, 0.01));
     // The saved h's, w, its gradient, and one more term of that for each iteration under way.
-    EXPECT_GT(session.memory().peak, 1000 * kKiB);
-    EXPECT_LT(session.memory().peak, (1000 + ((2 + parallel()) * 256) + 64) * kKiB);
+    EXPECT_GT(session.memory(device(0)).peak, 1000 * kKiB);
+    EXPECT_LT(session.memory(device(0)).peak, (1000 + ((2 + parallel()) * 256) + 64) * kKiB);
   }
 }
 

@@ -36,7 +36,7 @@ TEST_P(Scenario, AnEncoderAndDecoderAreSharedAcrossAConvolutionalLstmsSteps) {
     std::vector<fr::Tensor> unrolled;
     for (const bool in_loop : {false, true}) {
       g = fr::Graph();
-      const fr::Value clip = g.constant(noise({steps, 2, 6, 6, 1}));
+      const fr::Value clip = batch(noise({steps, 2, 6, 6, 1}), 1);
       const fr::Values state(2, fr::zeros(g, {2, 3, 3, 5}));
       const fr::Value frames =
           in_loop ? fr::nn::dynamic_rnn(predict_frame, clip, state,
@@ -66,7 +66,7 @@ TEST_P(Scenario, ALayerUsedTwiceUpdatesInOrderOrOnceFromPooledMoments) {
         {fr::nn::NormUpdate::pooled, {0.45, 2.066667}, {0.855, 3.026667}}}) {
     for (const bool in_loop : {false, true}) {
       g = fr::Graph();
-      const fr::Value batches = g.constant(fr::Tensor({1.0F, 3.0F, 5.0F, 9.0F}, {2, 2, 1}));
+      const fr::Value batches = batch(fr::Tensor({1.0F, 3.0F, 5.0F, 9.0F}, {2, 2, 1}), 1);
       const auto norm = [options = fr::nn::BatchNormOptions{.update = update}](const fr::Value& x) {
         return shared_norm(x, true, options);
       };
@@ -84,9 +84,9 @@ TEST_P(Scenario, ALayerUsedTwiceUpdatesInOrderOrOnceFromPooledMoments) {
 }
 
 TEST_P(Scenario, StreamsShareGammaAndBetaAndKeepTheirOwnStatistics) {
-  fr::nn::batch_norm(g.constant(column({1, 3})), true, {.name = "norm", .statistics = "real"});
+  fr::nn::batch_norm(batch(column({1, 3})), true, {.name = "norm", .statistics = "real"});
   const auto reusing = g.scope("", fr::Reuse::yes);
-  fr::nn::batch_norm(g.constant(column({5, 9})), true, {.name = "norm", .statistics = "fake"});
+  fr::nn::batch_norm(batch(column({5, 9})), true, {.name = "norm", .statistics = "fake"});
   EXPECT_EQ(g.trainable_variables().size(), 2);
   EXPECT_EQ(g.updates().size(), 1);
   fr::Session session = session_for(g);
@@ -98,7 +98,7 @@ TEST_P(Scenario, StreamsShareGammaAndBetaAndKeepTheirOwnStatistics) {
 TEST_P(Scenario, TrainingIsABoolAFedValueOrTheUsersOwnBranch) {
   for (const std::string_view form : {"bool", "value", "cond"}) {
     g = fr::Graph();
-    const fr::Value x = g.constant(column({1, 3}));
+    const fr::Value x = batch(column({1, 3}));
     const fr::Value training = g.input("training", fr::boolean, {});
     const auto norm = [&](bool fixed) {
       if (form == "cond")
@@ -142,7 +142,7 @@ TEST_P(Scenario, EachOptimizerUpdatesOnlyTheNormsThatItsLossUses) {
   fr::Ops steps;
   for (const char* name : {"actor", "critic"}) {
     const auto scope = g.scope(name);
-    const fr::Value loss = fr::mean(shared_norm(g.constant(column({1, 3})), true));
+    const fr::Value loss = fr::mean(shared_norm(batch(column({1, 3})), true));
     steps.push_back(fr::Adam().minimize(loss, g.trainable_variables(name)));
   }
   EXPECT_EQ(g.updates().size(), 2);
@@ -158,7 +158,7 @@ TEST_P(Scenario, EachOptimizerUpdatesOnlyTheNormsThatItsLossUses) {
 
 TEST_P(Scenario, ALayerCanUpdateInPlaceOnEveryCall) {
   const fr::Value y =
-      shared_norm(g.constant(column({1, 3})), true, {.update = fr::nn::NormUpdate::in_place});
+      shared_norm(batch(column({1, 3})), true, {.update = fr::nn::NormUpdate::in_place});
   const fr::Op train = fr::Sgd().minimize(fr::mean(y));
   EXPECT_TRUE(g.updates().empty());
   fr::Session session = session_for(g);
@@ -169,7 +169,7 @@ TEST_P(Scenario, ALayerCanUpdateInPlaceOnEveryCall) {
 }
 
 TEST_P(Scenario, AFrozenNormUsesItsStoredStatisticsAndUpdatesNothing) {
-  const fr::Value x = g.constant(column({1, 3}));
+  const fr::Value x = batch(column({1, 3}));
   shared_norm(x, true);
   const fr::Variable w = g.variable("w", {}, fr::init::ones());
   const fr::Value y = shared_norm(x * w, true, {.frozen = true});
@@ -231,11 +231,12 @@ TEST_P(Scenario, TowersShareVariablesAndRunTheirNormsOnTheirOwnDevices) {
     session.run({}, {{training, true}}, {train});
     EXPECT_TRUE(near(statistics(session, "norm"), {0.88, 1.79}));
   }
+  if (is_mirrored()) return;  // which puts every node on every replica
   // Each device has its own memory, so one that allocates nothing has run nothing.
   const auto on_tower = g.device(device(1));
   const fr::Values slopes = fr::gradients(losses[1], g.trainable_variables());
   const fr::Value again =
-      shared_norm(g.constant(column({5, 9})), training, {.update = fr::nn::NormUpdate::in_place});
+      shared_norm(batch(column({5, 9})), training, {.update = fr::nn::NormUpdate::in_place});
   fr::Session session = session_for(g, device(2));
   session.get(named("norm/gamma"));
   session.reset_peak_memory();
@@ -258,7 +259,7 @@ TEST_P(Scenario, AMovingAverageCanBeColocatedWithItsVariable) {
   fr::Session session = session_for(g);
   EXPECT_TRUE(near(session.run({update})[0], {1.5}));
   EXPECT_GT(session.memory(device(1)).peak, 0);
-  EXPECT_EQ(session.memory(device(0)).peak + session.memory(device(2)).peak, 0);
+  EXPECT_EQ(session.memory(device(0)).peak + session.memory(device(2)).peak > 0, is_mirrored());
 }
 
 }  // namespace

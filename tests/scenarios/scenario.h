@@ -9,6 +9,8 @@ struct Execution {
   int parallel_iterations;
   /// Whether even the smallest nodes go through the scheduler, as large ones would.
   bool finest_tasks;
+  /// 0 for no strategy.
+  int replicas = 0;
 };
 
 class Scenario : public testing::TestWithParam<Execution> {
@@ -18,6 +20,11 @@ class Scenario : public testing::TestWithParam<Execution> {
   static fr::Value loop(const fr::Operand& count, const fr::Value& initial,
                         const std::function<fr::Value(const fr::Value&)>& body) {
     return repeat(count, initial, body, {.parallel_iterations = parallel()});
+  }
+  static bool is_mirrored() { return GetParam().replicas > 0; }
+  /// A constant that replicas split, as they would a fed batch.
+  fr::Value batch(const fr::Tensor& rows, int axis = 0) {
+    return fr::as_batch(g.constant(rows), axis);
   }
   /// The variable of that full name.
   fr::Variable named(const std::string& name) const { return g.variables(name).at(0); }

@@ -26,7 +26,7 @@ TEST_P(Scenario, EveryWayToAskForUpdatesTrainsManyNormsAlike) {
   std::vector<Numbers> first;
   for (const Form form : kForms) {
     g = fr::Graph();
-    const fr::Value x = g.constant(noise({6, 3}));
+    const fr::Value x = batch(noise({6, 3}));
     const fr::Value flag = g.input("flag", fr::boolean, {});
     const auto layer = [](const fr::Value& h) {
       return fr::tanh(fr::nn::batch_norm(fr::nn::dense(h, 3), true));
@@ -65,10 +65,10 @@ TEST_P(Scenario, ANormInALoopTrainsUnderItsUpdates) {
   for (const Form form : kForms) {
     g = fr::Graph();
     const fr::Variable w = g.variable("w", {}, fr::init::constant(2));
-    const fr::Value y = loop(3, g.constant(column({1, 2, 4})), [&](const fr::Value& v) {
+    const fr::Value y = loop(3, batch(column({1, 2, 4})), [&](const fr::Value& v) {
       return fr::tanh(fr::nn::batch_norm(w * v, true, {.name = "norm"}));
     });
-    const fr::Value loss = fr::mean(fr::square(y - g.constant(column({0, 1, 0}))));
+    const fr::Value loss = fr::mean(fr::square(y - batch(column({0, 1, 0}))));
     const fr::Values slopes = fr::gradients(loss, g.trainable_variables());
     const fr::Op train = training_step(form, g, loss, g.trainable_variables());
     fr::Session session = session_for(g);
@@ -85,8 +85,7 @@ TEST_P(Scenario, ANormInALoopTrainsUnderItsUpdates) {
 
 TEST_P(Scenario, AStepInsideALoopUpdatesItsNormsWheneverItTrains) {
   const fr::Value done = loop(2, g.constant(0), [&](const fr::Value& unused) {
-    fr::Sgd().minimize(
-        fr::mean(fr::nn::batch_norm(g.constant(column({1, 3})), true, {.name = "norm"})));
+    fr::Sgd().minimize(fr::mean(fr::nn::batch_norm(batch(column({1, 3})), true, {.name = "norm"})));
     return unused;
   });
   fr::Session session = session_for(g);
@@ -152,7 +151,7 @@ TEST_P(Scenario, ABatchOfOneOrNoneLeavesTheVarianceAlone) {
 }
 
 TEST_P(Scenario, ANormKeepsItsPrecisionFarFromZero) {
-  const fr::Value y = fr::nn::batch_norm(g.constant(column({10000, 10001, 10002, 10003})), true);
+  const fr::Value y = fr::nn::batch_norm(batch(column({10000, 10001, 10002, 10003})), true);
   EXPECT_TRUE(
       near(session_for(g).run({y})[0], {-1.341104, -0.447035, 0.447035, 1.341104}, kStated));
 }

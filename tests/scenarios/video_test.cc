@@ -8,7 +8,7 @@ constexpr std::int64_t kSide = 107;
 
 fr::Value logits_of_frames(const fr::Value& clip, bool training, const fr::ScanOptions& options) {
   return fr::map_fn(
-      [&](const fr::Value& frame) { return examples::inception_v3(frame, 10, training); }, clip,
+      [&](const fr::Value& frame) { return examples::inception_v3(frame, 10, training, 0); }, clip,
       options);
 }
 
@@ -23,7 +23,7 @@ double peak_of(fr::Session& session, const fr::Value& clip, std::int64_t frames,
 }
 
 TEST_P(Scenario, InferenceOverAVideoTakesNoMoreMemoryForMoreFrames) {
-  const fr::Value clip = g.input("clip", fr::f32, {-1, 1, kSide, kSide, 3});
+  const fr::Value clip = g.input("clip", fr::f32, {-1, 1, kSide, kSide, 3}, {.split_axis = 1});
   const fr::Value logits = logits_of_frames(clip, false, {.parallel_iterations = parallel()});
   fr::Session session = session_for(g);
   session.get(g.variables().front());
@@ -32,7 +32,7 @@ TEST_P(Scenario, InferenceOverAVideoTakesNoMoreMemoryForMoreFrames) {
 }
 
 TEST_P(Scenario, TrainingOverAVideoWithRecomputeKeepsOneFramesActivations) {
-  const fr::Value clip = g.input("clip", fr::f32, {-1, 1, kSide, kSide, 3});
+  const fr::Value clip = g.input("clip", fr::f32, {-1, 1, kSide, kSide, 3}, {.split_axis = 1});
   const fr::Value logits =
       logits_of_frames(clip, true, {.parallel_iterations = parallel(), .recompute = true});
   const fr::Op train = fr::Sgd().minimize(fr::mean(fr::square(logits)));

@@ -43,12 +43,27 @@ class Initializer {
   Function function_;
 };
 
+/// What the replicas of a mirrored session hold of a variable. Its value is the same in any case.
+enum class Holding : std::uint8_t {
+  mirrored,      ///< all of it
+  sync_on_read,  ///< sums of their own, added up when it is read: for counts that many steps add to
+  split,         ///< their rows of its first axis: for state that goes with the batch
+};
+
+struct InputOptions {
+  static constexpr int kFirstUnknown = -1;
+  static constexpr int kNone = -2;
+  /// The axis along which a mirrored session splits what is fed, or one of those.
+  int split_axis = kFirstUnknown;
+};
+
 struct VariableOptions {
   DType dtype = f32;
-  /// Whether optimizers train it by default. Only float variables can be.
+  /// Whether optimizers train it by default. Only mirrored float variables can be.
   bool trainable = true;
   /// Whether every run starts from the initial value, as an accumulator for one step does.
   bool transient = false;
+  Holding holding = Holding::mirrored;
 };
 
 /// Undoes a scope when it is destroyed.
@@ -78,7 +93,8 @@ class Graph {
   ~Graph() = default;
 
   /// A value that each run feeds. Sizes of -1 are taken from the feed.
-  Value input(std::string_view name, DType dtype, const Shape& shape, Site site = {});
+  Value input(std::string_view name, DType dtype, const Shape& shape,
+              const InputOptions& options = {}, Site site = {});
   Value constant(const Tensor& tensor, Site site = {});
   /// A vector.
   template <Element T>

@@ -6,6 +6,7 @@
 
 #include <any>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -56,6 +57,60 @@ struct Backward {
     return std::any_cast<const T&>(attributes);
   }
 };
+
+/// How a value lies over the replicas of a mirrored session.
+struct Spread {
+  /// Each replica has all of it.
+  static constexpr int kWhole = -1;
+  /// It is the sum of what the replicas have.
+  static constexpr int kPartial = -2;
+
+  /// One of those, or the axis along which each replica has its share of the batch.
+  int axis = kWhole;
+  /// That axis is [outer, batch, inner] flattened, as after a reshape.
+  std::int64_t outer = 1;
+  std::int64_t batch = 0;
+  std::int64_t inner = 1;
+
+  bool is_split() const { return axis >= 0; }
+  bool is_partial() const { return axis == kPartial; }
+  std::int64_t size() const { return outer * batch * inner; }
+  /// The same split along another axis; or whole, or partial.
+  Spread on(int other) const {
+    return other < 0 ? Spread{other} : Spread{other, outer, batch, inner};
+  }
+  friend bool operator==(const Spread&, const Spread&) = default;
+};
+using Spreads = std::vector<Spread>;
+
+/// One replica's rows of the batch.
+struct Shard {
+  std::int64_t first;
+  std::int64_t count;
+};
+
+/// A way for each replica to run an op on what it has: how it needs the inputs, and gives the
+/// outputs.
+struct Splitting {
+  Spreads inputs;
+  Spreads outputs;
+  /// A replica's attributes, if they are not the node's.
+  std::function<std::any(Shard)> attributes{};
+};
+
+/// What a splitting rule is given: the types of the whole batch, and how the inputs lie now.
+struct Splits : Signature {
+  Spreads spreads{};
+  /// An input that is split or partial, and that the rule should leave so if it can.
+  std::size_t kept = 0;
+
+  const Spread& spread() const { return spreads[kept]; }
+  /// The way with these axes, or Spread's constants; none unless it leaves the kept input as it is.
+  /// Inputs that are not listed are whole.
+  std::optional<Splitting> along(const std::vector<int>& input_axes,
+                                 const std::vector<int>& output_axes) const;
+};
+using SplitRule = std::optional<Splitting>(const Splits&);
 
 namespace internal {
 class Device;
@@ -147,6 +202,8 @@ struct Traits {
   bool reads_no_data = false;
   /// Its CUDA kernel takes scalars that are in host memory as they are, without a copy.
   bool takes_host_scalars = false;
+  /// For the library's collectives: its kernel only starts the work, and the executor polls for it.
+  bool arrives_later = false;
 };
 
 /// An op. Nodes point at their record, which must outlive them: make it a static constant.
@@ -156,6 +213,8 @@ struct Primitive {
   std::function<Types(const Signature&)> infer{};
   /// A gradient for each input, written with ops; an empty or missing Value is zero.
   std::function<Values(const Backward&)> gradient{};
+  /// How replicas can share its work. Without a way, each is given the whole inputs.
+  std::function<SplitRule> split{};
   /// Prepares a kernel for a signature whose input sizes are all known.
   std::function<Kernel(const Signature&)> cpu{};
   /// The same for a GPU: a kernel that only enqueues. Without it, the op runs on the CPU.

@@ -42,6 +42,8 @@ Value operator!(const Arg& x);
 Value select(const Arg& condition, const Operand& a, const Operand& b);
 /// Floats round to nearest, or toward zero into an integer's range.
 Value cast(const Arg& x, DType dtype);
+/// `condition`, a bool. A run that computes it fails with `message` unless all of it is true.
+Value assert_that(const Arg& condition, std::string_view message);
 
 Value maximum(const Operand& a, const Operand& b);
 Value minimum(const Operand& a, const Operand& b);

@@ -80,6 +80,9 @@ struct BatchNormOptions {
   std::string statistics{};
   /// Uses the stored statistics even in training, and gives gamma and beta no gradient.
   bool frozen = false;
+  /// Under a mirrored strategy, normalizes each replica's rows by their own moments, which spares
+  /// waiting for the others. The moving statistics still come from the whole batch.
+  bool per_replica = false;
 };
 /// Normalizes each channel, the last axis, over all the others. The moving variance takes the
 /// unbiased variance, and stays as it is for a batch of one value per channel.

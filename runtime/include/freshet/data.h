@@ -1,9 +1,10 @@
-// Reading data, and serving it in batches. Errors name the file and the cause.
+// Reading data, and serving it in datasets. Errors name the file and the cause.
 #pragma once
 
 #include <freshet/tensor.h>
 
-#include <memory>
+#include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,35 +19,48 @@ Tensor read_idx(const std::string& path);
 std::u32string read_text(const std::string& path);
 std::string to_utf8(std::u32string_view text);
 
-struct BatchOptions {
-  std::int64_t size = 32;
-  /// Whether each pass goes through the rows in a new order, which the seed determines.
-  bool shuffle = false;
-  std::uint64_t seed = 0;
-  /// Whether to leave out a short last batch.
-  bool drop_remainder = false;
-  /// Whether a spare thread makes the next batch while the current one is in use.
-  bool prefetch = true;
-};
+/// One example or batch: a tensor for each column, such as an image and its label.
+using Element = std::vector<Tensor>;
+/// Gives the next element, or nothing at the end.
+using Iterator = std::function<std::optional<Element>()>;
 
-/// Batches of the rows of tensors, such as images and their labels.
-class Batches {
+/// A recipe for a sequence of elements. It is a cheap value, and its functions give new ones.
+class Dataset {
  public:
-  Batches(std::vector<Tensor> columns, const BatchOptions& options);
-  Batches(const Batches&) = delete;
-  Batches& operator=(const Batches&) = delete;
-  Batches(Batches&&) = delete;
-  Batches& operator=(Batches&&) = delete;
-  ~Batches();
+  /// `start(pass)` begins that pass. Give `size`, the elements in a pass, if you know it.
+  explicit Dataset(std::function<Iterator(std::uint64_t pass)> start,
+                   std::optional<std::int64_t> size = {});
+  /// The rows of tensors that have equally many.
+  static Dataset from_tensors(std::vector<Tensor> columns);
+  /// `make(0)`, `make(1)` and so on, up to `size` or without end.
+  static Dataset generate(std::function<Element(std::int64_t)> make,
+                          std::optional<std::int64_t> size = {});
 
-  /// The number of batches in one pass.
-  std::int64_t count() const;
-  /// The next batch of each column. After one pass comes the next.
-  std::vector<Tensor> next();
+  /// Begins a pass. Shuffles depend on its number and their seeds alone.
+  Iterator iterate(std::uint64_t pass = 0) const { return start_(pass); }
+  /// Nothing if it is endless or not known.
+  std::optional<std::int64_t> size() const { return size_; }
+
+  Dataset map(std::function<Element(Element)> function) const;
+  /// Draws each element from the next `buffer`; by default from all, whose number must be known.
+  Dataset shuffle(std::uint64_t seed, std::optional<std::int64_t> buffer = {}) const;
+  /// That many passes as one, or without end.
+  Dataset repeat(std::optional<std::int64_t> times = {}) const;
+  /// Stacks that many elements; the last batch may be short unless it is dropped.
+  Dataset batch(std::int64_t size, bool drop_remainder = false) const;
+  /// Makes the next element on a spare thread while the current one is in use.
+  Dataset prefetch() const;
+  Dataset take(std::int64_t count) const;
+  Dataset skip(std::int64_t count) const;
+  /// Every `count`th element, from number `index` on.
+  Dataset shard(std::int64_t count, std::int64_t index) const;
+  /// The elements to train on, and the last `fraction`, to validate on. Both keep the first pass's
+  /// order, so that they never share an element: shuffle the first afterwards.
+  std::pair<Dataset, Dataset> split(double fraction) const;
 
  private:
-  class State;
-  std::unique_ptr<State> state_;
+  std::function<Iterator(std::uint64_t)> start_;
+  std::optional<std::int64_t> size_;
 };
 
 }  // namespace freshet::data

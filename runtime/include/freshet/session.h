@@ -15,12 +15,30 @@ namespace internal {
 class SessionState;
 struct PreparedStep;
 struct CachedPlan;
+class Replication;
 }  // namespace internal
+
+struct SessionOptions;
 
 /// The GPUs that Freshet can use: "gpu:0" and so on.
 int gpu_count();
 
+/// How a session spreads its graph over devices: by default not at all, or see `mirrored`.
+class Strategy {
+ public:
+  using Start = std::function<std::shared_ptr<internal::Replication>(const SessionOptions&)>;
+
+  Strategy() = default;
+  explicit Strategy(Start start) : start_(std::move(start)) {}
+
+ private:
+  friend class internal::SessionState;
+  Start start_;
+};
+
 struct SessionOptions {
+  /// With a strategy, `device` and device scopes have no effect.
+  Strategy strategy{};
   /// Where nodes without a device scope run; by default "gpu:0" if there is one, else "cpu:0".
   std::string device{};
   /// The threads that one run may use, the caller's included; 0 is one per core.
@@ -68,6 +86,17 @@ struct MemoryStats {
   std::size_t system_allocations = 0;
 };
 
+/// What the replicas send each other in a step. What lies in a loop or branch counts once.
+struct Traffic {
+  int collectives = 0;
+  /// How many of those lie in loops.
+  int in_loops = 0;
+  /// The bytes that one replica puts into them.
+  std::size_t bytes = 0;
+  /// The nodes that need all of a split value, so that it is gathered on every replica.
+  std::vector<std::string> gathers{};
+};
+
 /// A step with its inputs, which are on their way to the GPUs that need them.
 class StagedStep {
  public:
@@ -90,6 +119,8 @@ class Step {
   /// Starts copying inputs, and returns at once. Stage the next batch before running this one, and
   /// its copy overlaps the computation.
   StagedStep stage(std::vector<Tensor> inputs) const;
+  /// For inputs of these shapes. It runs nothing.
+  Traffic traffic(std::vector<Tensor> inputs = {}) const;
 
  private:
   friend class Session;
@@ -116,6 +147,8 @@ class Session {
 
   /// A variable's current value.
   Tensor get(const Variable& variable);
+  /// What one of this process's replicas holds of it.
+  Tensor get(const Variable& variable, int replica);
   void set(const Variable& variable, const Tensor& value);
 
   /// For one device, or summed over all.
@@ -127,6 +160,8 @@ class Session {
   int threads() const;
   /// Where nodes without a device scope run.
   const std::string& device() const;
+  /// In this process; 1 without a strategy.
+  int replicas() const;
 
  private:
   internal::SessionState& state() const;

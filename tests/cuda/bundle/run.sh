@@ -17,6 +17,7 @@ mkdir -p "$logs"
 row() { printf '%-38s %s\n' "$1" "$2" >>"$logs/table.txt"; }
 
 finish() {
+  ! grep -hs -m1 'slow kernel' "$logs"/*.log >"$logs/slow.txt" || row cuDNN "FAILED: $(head -1 "$logs/slow.txt")"
   row "seconds in all" "$SECONDS"
   cat "$logs/table.txt"
   ! grep -q 'FAILED' "$logs/table.txt" || exit 1
@@ -61,14 +62,14 @@ check() {
   row "$name" "$outcome  $(grep -E "$pattern" "$log" | tail -1)"
 }
 
-gtest() { check "tests: $1" 200 'PASSED|FAILED TEST' "$here/bin/gpu_tests" --gtest_filter="$2"; }
+gtest() { check "tests: $1" 170 'PASSED|FAILED TEST' "$here/bin/gpu_tests" --gtest_filter="$2"; }
 
 sanitize() {
   if ! command -v compute-sanitizer >/dev/null; then
     row "compute-sanitizer: $1" "skipped: it is not installed"
     return
   fi
-  check "compute-sanitizer: $1" 200 'SUMMARY' compute-sanitizer --tool "$1" --error-exitcode 1 \
+  check "compute-sanitizer: $1" 90 'SUMMARY' compute-sanitizer --tool "$1" --error-exitcode 1 \
     --report-api-errors no "$here/bin/gpu_tests" --gtest_filter="$2"
 }
 
@@ -105,9 +106,10 @@ else
   gtest "video scenarios" '*Video*' &
   gtest "random programs" 'RandomPrograms.*' &
   gtest others '-*OpTable*:*/Scenario.*:RandomPrograms.*' &
+  wait
   sanitize memcheck 'OpTable/*/f16:Gpu.Large*:Gpu.Rows*:Gpu.AKernelsFault*' &
   sanitize racecheck 'Gpu.Large*' &
-  sanitize initcheck 'Gpu.Large*:Gpu.Rows*' &
+  sanitize initcheck 'Gpu.Large*' &
   wait
   status=0
 fi

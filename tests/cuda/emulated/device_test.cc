@@ -232,6 +232,12 @@ TEST(Emulated, ABrokenGpuGivesErrorsAndItsSessionStillCloses) {
   EXPECT_EXIT(break_the_gpu(), testing::ExitedWithCode(0), "");
 }
 
+TEST(Emulated, TheTf32SwitchReachesCudnn) {
+  fr::Graph g;
+  const fr::Value y = fr::conv2d(g.constant(noise({1, 4, 4, 8})), g.constant(noise({3, 3, 8, 4})));
+  EXPECT_FALSE(near(fr::Session(g, {.tf32 = true}).run({y})[0], numbers(evaluate(y)), 1e-4));
+}
+
 TEST(Emulated, ConvolutionsThatCudnnLacksAreDoneAnyway) {
   fr::Graph g;
   const fr::Value x = g.constant(noise({2, 5, 6, 4}));

@@ -80,7 +80,8 @@ struct Problem {
     if (type == CUDNN_DATA_FLOAT) dtype = freshet::f32;
   }
 
-  // Of each pass's algorithms, number 2 never works, and only 0 of a gradient uses atomics.
+  // Of each pass's algorithms, number 2 never works, 3 refuses only when it is run, and only 0 of a
+  // gradient uses atomics.
   static bool works(int algorithm) { return algorithm != 2; }
   bool repeats(int algorithm) const { return result == kY || algorithm != 0; }
   std::size_t workspace(int algorithm) const {
@@ -154,8 +155,9 @@ cudnnStatus_t suggest(const Machine& machine, const Problem& problem, int reques
                       Result* results) {
   if (!machine.settings.has_convolutions) return CUDNN_STATUS_NOT_SUPPORTED;
   // Which comes first depends on the problem, so that each is used. The math is not what was set.
-  const std::array order = problem.w.count() % 2 == 0 ? std::array{2, 0, 1} : std::array{1, 2, 0};
-  *returned = std::min(requested, 3);
+  const std::array order =
+      problem.w.count() % 2 == 0 ? std::array{2, 3, 0, 1} : std::array{1, 2, 0, 3};
+  *returned = std::min(requested, 4);
   for (int i = 0; i < *returned; ++i) {
     results[i] = {};
     results[i].algo = static_cast<decltype(Result::algo)>(order[i]);
@@ -187,6 +189,7 @@ cudnnStatus_t convolve(Machine& machine, cudnnHandle_t handle, const Problem& pr
                        const Call& call) {
   CUstream_st& stream = Machine::usable(handle->stream);
   demand(Problem::works(call.algorithm), "the heuristic said that this algorithm fails");
+  if (call.algorithm == 3) return CUDNN_STATUS_NOT_SUPPORTED;
   demand(call.workspace_bytes >= problem.workspace(call.algorithm), "the workspace is too small");
   if (call.workspace_bytes > 0) machine.access(stream, call.workspace, call.workspace_bytes, true);
   const std::array counts{problem.x.count(), problem.w.count(), problem.y.count()};

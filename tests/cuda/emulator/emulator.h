@@ -1,4 +1,5 @@
-// What tests may ask of the CUDA emulator, which stands in for the runtime, cuBLAS and cuDNN.
+// What tests may ask of the CUDA emulator, which stands in for the runtime, cuBLAS, cuDNN and
+// NCCL.
 //
 // It follows those libraries' documented contracts and refuses whatever they leave undefined. Its
 // streams run late, in a seeded random order that only events constrain (FRESHET_EMULATOR_SEED).
@@ -20,6 +21,9 @@ struct Settings {
   /// FRESHET_EMULATOR_DRY sets it from the start.
   bool dry = false;
   bool has_convolutions = true;
+  /// How NCCL goes wrong: it does not start, or its collectives never end, with an error or
+  /// without.
+  enum class Nccl : std::uint8_t { works, does_not_start, fails, hangs } nccl = Nccl::works;
   /// Every call fails, as after an illegal address.
   bool broken = false;
 };

@@ -53,6 +53,7 @@ std::byte* Allocation::contents() {
 Machine::Machine() : next_address_(kDeviceAddresses) {
   // NOLINTBEGIN(concurrency-mt-unsafe): nothing sets them
   const char* seed = std::getenv("FRESHET_EMULATOR_SEED");
+  if (std::getenv("FRESHET_EMULATOR_ONE_GPU") != nullptr) settings.devices = 1;
   settings.dry = std::getenv("FRESHET_EMULATOR_DRY") != nullptr;
   // NOLINTEND(concurrency-mt-unsafe)
   random.seed(seed != nullptr ? std::stoul(seed) : 1);
@@ -97,7 +98,7 @@ void Machine::enqueue(CUstream_st& stream, Operation operation) {
 
 bool Machine::can_run(const CUstream_st& stream) const {
   const Operation& next = stream.queue.front();
-  return is_done(next.waits_for) &&
+  return is_done(next.waits_for) && (!next.is_ready || next.is_ready()) &&
          (next.kind != Operation::Kind::kernel || !settings.holds_kernels);
 }
 

@@ -36,6 +36,8 @@ struct Operation {
   Kind kind = Kind::other;
   std::function<void()> action{};
   Clock waits_for{};
+  /// A further condition for it to run.
+  std::function<bool()> is_ready{};
 };
 
 struct Allocation {
@@ -144,6 +146,7 @@ Status call(const char* name, Status failure, Status misuse, const Body& body) {
   const std::scoped_lock lock(machine.mutex);
   const std::string_view text = name;
   const bool gives_back = text.find("Destroy") != text.npos || text.ends_with("Synchronize") ||
+                          text == "ncclCommAbort" || text == "ncclGroupEnd" ||
                           text == "cudaFreeHost" || text == "cudaFree";
   if (machine.should_fail(name, !gives_back)) return failure;
   try {

@@ -39,7 +39,8 @@ class Builder {
   void build() {
     for (int i = 0; i < kPlainVariables; ++i)
       g_.variable(std::to_string(i), {kRows, kColumns}, fr::init::zeros(), {.dtype = fr::f64});
-    built_.x = g_.input("x", fr::f64, {program_.sizes_known == 0 ? kRows : -1, kColumns});
+    built_.x = g_.input("x", fr::f64, {program_.sizes_known == 0 ? kRows : -1, kColumns},
+                        {.split_axis = 0});
     built_.training = g_.input("training", fr::boolean, {});
     for (int i = 0; i < kNorms; ++i) fr::nn::batch_norm(built_.x, false, {.name = norm_name(i)});
     built_.variables = g_.variables();
@@ -115,7 +116,7 @@ class Builder {
       case Kind::wave:
         return fr::sin((1.5 * a) + 1);
       case Kind::dropout: {
-        const fr::Value mask = fr::nn::dropout(fr::ones(g_, {kRows, kColumns}, fr::f64), 0.5);
+        const fr::Value mask = fr::nn::dropout(fr::ones(g_, fr::dims(a), fr::f64), 0.5);
         const fr::Value report =
             fr::apply(report_record(), {mask, path_}, Report{&built_.log, id})[0];
         return fr::tanh(fr::with_dependencies({report}, a * mask));

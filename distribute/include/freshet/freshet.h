@@ -7,10 +7,14 @@
 #include <freshet/gradients.h>
 #include <freshet/graph.h>
 #include <freshet/math.h>
+#include <freshet/metrics.h>
+#include <freshet/mirrored.h>
 #include <freshet/nn.h>
 #include <freshet/optimizers.h>
+#include <freshet/precision.h>
 #include <freshet/primitive.h>
 #include <freshet/random.h>
 #include <freshet/scan.h>
 #include <freshet/session.h>
 #include <freshet/spatial.h>
+#include <freshet/trainer.h>

@@ -1,0 +1,108 @@
+// Dynamic loss scaling.
+#include "autodiff/loss_scale.h"
+
+#include <freshet/precision.h>
+#include <freshet/random.h>
+
+#include <algorithm>
+
+#include "ops/internal.h"
+
+namespace freshet::internal {
+namespace {
+
+/// Past this, doubling could make the scale itself infinite.
+constexpr double kLargestScale = 0x1p60;
+
+Variable state(Graph& graph, std::string_view name, double initial, DType dtype) {
+  const auto at_top = graph.scope("/", Reuse::automatic);
+  const auto anywhere = graph.device("");
+  return graph.variable(name, {}, init::constant(initial), {.dtype = dtype, .trainable = false});
+}
+
+const LossScaling& options_of(Graph& graph) {
+  return std::any_cast<const LossScaling&>(graph_of(graph).loss_scaling);
+}
+Variable scale_of(Graph& graph) {
+  return state(graph, "loss_scale", options_of(graph).initial, f32);
+}
+
+/// For each lasting variable that `updates` write, the first of those writes.
+std::vector<Node*> first_writes(std::vector<Node*> updates) {
+  std::map<int, Node*> by_variable;
+  for (std::set<const Node*> seen; !updates.empty();) {
+    Node* node = updates.back();
+    updates.pop_back();
+    if (!seen.insert(node).second) continue;
+    updates.insert(updates.end(), node->controls.begin(), node->controls.end());
+    if (node->role != Role::assign || node->inputs[1].node->get<VariableInfo>().options.transient)
+      continue;
+    Node*& first = by_variable[node->inputs[1].node->id];
+    if (first == nullptr || node->id < first->id) first = node;
+  }
+  std::vector<Node*> writes;
+  for (const auto& [id, write] : by_variable) writes.push_back(write);
+  return writes;
+}
+
+/// A read of the variable, placed before `write` or the frame around it, where it can be used here.
+Value read_before(GraphState& graph, Node* write) {
+  const std::scoped_lock lock(graph.mutex);
+  const Port variable = write->inputs[1];
+  while (!within(graph.context.frame, write->frame)) write = write->frame->owner;
+  Frame& frame = *write->frame;
+  const ContextGuard there(graph, &frame);
+  Node* read = add_node(graph, Role::read, {variable}, {variable.type()});
+  const auto position = std::ranges::find(frame.nodes, write);
+  if (std::cmp_less(position - frame.nodes.begin(), frame.body_start)) ++frame.body_start;
+  std::rotate(position, frame.nodes.end() - 1, frame.nodes.end());
+  return value_of(graph, {read});
+}
+
+Op adjust_scale(const Value& finite) {
+  Graph& graph = finite.graph();
+  const LossScaling& options = options_of(graph);
+  const Variable scale = scale_of(graph);
+  const Variable good = state(graph, "loss_scale/good_steps", 0, i64);
+  const Variable skipped = state(graph, "loss_scale/skipped_steps", 0, i64);
+  const Value streak = select(finite, good + 1, 0);
+  const Value grows = streak >= options.growth_interval;
+  const Value skips = select(finite, 0, skipped + 1);
+  const Value bearable =
+      assert_that(skips <= options.most_skips,
+                  message("the gradients have not been finite for {} steps in a row, whatever the "
+                          "loss scale; look for "
+                          "NaN or huge values in the data, lower the learning rate, or use bf16",
+                          options.most_skips + 1));
+  return group(
+      {scale.assign(clip(scale * select(finite, select(grows, 2, 1), 0.5), 1, kLargestScale)),
+       good.assign(select(grows, 0, streak)),
+       skipped.assign(with_dependencies({bearable}, skips))});
+}
+
+}  // namespace
+
+Value loss_scale(Graph& graph) {
+  return graph_of(graph).loss_scaling.has_value() ? scale_of(graph).read() : Value();
+}
+
+Op unless_overflowed(const Values& gradients, const std::vector<Node*>& updates,
+                     const std::function<Op()>& step) {
+  Graph& graph = gradients.front().graph();
+  GraphState& ir = graph_of(graph);
+  Value finite = graph.constant(true);
+  for (const Value& gradient : gradients)
+    finite = finite && max(abs(gradient)) < std::numeric_limits<double>::infinity();
+  std::vector<std::pair<Variable, Value>> before;
+  for (Node* write : first_writes(updates))
+    before.emplace_back(HandleAccess::make<Variable>(ir, write->inputs[1]), read_before(ir, write));
+  const Op either = freshet::cond(finite, step, [&] {
+    for (const auto& [variable, value] : before) variable.assign(value);
+    return Op();
+  });
+  // Plain writes ask for the updates, so that in a frame they run whenever the step does.
+  const auto after = graph.control_dependencies({op_of(ir, add_group(ir, updates)), either});
+  return adjust_scale(finite);
+}
+
+}  // namespace freshet::internal

@@ -1,0 +1,319 @@
+// How each value lies over the replicas.
+//
+// One walk in program order asks each primitive's rule. It is repeated while it learns something
+// that an earlier node should have known: how a loop variable comes back, or that a sum will be
+// added up anyway.
+#include "distribute/analysis.h"
+
+#include <algorithm>
+
+#include "core/liveness.h"
+#include "core/message.h"
+#include "core/shapes.h"
+
+namespace freshet::internal {
+namespace {
+
+/// A loop variable that has changed its spread this often stays whole.
+constexpr int kMostChanges = 4;
+
+bool fits(const Type& type, const Spread& spread) {
+  if (spread.is_partial()) return type.list_depth == 0 && !is_shape(type) && type.dtype != boolean;
+  return !spread.is_split() || (spread.axis < type.shape.rank() && spread.batch > 0 &&
+                                type.shape[spread.axis] == spread.size());
+}
+
+bool all_fit(const Types& types, const Spreads& spreads) {
+  return std::ranges::equal(types, spreads, fits);
+}
+
+class Analyzer {
+ public:
+  Analyzer(const GraphState& graph, std::vector<bool> needed, bool initializes, bool splits)
+      : graph_(graph),
+        initializes_(initializes),
+        splits_(splits),
+        positions_(graph.nodes.size(), -1) {
+    result_.needed = std::move(needed);
+    result_.decisions.resize(graph.nodes.size());
+  }
+
+  Analysis run(const PlanRequest& request, const std::vector<Shape>& feed_shapes) {
+    for (std::size_t i = 0; i < request.inputs.size(); ++i) {
+      const Node& input = *request.inputs[i];
+      decide(input, {input.types.front().dtype, feed_shapes[i]},
+             split_along(feed_shapes[i], input.get<InputInfo>().split_axis));
+    }
+    do {
+      learned_ = false;
+      result_.reductions.clear();
+      result_.gathers.clear();
+      cursors_ = {0};
+      const Frame& root = graph_.frames.front();
+      walk(root, 0, root.nodes.size());
+      for (const Port fetch : initializes_ ? Ports() : request.fetches) demand(fetch, {}, nullptr);
+      if (!learned_) reduce_early();
+    } while (learned_);
+    return std::move(result_);
+  }
+
+ private:
+  struct Carried {
+    Spread spread;
+    int changes = 0;
+  };
+
+  Decision& of(const Node& node) { return result_.decisions[node.id]; }
+  const Type& type(Port port) const { return result_.type(port); }
+
+  void decide(const Node& node, const Type& type, const Spread& spread, Spreads inputs = {}) {
+    of(node) = {{type}, {std::move(inputs), {splits_ ? spread : Spread()}}};
+  }
+
+  /// A sum that has been added up is as good as whole.
+  Spread current(Port port) const {
+    return early_.contains(port) || result_.reductions.contains(port) ? Spread()
+                                                                      : result_.spread(port);
+  }
+
+  /// `user` is null for a fetch.
+  void demand(Port port, const Spread& wanted, const Node* user) {
+    const Spread& have = result_.spread(port);
+    if (!splits_ || have == wanted || is_shape(type(port))) return;
+    if (type(port).list_depth > 0) {  // there is no converting a list
+      learned_ = learned_ || !std::exchange(whole_lists_, true);
+    } else if (have.is_partial()) {
+      result_.reductions.try_emplace(
+          port, Reduction{positions_[port.node->id], cursors_[port.node->frame->depth]});
+    } else if (have.is_split() && user != nullptr) {
+      result_.gathers.push_back(describe(*user));
+    }
+  }
+
+  void walk(const Frame& frame, std::size_t first, std::size_t last) {
+    for (std::size_t i = first; i < last; ++i) {
+      const Node& node = *frame.nodes[i];
+      if (!result_.needed[node.id] || node.role == Role::carried) continue;
+      positions_[node.id] = cursors_.back() = static_cast<std::ptrdiff_t>(i);
+      visit(node);
+    }
+    cursors_.back() = static_cast<std::ptrdiff_t>(last);
+  }
+
+  void pass_on(const Node& node, Port from, const Type& type, const Spread& spread) {
+    demand(from, spread, &node);
+    decide(node, type, spread, {spread});
+  }
+
+  void visit(const Node& node) {
+    switch (node.role) {
+      case Role::kernel:
+        return visit_kernel(node);
+      case Role::input:
+        return require(!of(node).types.empty(),
+                       "{}: this run needs it, but it is not fed; it takes {}", describe(node),
+                       node.types.front());
+      case Role::variable:
+        if (const Port initial = node.get<VariableInfo>().initial;
+            initializes_ && result_.needed[initial.node->id])
+          demand(initial, spread_of_variable(node), nullptr);
+        return decide(node, node.types.front(), spread_of_variable(node));
+      case Role::read:
+        return decide(node, node.types.front(), spread_of_variable(*node.inputs[0].node));
+      case Role::assign:
+        return pass_on(node, node.inputs[0], node.types.front(),
+                       spread_of_variable(*node.inputs[1].node));
+      case Role::identity:
+      case Role::stop:
+        return pass_on(node, node.inputs[0], type(node.inputs[0]), current(node.inputs[0]));
+      case Role::item: {
+        Type item = type(node.inputs[0]);
+        --item.list_depth;
+        return pass_on(node, node.inputs[0], item, current(node.inputs[0]));
+      }
+      case Role::loop:
+        return visit_loop(node);
+      case Role::branch:
+        return visit_branch(node);
+      case Role::constant:
+      case Role::random_key:
+        return decide(node, node.types.front(), {});
+      default:
+        return;  // a group has no value, and the others are decided with their frame
+    }
+  }
+
+  std::optional<Splitting> ask_rule(const Primitive& primitive, Splits& s) const {
+    if (splits_ && &primitive == &as_batch_record()) {
+      const Spread spread =
+          s.spreads[0].axis == s.get<int>() ? s.spreads[0] : split_along(s.shape(0), s.get<int>());
+      return Splitting{{spread}, {spread}};
+    }
+    if (!primitive.split || primitive.traits.stateful) return {};
+    // Keeping split data as it is saves most, and keeping a partial sum least.
+    const auto worth = [&](std::size_t i) {
+      if (s.spreads[i].is_split()) return is_shape(s.inputs[i]) ? 2 : 3;
+      return s.spreads[i].is_partial() ? 1 : 0;
+    };
+    for (const int wanted : {3, 2, 1}) {
+      for (s.kept = 0; s.kept < s.inputs.size(); ++s.kept) {
+        if (worth(s.kept) != wanted) continue;
+        std::optional<Splitting> way = primitive.split(s);
+        if (!way || !all_fit(s.inputs, way->inputs) || !all_fit(s.outputs, way->outputs)) continue;
+        if (!whole_lists_ || s.outputs.empty() || s.outputs[0].list_depth == 0) return way;
+      }
+    }
+    return {};
+  }
+
+  void visit_kernel(const Node& node) {
+    Splits s{{node.attributes}};
+    for (const Port input : node.inputs) {
+      s.inputs.push_back(type(input));
+      s.spreads.push_back(current(input));
+    }
+    std::optional<Splitting> way;
+    try {
+      s.outputs = node.primitive->infer(s);
+      way = ask_rule(*node.primitive, s);
+    } catch (const std::exception&) {
+      s.outputs = node.types;  // if it runs, on whole inputs, it fails as on one device
+    }
+    of(node) = {s.outputs,
+                way.value_or(Splitting{Spreads(s.inputs.size()), Spreads(s.outputs.size())})};
+    for (std::size_t i = 0; i < node.inputs.size(); ++i)
+      demand(node.inputs[i], of(node).way.inputs[i], &node);
+  }
+
+  void visit_lists(const Frame& frame) {
+    for (const Node* node : result_.select(frame.exits, Role::collect)) {
+      const Port item = node->inputs[1];
+      Type list = type(item);
+      ++list.list_depth;
+      pass_on(*node, item, list,
+              current(item).is_split() && !whole_lists_ ? current(item) : Spread());
+    }
+  }
+
+  /// One spread for a value that comes from either of two: what needs no gathering or adding up.
+  Spread join(Port a, Port b) const {
+    const Spread spread = current(a) == Spread() ? current(b) : current(a);
+    const bool agrees = current(b) == spread || current(b) == Spread();
+    return agrees && fits(type(a), spread) && fits(type(b), spread) ? spread : Spread();
+  }
+
+  void visit_loop(const Node& node) {
+    const Frame& frame = *node.get<Construct>().frames.front();
+    const std::vector<Node*> variables = result_.select(frame.nodes, Role::carried);
+    for (const Node* variable : variables) {
+      const Port initial = variable->inputs[0];
+      const Type own = variable->get<bool>() ? variable->types[0] : type(initial);
+      Carried& carried = carried_.try_emplace(variable, Carried{current(initial)}).first->second;
+      if (!fits(own, carried.spread) || (whole_lists_ && own.list_depth > 0))
+        carried = {{}, kMostChanges};
+      pass_on(*variable, initial, own, carried.spread);
+    }
+    cursors_.push_back(0);
+    walk(frame, 0, frame.body_start);
+    demand(node.inputs[0], {}, &node);
+    walk(frame, frame.body_start, frame.nodes.size());
+    visit_lists(frame);
+    for (const Node* variable : variables) {
+      Carried& carried = carried_.at(variable);
+      const Spread wanted = join(variable->inputs[0], variable->inputs[1]);
+      if (wanted != carried.spread && carried.changes < kMostChanges) {
+        carried.spread = ++carried.changes < kMostChanges ? wanted : Spread();
+        learned_ = true;
+      } else {
+        demand(variable->inputs[1], carried.spread, variable);
+      }
+    }
+    cursors_.pop_back();
+    decide(node, {i64}, {});
+    for (const Node* last : result_.select(frame.exits, Role::last))
+      decide(*last, type(last->inputs[1]), result_.spread(last->inputs[1]));
+  }
+
+  void visit_branch(const Node& node) {
+    demand(node.inputs[0], {}, &node);
+    const std::vector<Frame*>& frames = node.get<Construct>().frames;
+    cursors_.push_back(0);
+    for (const Frame* frame : frames) {
+      walk(*frame, 0, frame->nodes.size());
+      visit_lists(*frame);
+    }
+    for (const Node* merge : result_.select(frames.front()->exits, Role::merge)) {
+      const Port a = merge->inputs[1];
+      const Port b = merge->inputs.back();
+      Type either = type(a);
+      either.shape = relax(either.shape, type(b).shape);
+      decide(*merge, either, join(a, b));
+      for (std::size_t side = 1; side < merge->inputs.size(); ++side) {
+        cursors_.back() = std::ssize(frames[side - 1]->nodes);
+        demand(merge->inputs[side], of(*merge).way.outputs[0], merge);
+      }
+    }
+    cursors_.pop_back();
+    decide(node, {i64}, {});
+  }
+
+  /// The partial sum of no more elements that `port` is a linear function of, or else `port`.
+  Port source_of(Port port) const {
+    const Node& node = *port.node;
+    if (node.role != Role::kernel && node.role != Role::identity && node.role != Role::stop)
+      return port;
+    Ports sums;
+    const Spreads& inputs = result_.decisions[node.id].way.inputs;
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      if (inputs[i].is_split()) return port;
+      if (inputs[i].is_partial() && stays_partial(node.inputs[i])) sums.push_back(node.inputs[i]);
+    }
+    return sums.size() == 1 && type(sums[0]).shape.elements() <= type(port).shape.elements()
+               ? sums[0]
+               : port;
+  }
+  bool stays_partial(Port port) const {
+    return result_.spread(port).is_partial() && !early_.contains(port);
+  }
+
+  /// Adding a sum up where it is made, and not after each scaling of it, does so once, and early
+  /// enough to overlap what follows.
+  void reduce_early() {
+    for (const auto& [port, reduction] : result_.reductions) {
+      Port source = port;
+      for (Port earlier; (earlier = source_of(source)) != source;) source = earlier;
+      if (source != port && early_.insert(source).second) learned_ = true;
+    }
+  }
+
+  const GraphState& graph_;
+  bool initializes_;
+  bool splits_;
+  Analysis result_;
+  std::vector<std::ptrdiff_t> positions_;  // by node id
+  std::vector<std::ptrdiff_t> cursors_;    // the walk's position in each open frame
+
+  // What one walk tells the next.
+  bool learned_ = false;
+  std::map<const Node*, Carried> carried_;
+  std::set<Port> early_;
+  bool whole_lists_ = false;
+};
+
+}  // namespace
+
+std::vector<Node*> Analysis::select(const std::vector<Node*>& nodes, Role role) const {
+  std::vector<Node*> found;
+  std::ranges::copy_if(nodes, std::back_inserter(found),
+                       [&](const Node* node) { return node->role == role && needed[node->id]; });
+  return found;
+}
+
+Analysis analyze(const GraphState& graph, const PlanRequest& request,
+                 const std::vector<Shape>& feed_shapes, bool initializes, bool splits) {
+  return Analyzer(graph, needed_by(graph, request.roots(), initializes ? Edges::data : Edges::all),
+                  initializes, splits)
+      .run(request, feed_shapes);
+}
+
+}  // namespace freshet::internal

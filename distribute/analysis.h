@@ -1,0 +1,42 @@
+// The first half of mirroring: how each value lies over the replicas, and how each node needs its
+// inputs. Any choice gives the right result, since the second half converts between any two.
+#pragma once
+
+#include "distribute/replicas.h"
+#include "runtime/plan.h"
+
+namespace freshet::internal {
+
+struct Decision {
+  /// Those of the whole batch.
+  Types types;
+  /// A shape is always whole; its spread only suggests how to make what is made in that shape.
+  Splitting way;
+};
+
+/// A partial sum that is added up. Positions are in its frame's nodes; a loop variable's is -1.
+struct Reduction {
+  std::ptrdiff_t ready;
+  std::ptrdiff_t needed;
+};
+
+struct Analysis {
+  std::vector<bool> needed;
+  /// By node id.
+  std::vector<Decision> decisions;
+  std::map<Port, Reduction> reductions;
+  std::vector<std::string> gathers;
+
+  const Type& type(Port port) const { return decisions[port.node->id].types[port.index]; }
+  const Spread& spread(Port port) const { return decisions[port.node->id].way.outputs[port.index]; }
+  /// The needed nodes of that role.
+  std::vector<Node*> select(const std::vector<Node*>& nodes, Role role) const;
+};
+
+/// Unless it `splits`, as for a single replica, every value is whole.
+Analysis analyze(const GraphState& graph, const PlanRequest& request,
+                 const std::vector<Shape>& feed_shapes, bool initializes, bool splits);
+
+inline bool is_shape(const Type& type) { return type.dtype == DType::none; }
+
+}  // namespace freshet::internal

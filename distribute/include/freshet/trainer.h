@@ -1,0 +1,107 @@
+// The usual loops around a model's steps, on however many replicas its session has.
+#pragma once
+
+#include <freshet/data.h>
+#include <freshet/metrics.h>
+#include <freshet/session.h>
+
+#include <map>
+
+namespace freshet {
+
+struct Model {
+  /// They are fed a dataset's columns, in order.
+  Values inputs;
+  /// A bool input that is fed true by `fit` and else false, if there is one.
+  Value training{};
+  /// The mean over a batch.
+  Value loss{};
+  Op train{};
+  Metrics metrics{};
+  /// What `predict` gives, with the batch along the first axis.
+  Values outputs{};
+};
+
+/// "loss" and each metric by name; validation's start with "val_". A vector is "name/0" and so on.
+using Logs = std::map<std::string, double>;
+
+/// Where `fit` stands.
+struct Progress {
+  Session& session;
+  const Model& model;
+  /// The steps and epochs that are complete.
+  std::int64_t step = 0;
+  std::int64_t epoch = 0;
+  /// Unless that is not known.
+  std::optional<std::int64_t> total_steps{};
+  /// Of the last step.
+  double loss = 0;
+  std::int64_t examples = 0;
+  /// Of the last epoch.
+  Logs logs{};
+  /// Set it to end training.
+  bool stop = false;
+};
+
+struct Callback {
+  std::function<void(Progress&)> on_begin{};
+  std::function<void(Progress&)> on_step{};
+  std::function<void(Progress&)> on_epoch{};
+  std::function<void(Progress&)> on_end{};
+};
+
+struct ProgressBarOptions {
+  /// What the throughput counts, and how many of those an example has.
+  std::string unit = "examples";
+  std::int64_t per_example = 1;
+  bool shows_epochs = true;
+};
+/// Prints the loss, throughput and time left: a bar on a terminal, and else plain lines. Of several
+/// processes, only the first prints.
+Callback progress_bar(const ProgressBarOptions& options = {});
+
+struct EarlyStopping {
+  std::string monitor = "val_loss";
+  bool maximize = false;
+  /// It stops after this many epochs in a row that do not beat the best by more than `min_delta`.
+  std::int64_t patience = 1;
+  double min_delta = 0;
+  /// Whether training ends with the variables of the best epoch.
+  bool restore_best = true;
+};
+Callback early_stopping(const EarlyStopping& options = {});
+
+struct FitOptions {
+  /// Training ends at whichever limit comes first; with neither, after one epoch.
+  std::optional<std::int64_t> epochs{};
+  std::optional<std::int64_t> steps{};
+  /// It is evaluated after each epoch.
+  std::optional<data::Dataset> validation{};
+  std::vector<Callback> callbacks{};
+};
+
+/// Datasets give batches here. The session must outlive it.
+class Trainer {
+ public:
+  Trainer(Session& session, Model model);
+
+  /// Gives each epoch's logs, a last partial one included. A loss that is not finite is an error,
+  /// unless the graph scales its loss and so skips that step.
+  std::vector<Logs> fit(const data::Dataset& batches, const FitOptions& options = {});
+  Logs evaluate(const data::Dataset& batches);
+  /// The outputs for all examples. The batches need only the columns that those depend on.
+  std::vector<Tensor> predict(const data::Dataset& batches);
+
+ private:
+  class Feeder;
+
+  Logs run_pass(Feeder& feeder,
+                const std::function<bool(double loss, std::int64_t examples)>& goes_on);
+
+  Session* session_;
+  Model model_;
+  /// Passes begun, so that a second `fit` shuffles anew.
+  std::uint64_t passes_ = 0;
+};
+
+}  // namespace freshet

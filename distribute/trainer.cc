@@ -1,0 +1,230 @@
+// The usual loops around a model's steps.
+#include <freshet/trainer.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/builder.h"
+#include "core/storage.h"
+
+namespace freshet {
+
+using namespace internal;
+
+namespace {
+
+Tensor joined(const std::vector<Tensor>& parts) {
+  std::int64_t rows = 0;
+  for (const Tensor& part : parts) {
+    require(part.shape().rank() > 0 && part.shape().with(0, 0) == parts[0].shape().with(0, 0),
+            "predict: cannot join outputs of {} and {} along a first axis", parts[0].shape(),
+            part.shape());
+    rows += part.shape()[0];
+  }
+  Tensor all = uninitialized(parts[0].dtype(), parts[0].shape().with(0, rows));
+  auto* next = raw<std::byte>(all);
+  for (const Tensor& part : parts) next = std::ranges::copy(part.bytes(), next).out;
+  return all;
+}
+
+Ops each_of(const Metrics& metrics, Op Metric::* part) {
+  Ops ops;
+  for (const Metric& metric : metrics) ops.push_back(metric.*part);
+  return ops;
+}
+
+std::optional<std::int64_t> total_steps(const data::Dataset& batches,
+                                        std::optional<std::int64_t> epochs,
+                                        std::optional<std::int64_t> steps) {
+  std::int64_t total = 0;
+  if (!epochs || !batches.size() || __builtin_mul_overflow(*epochs, *batches.size(), &total))
+    return steps;
+  return std::min(total, steps.value_or(total));
+}
+
+}  // namespace
+
+/// Runs a step on each batch of one pass, with the next batch staged meanwhile.
+class Trainer::Feeder {
+ public:
+  Feeder(const Trainer& trainer, data::Iterator batches, Values fetches, Ops targets, bool training)
+      : session_(*trainer.session_),
+        model_(trainer.model_),
+        batches_(std::move(batches)),
+        fetches_(std::move(fetches)),
+        targets_(std::move(targets)),
+        training_(training) {
+    stage();
+    require(staged_.has_value(), "the dataset has no batches");
+  }
+
+  bool has_more() const { return staged_.has_value(); }
+
+  /// The fetches, and the number of examples.
+  std::pair<std::vector<Tensor>, std::int64_t> run() {
+    const auto [step, examples] = *std::exchange(staged_, std::nullopt);
+    stage();
+    return {step(), examples};
+  }
+
+ private:
+  void stage() {
+    std::optional<data::Element> batch = batches_();
+    if (!batch) return;
+    require(!batch->empty() && batch->size() <= model_.inputs.size(),
+            "a batch has {} columns, but the model has {} inputs", batch->size(),
+            model_.inputs.size());
+    if (std::exchange(columns_, batch->size()) != batch->size()) {
+      Values inputs(model_.inputs.begin(), model_.inputs.begin() + std::ssize(*batch));
+      if (model_.training.defined()) inputs.push_back(model_.training);
+      step_ = session_.prepare(fetches_, inputs, targets_);
+    }
+    const Shape shape = batch->front().shape();
+    if (model_.training.defined()) batch->emplace_back(training_);
+    const StagedStep staged = step_.stage(std::move(*batch));
+    const int axis = std::max(port_of(model_.inputs[0]).node->get<InputInfo>().split_axis, 0);
+    staged_.emplace(staged, shape.rank() > 0 ? shape[axis] : 1);
+  }
+
+  Session& session_;
+  const Model& model_;
+  data::Iterator batches_;
+  Values fetches_;
+  Ops targets_;
+  bool training_;
+  std::size_t columns_ = 0;
+  Step step_;
+  std::optional<std::pair<StagedStep, std::int64_t>> staged_;
+};
+
+Trainer::Trainer(Session& session, Model model) : session_(&session), model_(std::move(model)) {
+  require(!model_.inputs.empty(), "a Trainer's model needs at least one input");
+  require(!model_.loss.defined() || model_.loss.shape().elements() == 1,
+          "a Trainer's loss must be a scalar; take its mean");
+  std::set<std::string> names{"loss"};
+  for (const Metric& metric : model_.metrics)
+    require(names.insert(metric.name).second, "the name \"{}\" is taken; give the metric another",
+            metric.name);
+}
+
+Logs Trainer::run_pass(Feeder& feeder, const std::function<bool(double, std::int64_t)>& goes_on) {
+  session_->run({}, {}, each_of(model_.metrics, &Metric::reset));
+  double total = 0;
+  double count = 0;
+  for (bool more = true; more && feeder.has_more();) {
+    const auto [fetched, examples] = feeder.run();
+    const double loss = fetched.empty() ? 0 : fetched[0].item<double>();
+    more = !goes_on || goes_on(loss, examples);
+    if (examples == 0 || (goes_on && !std::isfinite(loss))) continue;  // a skipped step
+    total += loss * static_cast<double>(examples);
+    count += static_cast<double>(examples);
+  }
+  Logs logs;
+  if (model_.loss.defined()) logs["loss"] = total / count;
+  Values results;
+  for (const Metric& metric : model_.metrics) results.push_back(metric.result);
+  const std::vector<Tensor> figures = session_->run(results);
+  for (std::size_t i = 0; i < figures.size(); ++i) {
+    const std::string& name = model_.metrics[i].name;
+    std::size_t element = 0;
+    for (const double figure : figures[i].to_vector<double>())
+      logs[figures[i].shape().rank() == 0 ? name : message("{}/{}", name, element++)] = figure;
+  }
+  return logs;
+}
+
+std::vector<Logs> Trainer::fit(const data::Dataset& batches, const FitOptions& options) {
+  require(model_.loss.defined() && HandleAccess::get(model_.train).node != nullptr,
+          "fit needs a model with a loss and a train op");
+  require(options.epochs.value_or(0) >= 0 && options.steps.value_or(0) >= 0,
+          "fit cannot take a negative number of epochs or steps");
+  const std::optional<std::int64_t> epochs =
+      options.steps ? options.epochs : options.epochs.value_or(1);
+  Progress progress{.session = *session_,
+                    .model = model_,
+                    .total_steps = total_steps(batches, epochs, options.steps)};
+  const auto notify = [&](std::function<void(Progress&)> Callback::* event) {
+    for (const Callback& callback : options.callbacks) {
+      if (callback.*event) (callback.*event)(progress);
+    }
+  };
+  const auto goes_on = [&] { return !progress.stop && progress.step != options.steps; };
+  const auto after_step = [&](double loss, std::int64_t examples) {
+    ++progress.step;
+    require(std::isfinite(loss) || graph_of(model_.loss).loss_scaling.has_value(),
+            "the loss is {} at step {}; try a lower learning rate", loss, progress.step);
+    progress.loss = loss;
+    progress.examples = examples;
+    notify(&Callback::on_step);
+    return goes_on();
+  };
+  Ops targets = each_of(model_.metrics, &Metric::update);
+  targets.push_back(model_.train);
+  std::vector<Logs> history;
+  notify(&Callback::on_begin);
+  while (goes_on() && progress.epoch != epochs) {
+    Feeder feeder(*this, batches.iterate(passes_++), {model_.loss}, targets, true);
+    progress.logs = run_pass(feeder, after_step);
+    for (const auto& [name, figure] : options.validation ? evaluate(*options.validation) : Logs())
+      progress.logs["val_" + name] = figure;
+    ++progress.epoch;
+    notify(&Callback::on_epoch);
+    history.push_back(progress.logs);
+  }
+  notify(&Callback::on_end);
+  return history;
+}
+
+Logs Trainer::evaluate(const data::Dataset& batches) {
+  Feeder feeder(*this, batches.iterate(), model_.loss.defined() ? Values{model_.loss} : Values(),
+                each_of(model_.metrics, &Metric::update), false);
+  return run_pass(feeder, nullptr);
+}
+
+std::vector<Tensor> Trainer::predict(const data::Dataset& batches) {
+  require(!model_.outputs.empty(), "predict needs a model with outputs");
+  std::vector<std::vector<Tensor>> parts(model_.outputs.size());
+  for (Feeder feeder(*this, batches.iterate(), model_.outputs, {}, false); feeder.has_more();) {
+    const std::vector<Tensor> outputs = feeder.run().first;
+    for (std::size_t i = 0; i < outputs.size(); ++i) parts[i].push_back(outputs[i]);
+  }
+  std::vector<Tensor> outputs;
+  std::ranges::transform(parts, std::back_inserter(outputs), joined);
+  return outputs;
+}
+
+Callback early_stopping(const EarlyStopping& options) {
+  require(options.patience >= 0 && options.min_delta >= 0,
+          "early stopping cannot have a negative patience or min_delta");
+  struct Best {
+    std::optional<double> score;
+    std::int64_t epoch = 0;
+    std::vector<std::pair<Variable, Tensor>> values;
+  };
+  const auto best = std::make_shared<Best>();
+  const auto on_epoch = [options, best](Progress& progress) {
+    if (!progress.logs.contains(options.monitor)) {
+      std::string names;
+      for (const auto& [name, figure] : progress.logs) names += " " + name;
+      fail("early stopping cannot monitor \"{}\"; the logs have:{}", options.monitor, names);
+    }
+    const double score = progress.logs[options.monitor] * (options.maximize ? 1 : -1);
+    if (std::isnan(score) || (best->score && score <= *best->score + options.min_delta)) {
+      progress.stop = progress.stop || progress.epoch - best->epoch >= options.patience;
+      return;
+    }
+    *best = {score, progress.epoch, {}};
+    for (const Variable& variable :
+         options.restore_best ? progress.model.loss.graph().variables() : Variables())
+      best->values.emplace_back(variable, progress.session.get(variable));
+  };
+  return {.on_begin = [best](Progress&) { *best = {}; },
+          .on_epoch = on_epoch,
+          .on_end =
+              [best](Progress& progress) {
+                for (const auto& [variable, value] : std::exchange(best->values, {}))
+                  progress.session.set(variable, value);
+              }};
+}
+
+}  // namespace freshet

@@ -1,0 +1,60 @@
+// Metrics: totals over many batches, in sync-on-read variables, and a figure computed from them.
+#pragma once
+
+#include <freshet/graph.h>
+
+#include <functional>
+#include <string>
+
+namespace freshet {
+
+struct Metric {
+  std::string name;
+  /// Adds the current batch.
+  Op update;
+  /// The figure so far. It needs no feeds, and fetching it updates nothing.
+  Value result;
+  Op reset;
+};
+using Metrics = std::vector<Metric>;
+
+namespace metrics {
+
+/// A metric of your own. Each update adds `amounts` to totals of their shapes, i64 for integers and
+/// bools and f64 for floats, and `finish` computes the result from those totals.
+Metric from_totals(const std::string& name, const Values& amounts,
+                   const std::function<Value(const Values&)>& finish, Site site = {});
+
+/// Of all the elements.
+Metric mean(const Arg& values, const std::string& name = "mean");
+
+// Below, `labels` are class numbers, [batch] or [batch, 1]. `predictions` are class numbers
+// likewise; or floats of that shape, the scores of class 1; or [batch, classes] scores.
+
+Metric accuracy(const Arg& labels, const Arg& predictions, const std::string& name = "accuracy");
+/// How often the label is among the `k` highest scores. Of equal ones, the later class is higher.
+Metric top_k(const Arg& labels, const Arg& scores, std::int64_t k, const std::string& name = {});
+
+/// As in scikit-learn, with 0 for 0 / 0.
+enum class Average : std::uint8_t {
+  binary,     ///< the figure of class 1, of two
+  micro,      ///< from the counts of all classes together
+  macro,      ///< the mean over the classes that were a label or a prediction
+  weighted,   ///< the mean, weighted by how often each class was the label
+  per_class,  ///< a vector
+};
+
+struct ClassOptions {
+  Average average = Average::binary;
+  /// By default the number of score columns, or else 2.
+  std::int64_t classes = 0;
+  /// A single score predicts class 1 if it is above this.
+  double threshold = 0.5;
+  std::string name{};
+};
+Metric precision(const Arg& labels, const Arg& predictions, const ClassOptions& options = {});
+Metric recall(const Arg& labels, const Arg& predictions, const ClassOptions& options = {});
+Metric f1(const Arg& labels, const Arg& predictions, const ClassOptions& options = {});
+
+}  // namespace metrics
+}  // namespace freshet

@@ -1,0 +1,242 @@
+// Datasets. An iterator's state is shared by its copies, and is not asked again after its end.
+#include <freshet/data.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/hash.h"
+#include "core/message.h"
+#include "core/shapes.h"
+#include "core/storage.h"
+#include "runtime/cpu/thread_pool.h"
+
+namespace freshet::data {
+
+using namespace internal;
+
+namespace {
+
+using Next = std::optional<Element>;
+using Count = std::optional<std::int64_t>;
+
+/// `next`, with one state for all copies, and nothing but ends after its first.
+template <class F>
+Iterator shared(F next) {
+  return [state = std::make_shared<std::optional<F>>(std::move(next))]() -> Next {
+    Next element = *state ? (**state)() : std::nullopt;
+    if (!element) state->reset();
+    return element;
+  };
+}
+
+Element stacked(const std::vector<Element>& rows) {
+  Element batch;
+  for (const Tensor& first : rows.front()) {
+    Shape shape{std::ssize(rows)};
+    shape.append(first.shape());
+    batch.push_back(uninitialized(first.dtype(), shape));
+  }
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    require(rows[i].size() == batch.size(), "cannot batch elements of {} and {} tensors",
+            batch.size(), rows[i].size());
+    for (std::size_t k = 0; k < batch.size(); ++k) {
+      const Type first{rows[0][k].dtype(), rows[0][k].shape()};
+      const Type type{rows[i][k].dtype(), rows[i][k].shape()};
+      require(type == first, "cannot batch column {}: one element has {} and another {}", k, first,
+              type);
+      std::ranges::copy(rows[i][k].bytes(),
+                        raw<std::byte>(batch[k]) + (i * rows[i][k].bytes().size()));
+    }
+  }
+  return batch;
+}
+
+class Prefetcher {
+ public:
+  explicit Prefetcher(Iterator source) : source_(std::move(source)) { start(); }
+
+  Next next() {
+    pool_.run_and_wait([] {});  // if no thread was free, waiting does the work here
+    if (error_) std::rethrow_exception(error_);
+    Next element = std::exchange(ready_, {});
+    if (element) start();
+    return element;
+  }
+
+ private:
+  void start() {
+    pool_.spawn([this] {
+      try {
+        ready_ = source_();
+      } catch (...) {
+        error_ = std::current_exception();
+      }
+    });
+  }
+
+  Iterator source_;
+  Next ready_;
+  std::exception_ptr error_;
+  ThreadPool pool_{std::min(2, hardware_threads())};  // last, so that it waits for its task first
+};
+
+}  // namespace
+
+Dataset::Dataset(std::function<Iterator(std::uint64_t)> start, Count size)
+    : start_(std::move(start)), size_(size) {
+  require(start_ != nullptr, "a dataset needs a function that starts a pass");
+  require(size.value_or(0) >= 0, "a dataset cannot have {} elements", size.value_or(0));
+}
+
+Dataset Dataset::from_tensors(std::vector<Tensor> columns) {
+  require(!columns.empty(), "a dataset needs at least one tensor to take rows from");
+  for (const Tensor& column : columns) {
+    require(column.shape().rank() > 0 && column.shape()[0] == columns[0].shape()[0],
+            "cannot take rows of {} and {} together: their numbers of rows differ",
+            columns[0].shape(), column.shape());
+  }
+  const auto row = [columns](std::int64_t i) {
+    Element element;
+    for (const Tensor& column : columns) {
+      const Shape shape = column.shape().axes(1, column.shape().rank());
+      element.push_back(view(column, shape, i * shape.elements()));
+    }
+    return element;
+  };
+  return generate(row, columns[0].shape()[0]);
+}
+
+Dataset Dataset::generate(std::function<Element(std::int64_t)> make, Count size) {
+  require(make != nullptr, "a dataset needs a function that makes its elements");
+  return Dataset(
+      [make, size](std::uint64_t) {
+        return shared(
+            [make, size, i = std::int64_t{0}]() mutable { return i == size ? Next() : make(i++); });
+      },
+      size);
+}
+
+Dataset Dataset::map(std::function<Element(Element)> function) const {
+  require(function != nullptr, "map needs a function");
+  return Dataset(
+      [*this, function](std::uint64_t pass) {
+        return shared([next = iterate(pass), function] {
+          Next element = next();
+          return element ? Next(function(std::move(*element))) : Next();
+        });
+      },
+      size_);
+}
+
+Dataset Dataset::shuffle(std::uint64_t seed, Count buffer) const {
+  require(buffer || size_, "a dataset of unknown size needs a buffer size to be shuffled");
+  require(buffer.value_or(1) > 0, "cannot shuffle with a buffer of {}", buffer.value_or(1));
+  const std::int64_t capacity = buffer ? *buffer : *size_;
+  // The standard library's distributions differ between implementations; this order does not.
+  return Dataset(
+      [*this, seed, capacity](std::uint64_t pass) {
+        return shared([next = iterate(pass), key = mix(seed, pass), capacity,
+                       held = std::vector<Element>(), drawn = std::uint64_t{0}]() mutable {
+          for (Next element; std::ssize(held) < capacity && (element = next());)
+            held.push_back(std::move(*element));
+          if (held.empty()) return Next();
+          std::swap(held[mix(key, drawn++) % held.size()], held.back());
+          Next element = std::move(held.back());
+          held.pop_back();
+          return element;
+        });
+      },
+      size_);
+}
+
+Dataset Dataset::repeat(Count times) const {
+  require(times.value_or(0) >= 0, "cannot repeat a dataset {} times", times.value_or(0));
+  std::int64_t total = 0;
+  const bool known = size_ && times && !__builtin_mul_overflow(*size_, *times, &total);
+  return Dataset(
+      [*this, times](std::uint64_t pass) {
+        return shared([*this, times, pass, next = Iterator(), round = std::int64_t{0}]() mutable {
+          if (Next element = next ? next() : Next()) return element;
+          if (round == times) return Next();
+          next = iterate(mix(pass, round++));
+          return next();  // an empty pass ends it, or it would never return
+        });
+      },
+      known ? Count(total) : std::nullopt);
+}
+
+Dataset Dataset::batch(std::int64_t size, bool drop_remainder) const {
+  require(size > 0, "a batch must have at least one row, not {}", size);
+  const auto count = [&] { return drop_remainder ? *size_ / size : ceil_div(*size_, size); };
+  return Dataset(
+      [*this, size, drop_remainder](std::uint64_t pass) {
+        return shared([next = iterate(pass), size, drop_remainder] {
+          std::vector<Element> rows;
+          for (Next row; std::ssize(rows) < size && (row = next());)
+            rows.push_back(std::move(*row));
+          return std::ssize(rows) < (drop_remainder ? size : 1) ? Next() : stacked(rows);
+        });
+      },
+      size_ ? Count(count()) : std::nullopt);
+}
+
+Dataset Dataset::prefetch() const {
+  return Dataset(
+      [*this](std::uint64_t pass) {
+        return shared(
+            [ahead = std::make_shared<Prefetcher>(iterate(pass))] { return ahead->next(); });
+      },
+      size_);
+}
+
+Dataset Dataset::take(std::int64_t count) const {
+  require(count >= 0, "cannot take {} elements", count);
+  return Dataset(
+      [*this, count](std::uint64_t pass) {
+        return shared([next = iterate(pass), left = count]() mutable {
+          return left-- > 0 ? next() : Next();
+        });
+      },
+      size_ ? Count(std::min(*size_, count)) : std::nullopt);
+}
+
+Dataset Dataset::skip(std::int64_t count) const {
+  require(count >= 0, "cannot skip {} elements", count);
+  return Dataset(
+      [*this, count](std::uint64_t pass) {
+        return shared([next = iterate(pass), left = count]() mutable {
+          Next element = next();
+          for (; left > 0 && element; --left) element = next();
+          return element;
+        });
+      },
+      size_ ? Count(std::max<std::int64_t>(*size_ - count, 0)) : std::nullopt);
+}
+
+Dataset Dataset::shard(std::int64_t count, std::int64_t index) const {
+  require(index >= 0 && index < count, "there is no shard {} of {}", index, count);
+  const Dataset rest = skip(index);
+  return Dataset(
+      [rest, count](std::uint64_t pass) {
+        return shared([next = rest.iterate(pass), count, others = std::int64_t{0}]() mutable {
+          Next element = next();
+          for (std::int64_t i = std::exchange(others, count - 1); i > 0 && element; --i)
+            element = next();
+          return element;
+        });
+      },
+      size_ ? Count(ceil_div(*rest.size_, count)) : std::nullopt);
+}
+
+std::pair<Dataset, Dataset> Dataset::split(double fraction) const {
+  require(size_.has_value(), "a dataset of unknown size cannot be split; use take and skip");
+  require(fraction > 0 && fraction < 1, "the fraction to hold out must be between 0 and 1, not {}",
+          fraction);
+  const std::int64_t held_out = std::llround(fraction * static_cast<double>(*size_));
+  require(held_out > 0 && held_out < *size_, "holding out {} of {} elements leaves one part empty",
+          fraction, *size_);
+  const Dataset fixed([*this](std::uint64_t) { return iterate(0); }, size_);
+  return {fixed.take(*size_ - held_out), fixed.skip(*size_ - held_out)};
+}
+
+}  // namespace freshet::data

@@ -1,0 +1,124 @@
+// Mirroring over NCCL: what it calls, and what its failures leave behind.
+#ifdef FRESHET_WITH_NCCL
+#include <nccl.h>
+
+#include "tests/cuda/emulator/emulator.h"
+#include "tests/support.h"
+
+namespace {
+
+using Nccl = emulator::Settings::Nccl;
+using std::chrono_literals::operator""ms;
+
+class OverNccl : public testing::Test {
+ protected:
+  fr::Session start(const fr::MirrorOptions& options = {}) {
+    return fr::Session(g, {.strategy = fr::mirrored({}, options)});
+  }
+  void step(fr::Session& session) { session.run({}, {{x, column({1, 2, 3, 10, 4})}}, {train}); }
+  void expect_steps(fr::Session& session, double count) {
+    ASSERT_EQ(session.replicas(), 4);
+    for (int replica = 0; replica < 4; ++replica)
+      EXPECT_TRUE(near(session.get(w, replica), {-4 * count}));
+  }
+
+  fr::Graph g;
+  fr::Value x = g.input("x", fr::f32, {-1, 1});
+  fr::Variable w = g.variable("w", {1}, 0);
+  fr::Op train = fr::Sgd({.learning_rate = 1}).minimize(fr::mean(w * x));
+};
+
+TEST_F(OverNccl, EveryGpuGetsOneCallForEachCollective) {
+  fr::Session session = start();
+  const std::int64_t calls = emulator::count_of("ncclAllReduce");
+  const std::int64_t copies = emulator::count_of("cudaMemcpyPeerAsync");
+  step(session);
+  expect_steps(session, 1);
+  EXPECT_EQ(emulator::count_of("ncclAllReduce"), calls + 4);
+  EXPECT_EQ(emulator::count_of("cudaMemcpyPeerAsync"), copies);
+}
+
+TEST_F(OverNccl, ABucketIsOnItsWayWhileTheBackwardPassGoesOn) {
+  fr::Value h = x;
+  for (int i = 0; i < 4; ++i) h = fr::tanh(fr::nn::dense(h, 4, {.bias = false}));
+  const fr::Op deep = fr::Sgd().minimize(fr::mean(h));
+  fr::Session session(g, {.strategy = fr::mirrored({}, {.bucket_bytes = 64}), .threads = 1});
+  session.get(w);
+  emulator::fail_call(1, "ncclAllReduce");
+  const std::int64_t products = emulator::count_of("cublasGemmStridedBatchedEx_64");
+  EXPECT_TRUE(
+      fails_with([&] { session.run({}, {{x, noise({8, 1})}}, {deep}); }, {"ncclAllReduce"}));
+  // On each GPU: the four layers, and the last one's two gradients.
+  EXPECT_EQ(emulator::count_of("cublasGemmStridedBatchedEx_64") - products, 4 * 6);
+}
+
+TEST_F(OverNccl, IfItCannotStartOneWarningSaysWhyAndCopiesDoTheWork) {
+  const emulator::With broken({.nccl = Nccl::does_not_start});
+  testing::internal::CaptureStderr();
+  fr::Session session = start();
+  step(session);
+  step(session);
+  const std::string warning = testing::internal::GetCapturedStderr();
+  EXPECT_EQ(std::ranges::count(warning, '\n'), 1);
+  EXPECT_TRUE(fails_with([&] { throw fr::Error(warning); },
+                         {"unhandled system error", "/dev/shm", "NCCL_DEBUG=INFO"}));
+  expect_steps(session, 2);
+}
+
+TEST_F(OverNccl, AFailureOrAHangInAStepIsAnErrorThatChangesNothing) {
+  fr::Session session = start({.timeout = 2000ms});
+  int steps = 0;
+  for (const auto& [how, text] : {std::pair{Nccl::fails, "unhandled system error"},
+                                  {Nccl::hangs, "has not finished in 2 seconds"}}) {
+    {
+      const emulator::With broken({.nccl = how});
+      EXPECT_TRUE(fails_with([&] { step(session); }, {text}));
+    }
+    expect_steps(session, steps);
+    step(session);
+    expect_steps(session, ++steps);
+  }
+  for (int call = 1; call <= 4; ++call) {
+    emulator::fail_call(call, "ncclAllReduce");
+    EXPECT_TRUE(fails_with([&] { step(session); },
+                           {"all_reduce", "nccl_test.cc", "unhandled system error"}));
+    step(session);
+    expect_steps(session, ++steps);
+  }
+}
+
+TEST(EmulatedNccl, ObjectsWhenRanksDisagree) {
+  ncclUniqueId id;
+  ncclGetUniqueId(&id);
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  // The second rank's call, where the first's is for 4 floats and then for 8.
+  for (const auto& [count, type] : {std::pair{8, ncclFloat32}, {5, ncclFloat32}, {4, ncclInt32}}) {
+    std::array<ncclComm_t, 2> ranks{};
+    std::array<cudaStream_t, 2> streams{};
+    ncclGroupStart();
+    for (int rank = 0; rank < 2; ++rank) {
+      cudaSetDevice(rank);
+      cudaStreamCreateWithFlags(&streams[rank], cudaStreamNonBlocking);
+      ncclCommInitRankConfig(&ranks[rank], 2, id, rank, &config);
+    }
+    ncclGroupEnd();
+    for (ncclComm_t rank : ranks) {
+      for (ncclResult_t state = ncclInProgress; state == ncclInProgress;)
+        ncclCommGetAsyncError(rank, &state);
+    }
+    ncclGroupStart();
+    for (const int first : {4, 8})
+      ncclAllReduce(nullptr, nullptr, first, ncclFloat32, ncclSum, ranks[0], streams[0]);
+    ncclAllReduce(nullptr, nullptr, count, type, ncclSum, ranks[1], streams[1]);
+    ncclGroupEnd();
+    EXPECT_EQ(
+        emulator::take_violations(),
+        std::vector<std::string>{
+            "ncclAllReduce: the ranks disagree on the order, size or type of their collectives"});
+    for (ncclComm_t rank : ranks) ncclCommAbort(rank);
+  }
+}
+
+}  // namespace
+#endif

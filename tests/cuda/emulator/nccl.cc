@@ -1,0 +1,214 @@
+// The emulated NCCL, for the ranks of one process. Its communicators are non-blocking: a group's
+// work reaches the streams only after some polls.
+#ifdef FRESHET_WITH_NCCL
+#include <nccl.h>
+
+#include <algorithm>
+#include <cstring>
+#include <optional>
+#include <set>
+#include <utility>
+
+#include "core/elements.h"
+#include "tests/cuda/emulator/machine.h"
+
+using namespace emulator;
+
+namespace {
+
+struct Collective {
+  std::size_t count;
+  freshet::DType dtype;
+  /// Each rank's input, once its stream has come to it.
+  std::map<int, std::vector<std::byte>> arrived{};
+};
+
+struct World {
+  int ranks = 0;
+  std::map<int, int> devices;  // by rank
+  /// In the order that every rank must issue them; one goes when its operations have run.
+  std::vector<std::weak_ptr<Collective>> collectives;
+  bool aborted = false;
+  bool stuck = false;
+};
+
+}  // namespace
+
+struct ncclComm {
+  std::shared_ptr<World> world;
+  int rank;
+  std::size_t issued = 0;
+  ncclResult_t state = ncclInProgress;
+  std::vector<std::function<void()>> delayed{};
+};
+
+namespace {
+
+thread_local int group_depth = 0;
+thread_local std::set<ncclComm_t> grouped;
+thread_local std::set<std::string> kinds_grouped;
+
+template <class Body>
+ncclResult_t nccl_call(const char* name, const Body& body) {
+  return call(name, ncclSystemError, ncclInvalidUsage, body);
+}
+
+void join_group(ncclComm_t communicator, const char* kind) {
+  demand(group_depth > 0, "a thread that drives several GPUs must group its calls");
+  grouped.insert(communicator);
+  kinds_grouped.insert(kind);
+  demand(kinds_grouped.size() == 1, "starting and collectives cannot share a group");
+}
+
+freshet::DType dtype_of(ncclDataType_t type) {
+  const std::map<ncclDataType_t, freshet::DType> known{{ncclFloat32, freshet::f32},
+                                                       {ncclFloat64, freshet::f64},
+                                                       {ncclInt32, freshet::i32},
+                                                       {ncclInt64, freshet::i64},
+                                                       {ncclUint8, freshet::u8}};
+  demand(known.contains(type), "that type is not emulated");
+  return known.at(type);
+}
+
+void add_up(const Collective& collective, std::byte* output) {
+  freshet::internal::visit_number(collective.dtype, [&]<class T>(T) {
+    T* total = reinterpret_cast<T*>(output);
+    std::memcpy(total, collective.arrived.at(0).data(), collective.count * sizeof(T));
+    for (const auto& [rank, input] : collective.arrived) {
+      if (rank > 0)
+        std::transform(total, total + collective.count, reinterpret_cast<const T*>(input.data()),
+                       total, std::plus<T>());
+    }
+  });
+}
+
+void enqueue(Machine& machine, const ncclComm& communicator,
+             const std::shared_ptr<Collective>& collective, const void* input, void* output,
+             CUstream_st& stream) {
+  const std::shared_ptr<World> world = communicator.world;
+  const std::size_t bytes = collective->count * size_of(collective->dtype);
+  world->stuck = world->stuck || machine.settings.nccl != Settings::Nccl::works;
+  const Region from = machine.access(stream, input, bytes, false);
+  machine.enqueue(stream, {Operation::Kind::kernel, [=, rank = communicator.rank] {
+                             collective->arrived[rank].assign(from.data(), from.data() + bytes);
+                           }});
+  machine.access(stream, input, bytes, false);
+  const Region to = machine.access(stream, output, bytes, true);
+  const auto is_ready = [=, dry = machine.settings.dry] {
+    return dry || world->aborted ||
+           (!world->stuck && std::ssize(collective->arrived) == world->ranks);
+  };
+  machine.enqueue(stream, {Operation::Kind::other,
+                           [=] {
+                             if (!world->aborted) add_up(*collective, to.data());
+                           },
+                           {},
+                           is_ready});
+}
+
+ncclResult_t state_after_start(const Machine& machine, const World& world) {
+  std::set<int> devices;
+  for (const auto& [rank, device] : world.devices) devices.insert(device);
+  if (devices.size() < world.devices.size()) return ncclInvalidUsage;
+  const bool starts =
+      std::ssize(devices) == world.ranks && machine.settings.nccl != Settings::Nccl::does_not_start;
+  return starts ? ncclSuccess : ncclSystemError;
+}
+
+}  // namespace
+
+const char* ncclGetErrorString(ncclResult_t result) {
+  return result == ncclSystemError ? "unhandled system error" : "invalid usage";
+}
+const char* ncclGetLastError(ncclComm_t /*comm*/) { return "the emulator was told to fail"; }
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId) {
+  return nccl_call(__func__, [&](Machine& machine) {
+    *uniqueId = {};
+    std::memcpy(uniqueId, &machine.counts["ncclGetUniqueId"], sizeof(std::int64_t));
+    return ncclSuccess;
+  });
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank,
+                                    ncclConfig_t* config) {
+  return nccl_call(__func__, [&](Machine&) {
+    static std::map<std::string, std::weak_ptr<World>> worlds;
+    demand(config != nullptr && config->blocking == 0,
+           "a blocking communicator cannot be aborted safely");
+    std::weak_ptr<World>& known = worlds[std::string(commId.internal, sizeof(commId.internal))];
+    const std::shared_ptr<World> world = known.expired() ? std::make_shared<World>() : known.lock();
+    known = world;
+    demand(world->devices.empty() || world->ranks == nranks, "the ranks disagree on their number");
+    world->ranks = nranks;
+    demand(rank >= 0 && rank < nranks &&
+               world->devices.emplace(rank, Machine::current_device()).second,
+           "that rank is taken, or out of range");
+    join_group(*comm = new ncclComm{world, rank}, "start");
+    return ncclInProgress;
+  });
+}
+
+ncclResult_t ncclGroupStart() {
+  return nccl_call(__func__, [](Machine&) {
+    ++group_depth;
+    return ncclSuccess;
+  });
+}
+
+ncclResult_t ncclGroupEnd() {
+  return nccl_call(__func__, [](Machine&) {
+    demand(group_depth > 0, "no group has been started");
+    if (--group_depth > 0) return ncclSuccess;
+    kinds_grouped.clear();
+    for (ncclComm_t communicator : std::exchange(grouped, {})) communicator->state = ncclInProgress;
+    return ncclInProgress;
+  });
+}
+
+ncclResult_t ncclAllReduce(const void* sendbuff, void* recvbuff, std::size_t count,
+                           ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
+                           cudaStream_t stream) {
+  return nccl_call(__func__, [&](Machine& machine) {
+    demand(comm->state == ncclSuccess && !comm->world->aborted,
+           "the communicator has not settled, or has failed");
+    demand(op == ncclSum && stream != nullptr && stream->device == comm->world->devices[comm->rank],
+           "only sums on a stream of the rank's GPU are emulated");
+    join_group(comm, "collective");
+    std::vector<std::weak_ptr<Collective>>& all = comm->world->collectives;
+    std::shared_ptr<Collective> collective =
+        comm->issued < all.size() ? all[comm->issued].lock() : nullptr;
+    if (collective == nullptr)
+      all.push_back(collective =
+                        std::make_shared<Collective>(Collective{count, dtype_of(datatype)}));
+    demand(collective->count == count && collective->dtype == dtype_of(datatype),
+           "the ranks disagree on the order, size or type of their collectives");
+    ++comm->issued;
+    comm->delayed.emplace_back(
+        [=, &machine] { enqueue(machine, *comm, collective, sendbuff, recvbuff, *stream); });
+    return ncclInProgress;
+  });
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
+  return nccl_call(__func__, [&](Machine& machine) {
+    if (comm->state == ncclInProgress && machine.random() % 2 == 0) {
+      comm->state = comm->issued == 0 ? state_after_start(machine, *comm->world) : ncclSuccess;
+      for (const auto& work : std::exchange(comm->delayed, {})) work();
+    } else if (comm->world->stuck && machine.settings.nccl == Settings::Nccl::fails &&
+               machine.random() % 64 == 0) {
+      comm->state = ncclSystemError;
+    }
+    *asyncError = comm->state;
+    return ncclSuccess;
+  });
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  return nccl_call(__func__, [&](Machine&) {
+    comm->world->aborted = true;
+    delete comm;
+    return ncclSuccess;
+  });
+}
+#endif

@@ -1,0 +1,61 @@
+// What each of two processes does in tests/distribute/processes_test.cc. Some cases fail on
+// purpose.
+#include <csignal>
+#include <iostream>
+#include <thread>
+
+#include "tests/support.h"
+
+namespace {
+
+using std::chrono_literals::operator""s;
+
+/// Between two steps, the second process calls `mishap`. Its rows of the second batch are `last`.
+void train(const std::function<void()>& mishap, int last, std::chrono::seconds timeout = 1000s) {
+  fr::Graph g;
+  const fr::Value ids = g.input("ids", fr::i32, {-1});
+  const fr::Op update = fr::Sgd().minimize(fr::sum(fr::gather(g.variable("w", {3}, 1), ids)));
+  fr::Session session(g, {.strategy = fr::mirrored({}, {.timeout = timeout})});
+  session.run({}, {{ids, std::vector{0, 1}}}, {update});
+  std::cout << "first step done" << std::endl;
+  if (fr::process_rank() == 1) mishap();
+  session.run({}, {{ids, std::vector{0, last}}}, {update});
+  std::cout << "second step done" << std::endl;
+}
+
+TEST(Rank, IsKilled) {
+  train([] { std::raise(SIGKILL); }, 1);
+}
+TEST(Rank, HasABadIndex) {
+  train([] {}, 7);
+}
+TEST(Rank, Hangs) {
+  train([] { std::this_thread::sleep_for(1000s); }, 1, 3s);
+}
+
+TEST(Rank, AgreesOnEveryDtypeThatIsGathered) {
+  ASSERT_EQ(fr::process_count(), 2);
+  fr::Graph g;
+  const fr::Value x = g.input("x", fr::f32, {2, -1});
+  const fr::Tensor fed({-0.0F, 1.0F, 2.0F, 3.0F, 0.0F, 5.0F}, {2, 3});
+  fr::Session session(g, {.strategy = fr::mirrored()});
+  for (const fr::DType dtype :
+       {fr::f32, fr::f64, fr::f16, fr::bf16, fr::i32, fr::i64, fr::u8, fr::boolean})
+    EXPECT_TRUE(
+        std::ranges::equal(session.run({fr::flatten(fr::cast(x, dtype), 0)}, {{x, fed}})[0].bytes(),
+                           fed.to(dtype).bytes()));
+}
+
+TEST(Rank, AgreesOnItsSeedAndReplicasOrSaysSo) {
+  const fr::Graph g;
+  const int rank = fr::process_rank();
+  EXPECT_TRUE(fails_with(
+      [&] {
+        return fr::Session(g, {.strategy = fr::mirrored(), .seed = static_cast<unsigned>(rank)});
+      },
+      {"the same seed"}));
+  EXPECT_TRUE(fails_with([&] { return fr::Session(g, {.strategy = replicas(1 + rank)}); },
+                         {"the same number of replicas"}));
+}
+
+}  // namespace
