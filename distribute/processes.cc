@@ -38,6 +38,7 @@ std::mutex& mpi_mutex() {
   return *mutex;
 }
 
+/// Whether a collective was left unfinished.
 std::atomic<bool> has_failed = false;
 
 void check(int status, const char* call) {
@@ -125,7 +126,8 @@ class Processes::Sum final : public Storage {
  private:
   // A collective cannot be cancelled, so its buffer must stay for good if it has not finished.
   void dispose() noexcept override {
-    if (request == MPI_REQUEST_NULL) delete this;
+    if (request == MPI_REQUEST_NULL) return delete this;
+    has_failed = true;
   }
 };
 
@@ -170,6 +172,7 @@ Tensor Processes::sum(const Tensor& tensor) {
 
 void Processes::watch(std::chrono::steady_clock::duration waited) {
   if (waited <= timeout_) return;
+  has_failed = true;
   give_up();
   fail(
       "process {} has waited {} seconds for the others: one has stopped, or is not making the same "
@@ -178,7 +181,6 @@ void Processes::watch(std::chrono::steady_clock::duration waited) {
 }
 
 void Processes::give_up() {
-  has_failed = true;
   if (channel_ != nullptr) channel_->broken = true;
 }
 

@@ -103,7 +103,8 @@ class Bar {
   }
 
   ProgressBarOptions options_;
-  bool on_terminal_ = isatty(STDOUT_FILENO) != 0;
+  // mpirun gives its processes a terminal, wherever its own output goes.
+  bool on_terminal_ = isatty(STDOUT_FILENO) != 0 && process_count() == 1;
   bool line_is_open_ = false;
   Run run_;
 };

@@ -24,7 +24,7 @@ class Ranks : public testing::Test {
     if (on_ranks(2).empty()) GTEST_SKIP() << "this build has no MPI";
   }
   static Outcome run_case(const std::string& name) {
-    return run("rank_tests --gtest_filter=Rank." + name, on_ranks(2));
+    return run("rank_tests --gtest_color=no --gtest_filter=Rank." + name, on_ranks(2));
   }
   static bool ended_with_an_error(const Outcome& outcome) {
     return outcome.status != 0 && outcome.status != 124;

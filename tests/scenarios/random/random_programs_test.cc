@@ -125,11 +125,15 @@ std::vector<Numbers> check(const Program& program, unsigned seed, int parallel_i
 void check_every_way(const Program& program, std::uint64_t seed) {
   const std::vector<Numbers> in_order = check(program, seed, 1, {.threads = 1, .seed = seed});
   EXPECT_EQ(check(program, seed, 8, {.threads = 4, .seed = seed}), in_order);
-  EXPECT_EQ(check(program, seed, 1 + (seed % 3), {.threads = 4, .seed = seed, .task_grain = {}}), in_order);
+  EXPECT_EQ(check(program, seed, 1 + (seed % 3), {.threads = 4, .seed = seed, .task_grain = {}}),
+            in_order);
   const fr::Strategy strategy = replicas(std::array{2, 3, 5}[seed % 3]);
-  const std::vector<Numbers> mirrored = check(program, seed, 8, {.strategy = strategy, .threads = seed % 2 == 0 ? 1 : 4, .seed = seed, .task_grain = {}});
+  const std::vector<Numbers> mirrored = check(
+      program, seed, 8,
+      {.strategy = strategy, .threads = seed % 2 == 0 ? 1 : 4, .seed = seed, .task_grain = {}});
   for (std::size_t i = 0; i < mirrored.size(); ++i) {
-    EXPECT_TRUE(near(mirrored[i], in_order[i], 1e-8 * (1 + std::abs(in_order[i][0])))) << "result " << i;
+    EXPECT_TRUE(near(mirrored[i], in_order[i], 1e-8 * (1 + std::abs(in_order[i][0]))))
+        << "result " << i;
   }
 }
 
