@@ -64,7 +64,9 @@ Op adjust_scale(const Value& finite) {
   const LossScaling& options = options_of(graph);
   const Variable scale = scale_of(graph);
   const Variable good = state(graph, "loss_scale/good_steps", 0, i64);
-  const Variable skipped = state(graph, "loss_scale/skipped_steps", 0, i64);
+  const Variable in_all = state(graph, kSkippedSteps, 0, i64);
+  // The optimizer's own, or else a healthy one would hide another that always skips.
+  const Variable skipped = graph.variable("skips_in_a_row", {}, init::zeros(), {.dtype = i64});
   const Value streak = select(finite, good + 1, 0);
   const Value grows = streak >= options.growth_interval;
   const Value skips = select(finite, 0, skipped + 1);
@@ -76,7 +78,7 @@ Op adjust_scale(const Value& finite) {
                           options.most_skips + 1));
   return group(
       {scale.assign(clip(scale * select(finite, select(grows, 2, 1), 0.5), 1, kLargestScale)),
-       good.assign(select(grows, 0, streak)),
+       good.assign(select(grows, 0, streak)), in_all.assign_add(cast(!finite, i64)),
        skipped.assign(with_dependencies({bearable}, skips))});
 }
 

@@ -9,6 +9,9 @@
 
 namespace freshet::internal {
 
+/// The variable that counts them.
+constexpr const char* kSkippedSteps = "loss_scale/skipped_steps";
+
 /// The f32 to multiply the loss by; empty if the graph scales no loss.
 Value loss_scale(Graph& graph);
 

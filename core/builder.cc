@@ -198,6 +198,12 @@ Value Operand::to_value(Graph& graph, DType dtype) const {
   if (!is_number()) return value_;
   const Tensor number = kind_ == Kind::integer ? Tensor(integer_) : Tensor(real_);
   const Tensor converted = internal::converted_if_exact(number, dtype);
+  // Under mixed precision, a number such as 1e-8, -1e9 or 1 - 1e-7 must not lose its point.
+  if (internal::is_half(dtype) && graph_of(graph).cast != nullptr) {
+    const auto kept = converted.item<double>();
+    if (kept != real_ && (std::abs(kept) == 1 || std::abs(kept - real_) > 0.01 * std::abs(real_)))
+      return graph.constant(number.to(f32));
+  }
   internal::Check(graph_of(graph), "a number")(
       converted.dtype() == dtype,
       "{} is not a value of {}, the dtype of the other operand; cast that first", real_, dtype);

@@ -27,6 +27,12 @@ bool all_fit(const Types& types, const Spreads& spreads) {
   return std::ranges::equal(types, spreads, fits);
 }
 
+/// Keeping split data as it is saves most, and keeping a partial sum least.
+int worth_keeping(const Type& type, const Spread& spread) {
+  if (spread.is_split()) return is_shape(type) ? 2 : 3;
+  return spread.is_partial() ? 1 : 0;
+}
+
 class Analyzer {
  public:
   Analyzer(const GraphState& graph, std::vector<bool> needed, bool initializes, bool splits)
@@ -150,14 +156,10 @@ class Analyzer {
       return Splitting{{spread}, {spread}};
     }
     if (!primitive.split || primitive.traits.stateful) return {};
-    // Keeping split data as it is saves most, and keeping a partial sum least.
-    const auto worth = [&](std::size_t i) {
-      if (s.spreads[i].is_split()) return is_shape(s.inputs[i]) ? 2 : 3;
-      return s.spreads[i].is_partial() ? 1 : 0;
-    };
+
     for (const int wanted : {3, 2, 1}) {
       for (s.kept = 0; s.kept < s.inputs.size(); ++s.kept) {
-        if (worth(s.kept) != wanted) continue;
+        if (worth_keeping(s.inputs[s.kept], s.spreads[s.kept]) != wanted) continue;
         std::optional<Splitting> way = primitive.split(s);
         if (!way || !all_fit(s.inputs, way->inputs) || !all_fit(s.outputs, way->outputs)) continue;
         if (!whole_lists_ || s.outputs.empty() || s.outputs[0].list_depth == 0) return way;
@@ -207,8 +209,11 @@ class Analyzer {
     const std::vector<Node*> variables = result_.select(frame.nodes, Role::carried);
     for (const Node* variable : variables) {
       const Port initial = variable->inputs[0];
-      const Type own = variable->get<bool>() ? variable->types[0] : type(initial);
+      Type own = variable->get<bool>() ? variable->types[0] : type(initial);
       Carried& carried = carried_.try_emplace(variable, Carried{current(initial)}).first->second;
+      // Of the sizes that may change, the batch's does not, or `join` finds that out.
+      if (carried.spread.is_split() && fits(type(initial), carried.spread))
+        own.shape = own.shape.with(carried.spread.axis, carried.spread.size());
       if (!fits(own, carried.spread) || (whole_lists_ && own.list_depth > 0))
         carried = {{}, kMostChanges};
       pass_on(*variable, initial, own, carried.spread);

@@ -127,9 +127,7 @@ Values Exchange::split(const Values& whole, const Spread& spread) {
     const Shard rows = replicas_.shard(replica, spread.batch);
     if (whole[replica].dtype() == DType::none)
       return resized(whole[replica], spread.axis, spread.outer * rows.count * spread.inner);
-    // Only an assignment can ask this of a value of another size, which must then fail.
-    const Value checked = with_axes(whole[replica], spread.axis, 1, {spread.size()});
-    return along_batch({checked}, spread, [&](const Values& x, int axis) {
+    return along_batch({whole[replica]}, spread, [&](const Values& x, int axis) {
       return slice(x[0], axis,
                    {rows.first * spread.inner, (rows.first + rows.count) * spread.inner});
     });

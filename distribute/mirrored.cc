@@ -81,6 +81,12 @@ class Mirror final : public Replication {
     return transports_.nccl != nullptr || transports_.processes != nullptr;
   }
 
+  void agree(std::uint64_t fingerprint, const Limits& limits) override {
+    require(transports_.processes == nullptr ||
+                all_have(static_cast<std::int64_t>(fingerprint), &limits),
+            "the processes are not making the same run: one has skipped a run, or made one more");
+  }
+
   // Within a process each collective is enqueued on all GPUs at once, so none is left half done.
   void note_failure() override {
     if (transports_.processes == nullptr) return;
@@ -90,10 +96,10 @@ class Mirror final : public Replication {
 
  private:
   /// Whether every process gives the same number.
-  bool all_have(std::int64_t number) const {
+  bool all_have(std::int64_t number, const Limits* limits = nullptr) const {
     std::vector<std::int64_t> each(process_place().count);
     each[process_place().rank] = number;
-    each = transports_.processes->sum(each).to_vector<std::int64_t>();
+    each = transports_.processes->sum(each, limits).to_vector<std::int64_t>();
     return std::ranges::count(each, number) == std::ssize(each);
   }
 

@@ -164,9 +164,14 @@ Tensor Processes::start_sum(const Tensor& tensor) {
   return result;
 }
 
-Tensor Processes::sum(const Tensor& tensor) {
+Tensor Processes::sum(const Tensor& tensor, const Limits* limits) {
   Tensor result = start_sum(tensor);
-  wait(*this, [&] { return has_arrived(result); });
+  wait(*this, [&] {
+    if (has_arrived(result)) return true;
+    const char* reason = limits != nullptr ? limits->exceeded() : nullptr;
+    if (reason != nullptr) fail("{} while it waited for other processes", reason);
+    return false;
+  });
   return result;
 }
 
@@ -201,7 +206,7 @@ Place find_place() {
 
 Processes::Processes(std::chrono::duration<double> timeout) : timeout_(timeout) { absent(); }
 Tensor Processes::start_sum(const Tensor& /*tensor*/) { absent(); }
-Tensor Processes::sum(const Tensor& /*tensor*/) { absent(); }
+Tensor Processes::sum(const Tensor& /*tensor*/, const Limits* /*limits*/) { absent(); }
 void Processes::watch(std::chrono::steady_clock::duration /*waited*/) { absent(); }
 void Processes::give_up() { absent(); }
 

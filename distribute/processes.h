@@ -8,6 +8,8 @@
 
 namespace freshet::internal {
 
+class Limits;
+
 /// This process's place among all, and among those of its host.
 struct Place {
   int rank = 0;
@@ -27,7 +29,7 @@ class Processes {
 
   /// Starts adding up a host tensor over the processes. The result is good once it has arrived.
   Tensor start_sum(const Tensor& tensor);
-  Tensor sum(const Tensor& tensor);
+  Tensor sum(const Tensor& tensor, const Limits* limits = nullptr);
   /// Throws if that is longer than the timeout.
   void watch(std::chrono::steady_clock::duration waited);
   /// After a failed run the processes are out of step, so every later sum is an error.

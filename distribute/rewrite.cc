@@ -1,6 +1,8 @@
 // Builds the graph that has every replica's nodes.
 #include "distribute/rewrite.h"
 
+#include <freshet/array.h>
+
 #include <algorithm>
 
 #include "core/builder.h"
@@ -194,7 +196,7 @@ class Rewriter {
         copy(node, [&](int replica) { return Ports{variable(0, replica)}; });
         return;
       case Role::assign:
-        copy(node, [&, value = like(node.inputs[0], node)](int replica) {
+        copy(node, [&, value = assigned(node)](int replica) {
           return Ports{value[replica], variable(1, replica)};
         });
         return;
@@ -212,6 +214,23 @@ class Rewriter {
       default:
         return;  // inputs come first, and the others with their frame
     }
+  }
+
+  /// A value that may not fit a split variable is checked here, and only if this runs.
+  Ports assigned(const Node& node) {
+    const Port value = node.inputs[0];
+    const Spread& spread = analysis_.decisions[node.id].way.outputs[0];
+    const Shape& wanted = node.types[0].shape;
+    if (!spread.is_split() || analysis_.type(value).shape == wanted) return like(value, node);
+    const Ports whole = as(value, {});
+    stand_in_for(node);
+    const Values checked = exchange_.on_each([&](int replica) {
+      const Value unchecked =
+          value_of(*out_, {add_node(*out_, Role::identity, {whole[replica]}, {value.type()})});
+      // Only the right shape passes both.
+      return reshape(broadcast_to(reshape(unchecked, wanted), dims(unchecked)), wanted);
+    });
+    return ports_in(*out_, exchange_.split(checked, spread));
   }
 
   void add_variable(const Node& node) {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "autodiff/loss_scale.h"
 #include "core/builder.h"
 #include "core/storage.h"
 
@@ -155,6 +156,8 @@ std::vector<Logs> Trainer::fit(const data::Dataset& batches, const FitOptions& o
             "the loss is {} at step {}; try a lower learning rate", loss, progress.step);
     progress.loss = loss;
     progress.examples = examples;
+    in_step_ = true;
+    const ScopeGuard leave([this] { in_step_ = false; });
     notify(&Callback::on_step);
     return goes_on();
   };
@@ -164,7 +167,11 @@ std::vector<Logs> Trainer::fit(const data::Dataset& batches, const FitOptions& o
   notify(&Callback::on_begin);
   while (goes_on() && progress.epoch != epochs) {
     Feeder feeder(*this, batches.iterate(passes_++), {model_.loss}, targets, true);
+    const Variables skips = model_.loss.graph().variables(kSkippedSteps);
+    const double skipped = skips.empty() ? 0 : session_->get(skips[0]).item<double>();
     progress.logs = run_pass(feeder, after_step);
+    if (!skips.empty())
+      progress.logs["skipped_steps"] = session_->get(skips[0]).item<double>() - skipped;
     for (const auto& [name, figure] : options.validation ? evaluate(*options.validation) : Logs())
       progress.logs["val_" + name] = figure;
     ++progress.epoch;
@@ -178,7 +185,15 @@ std::vector<Logs> Trainer::fit(const data::Dataset& batches, const FitOptions& o
 Logs Trainer::evaluate(const data::Dataset& batches) {
   Feeder feeder(*this, batches.iterate(), model_.loss.defined() ? Values{model_.loss} : Values(),
                 each_of(model_.metrics, &Metric::update), false);
-  return run_pass(feeder, nullptr);
+  // A callback may ask for this in the middle of an epoch, whose totals must then go on.
+  std::vector<std::pair<Variable, Tensor>> totals;
+  for (const Variable& variable : in_step_ ? model_.inputs[0].graph().variables() : Variables()) {
+    if (port_of(variable).node->get<VariableInfo>().options.holding == Holding::sync_on_read)
+      totals.emplace_back(variable, session_->get(variable));
+  }
+  Logs logs = run_pass(feeder, nullptr);
+  for (const auto& [variable, total] : totals) session_->set(variable, total);
+  return logs;
 }
 
 std::vector<Tensor> Trainer::predict(const data::Dataset& batches) {

@@ -6,6 +6,7 @@
 
 #include <chrono>
 
+#include "runtime/limits.h"
 #include "runtime/plan.h"
 
 namespace freshet::internal {
@@ -40,11 +41,14 @@ class Replication {
   /// What each replica holds of a variable that has that value.
   virtual std::vector<Tensor> share_out(const Node& variable, const Tensor& value) const = 0;
 
-  /// Called again and again while a run waits. It throws if a collective has failed or is overdue.
+  /// Called again and again while a run with collectives waits. It throws if a collective has
+  /// failed or is overdue.
   virtual void watch(std::chrono::steady_clock::duration waited) = 0;
   /// Whether runs must take turns, so that their collectives keep one order.
   virtual bool is_ordered() const = 0;
-  /// A run with collectives has failed.
+  /// Before a run commits: throws unless every process has come to its end, with that fingerprint.
+  virtual void agree(std::uint64_t fingerprint, const Limits& limits) = 0;
+  /// A run that the other processes take part in has failed.
   virtual void note_failure() = 0;
 };
 

@@ -68,11 +68,15 @@ void check_feeds(const PlanRequest& request, std::vector<Tensor>& feeds) {
 /// It also turns the feeds into those that the plan takes.
 std::shared_ptr<CachedPlan> plan_for(PreparedStep* step, std::vector<Tensor>& feeds) {
   require(step != nullptr, "this Step is empty; get one from Session::prepare");
-  check_feeds(step->request, feeds);
   const std::scoped_lock lock(step->mutex);
-  if (step->last == nullptr ||
-      !std::ranges::equal(step->last->feed_shapes, feeds, {}, {}, &Tensor::shape)) {
-    step->last = step->session->plan_for(step->request, feeds);
+  try {
+    check_feeds(step->request, feeds);
+    if (step->last == nullptr ||
+        !std::ranges::equal(step->last->feed_shapes, feeds, {}, {}, &Tensor::shape))
+      step->last = step->session->plan_for(step->request, feeds);
+  } catch (...) {
+    step->session->note_refusal();
+    throw;
   }
   if (const auto& share_out = step->last->replicated.share_out) feeds = share_out(feeds);
   return step->last;

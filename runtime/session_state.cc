@@ -150,13 +150,18 @@ const Tensor& SessionState::value_of(int variable) const {
 
 std::vector<Tensor> SessionState::run(CachedPlan& cached, std::vector<Tensor> feeds,
                                       const RunOptions& options) {
-  const Limits limits(options, replication_.get());
-  if (const char* reason = limits.exceeded()) fail("{} before it began", reason);
-  initialize(cached.plan.variables, limits);
+  // Only a run that has the turn may watch the collectives, since that can abort them.
+  const Limits limits(options, cached.communicates() ? replication_.get() : nullptr);
   std::unique_lock<std::timed_mutex> turn;
-  const bool communicates = cached.replicated.traffic.collectives > 0;
-  if (!cached.plan.writes.empty() || (communicates && replication_->is_ordered()))
-    turn = wait_for(writing_, limits);
+  try {
+    if (const char* reason = limits.exceeded()) fail("{} before it began", reason);
+    initialize(cached.plan.variables, Limits(options));
+    if (!cached.plan.writes.empty() || (cached.communicates() && replication_->is_ordered()))
+      turn = wait_for(writing_, limits);
+  } catch (...) {
+    note_refusal();
+    throw;
+  }
   if (++runs_ % kRunsPerTrim == 0) {
     devices_.for_each([](const std::string&, Device& device) { device.trim(); });
   }
@@ -165,7 +170,7 @@ std::vector<Tensor> SessionState::run(CachedPlan& cached, std::vector<Tensor> fe
     return execute(cached, std::move(feeds), limits, random);
   } catch (...) {
     random.undo();
-    if (communicates) replication_->note_failure();
+    if (cached.is_joint()) replication_->note_failure();
     throw;
   }
 }
@@ -186,6 +191,9 @@ std::vector<Tensor> SessionState::execute(CachedPlan& cached, std::vector<Tensor
   std::map<std::size_t, Tensor> from_gpus;
   if (!plan.accelerators.empty()) from_gpus = execution.finish(plan, root, devices_.host());
   if (const char* reason = limits.exceeded()) fail("{} before it could commit", reason);
+  if (cached.is_joint())
+    replication_->agree(mix(mix(refusals_, random_steps_), cached.replicated.traffic.bytes),
+                        limits);
   std::vector<Tensor> results = commit(plan, execution, root);
   for (auto& [position, tensor] : from_gpus) results[position] = std::move(tensor);
   for (const int slot : plan.root.left_at_end) root.slots[slot] = Tensor();
@@ -218,7 +226,7 @@ Tensor SessionState::get(const Node& variable, int replica) {
   require(replica >= 0 && replica < replicas_, "there is no replica {}: this process has {}",
           replica, replicas_);
   const int index = (variable.get<VariableInfo>().index * replicas_) + replica;
-  const Limits limits(kUnlimited, replication_.get());
+  const Limits limits(kUnlimited);
   initialize(index + 1, limits);
   std::unique_lock lock(values_mutex_);
   Tensor value = value_of(index);
@@ -231,7 +239,7 @@ Tensor SessionState::get(const Node& variable, int replica) {
 
 void SessionState::set(const Node& variable, const Tensor& value) {
   const int first = variable.get<VariableInfo>().index * replicas_;
-  initialize(first + 1, Limits(kUnlimited, replication_.get()));
+  initialize(first + 1, Limits(kUnlimited));
   std::vector<Tensor> parts =
       is_replicated() ? replication_->share_out(variable, value) : std::vector{value};
   for (int replica = 0; replica < replicas_; ++replica) {

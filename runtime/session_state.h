@@ -40,6 +40,13 @@ struct CachedPlan {
   Plan plan;
   std::vector<Shape> feed_shapes;
   Spares<Workspace> workspaces;
+
+  bool communicates() const { return replicated.traffic.collectives > 0; }
+  /// Whether it must succeed in all processes or in none.
+  bool is_joint() const {
+    return replicated.graph != nullptr && plan.fetches_to_host &&
+           (communicates() || !plan.writes.empty());
+  }
 };
 
 /// Locks are taken in this order: initializing, the graph's or writing, values.
@@ -58,6 +65,8 @@ class SessionState {
                                        const std::vector<Tensor>& feeds);
   /// `feeds` are the plan's own: under a strategy, shared out.
   std::vector<Tensor> run(CachedPlan& cached, std::vector<Tensor> feeds, const RunOptions& options);
+  /// A run failed before it began. Other processes must not take the next for that one.
+  void note_refusal() { ++refusals_; }
   /// What that replica holds.
   Tensor get(const Node& variable, int replica);
   void set(const Node& variable, const Tensor& value);
@@ -89,6 +98,7 @@ class SessionState {
   Spares<ThreadPool> pools_;
   std::atomic<std::uint64_t> random_steps_ = 0;
   std::atomic<std::uint64_t> runs_ = 0;
+  std::atomic<std::uint64_t> refusals_ = 0;
 
   std::mutex plans_mutex_;
   Recent recent_plans_;  // most recently used first

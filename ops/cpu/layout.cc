@@ -70,7 +70,7 @@ Kernel move(const Moves& moves, const Signature& s) {
   const Type& output = s.outputs[0];
   std::vector<Copy> copies;
   for (const Move& copy : moves.copies) copies.emplace_back(copy, output.dtype);
-  const auto copy_all = [copies](const KernelContext& c) {
+  auto copy_all = [copies](const KernelContext& c) {
     for (const Copy& copy : copies) copy(c);
   };
   if (!moves.fill) return copy_all;

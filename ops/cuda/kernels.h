@@ -24,7 +24,7 @@ Kernel stack(const Signature& s);
 Kernel list_zeros(const Signature& s);
 Kernel list_add(const Signature& s);
 
-Kernel reduce(Fold fold, const Type& input, const Shape& result);
+Kernel reduce(Fold kind, const Type& input, const Shape& result);
 Kernel centered_sums(const Signature& s);
 Kernel argmax(const Signature& s);
 Kernel softmax(const Signature& s);

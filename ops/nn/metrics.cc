@@ -10,7 +10,7 @@ using namespace internal;
 
 namespace {
 
-bool has_columns(const Value& x) { return x.rank() == 2 && x.shape()[1] != 1; }
+bool has_columns(const Value& x) { return x.rank() >= 2 && x.shape()[-1] != 1; }
 
 /// [batch] or [batch, 1] as [batch].
 Value as_vector(const Value& x, const Check& check) {
@@ -27,19 +27,42 @@ Value classes_of(const Value& labels, const Check& check) {
                            classes);
 }
 
-/// Checked to be as many as `labels`: one of them must not be broadcast.
-Value predicted(const Value& predictions, const Value& labels, double threshold,
-                const Check& check) {
-  Value classes;
-  if (has_columns(predictions)) {
-    classes = argmax(predictions);
-  } else {
-    const Value vector = as_vector(predictions, check);
-    classes = cast(is_float(vector.dtype()) ? cast(vector, f64) > threshold : vector, i64);
+/// The classes, one for each example or each step of it.
+struct Outcome {
+  Value actual;
+  Value guessed;
+  /// Never where a score is NaN.
+  Value right;
+};
+
+/// `classes` is empty if any number will do.
+Outcome outcome_of(Value labels, Value predictions, const Value& classes, double threshold,
+                   const Check& check) {
+  if (predictions.rank() > 2) {
+    labels = flatten(labels, 0);
+    predictions =
+        reshape(predictions, {count_along(predictions, axis_range(0, predictions.rank() - 1), i64),
+                              dim(predictions, -1, i64)});
   }
-  check(compatible(classes.shape(), labels.shape()), "there are {} labels but {} predictions",
-        labels.shape()[0], classes.shape()[0]);
-  return reshape_to(classes, shape_of(labels));
+  const Value actual = classes_of(labels, check);
+  const Value scores =
+      has_columns(predictions) ? max(predictions, 1) : as_vector(predictions, check);
+  Value guessed =
+      has_columns(predictions)
+          ? argmax(predictions)
+          : cast(is_float(scores.dtype()) ? cast(scores, f64) > threshold : scores, i64);
+  check(compatible(guessed.shape(), actual.shape()), "there are {} labels but {} predictions",
+        actual.shape()[0], guessed.shape()[0]);
+  guessed = reshape_to(guessed, shape_of(actual));  // one of them must not be broadcast
+  Op checked;
+  if (classes.defined()) {
+    checked = assert_that(minimum(actual, guessed) >= 0 && maximum(actual, guessed) < classes,
+                          "a metric's label or prediction is not one of its classes, whose number "
+                          "is that of the score "
+                          "columns, or the `classes` option, or else 2");
+  }
+  const auto after = labels.graph().control_dependencies({checked});
+  return {identity(actual), identity(guessed), actual == guessed && abs(cast(scores, f64)) >= 0};
 }
 
 Value ratio(const Value& a, const Value& b) { return divide_no_nan(cast(a, f64), cast(b, f64)); }
@@ -60,17 +83,17 @@ Value averaged(Figure figure, const Values& totals, Average average) {
 Metric by_class(const char* kind, Figure figure, const Value& labels, const Value& predictions,
                 const ClassOptions& options) {
   const Check check(labels, kind);
-  std::int64_t classes = has_columns(predictions) ? predictions.shape()[1] : 2;
+  std::int64_t classes = has_columns(predictions) ? predictions.shape()[-1] : 2;
   if (options.classes != 0) classes = options.classes;
   check(classes > 0, "the number of classes must be known and positive; give the `classes` option");
   check(options.average != Average::binary || classes == 2,
         "there are {} classes, so choose an average other than binary", classes);
-  const Value actual = classes_of(labels, check);
-  const Value guessed = predicted(predictions, actual, options.threshold, check);
+  const auto [actual, guessed, right] =
+      outcome_of(labels, predictions, labels.graph().constant(classes), options.threshold, check);
   const Value none = zeros(labels.graph(), {classes}, i64);
   return from_totals(
       options.name.empty() ? kind : options.name,
-      {scatter_add(none, actual, cast(actual == guessed, i64)), scatter_add(none, guessed, 1),
+      {scatter_add(none, actual, cast(right, i64)), scatter_add(none, guessed, 1),
        scatter_add(none, actual, 1)},
       [&](const Values& totals) { return averaged(figure, totals, options.average); });
 }
@@ -110,8 +133,11 @@ Metric mean(const Arg& values, const std::string& name) {
 
 Metric accuracy(const Arg& labels, const Arg& predictions, const std::string& name) {
   const Check check(labels, "accuracy");
-  const Value actual = classes_of(labels, check);
-  return mean(predicted(predictions, actual, ClassOptions().threshold, check) == actual, name);
+  Value classes =
+      is_float(predictions.dtype()) ? labels.graph().constant(std::int64_t{2}) : Value();
+  if (has_columns(predictions)) classes = dim(predictions, -1, i64);
+  return mean(outcome_of(labels, predictions, classes, ClassOptions().threshold, check).right,
+              name);
 }
 
 Metric top_k(const Arg& labels, const Arg& scores, std::int64_t k, const std::string& name) {

@@ -215,6 +215,17 @@ void Gpu::submit(const Submission& submission, const std::function<void()>& enqu
   enqueue();
 }
 
+// Within a process, NCCL may let one GPU use another's buffers directly.
+void Gpu::open_to(int peer) {
+  if (peer == index_ || peers_.contains(peer)) return;
+  int reachable = 0;
+  FRESHET_CUDA(cudaDeviceCanAccessPeer, &reachable, peer, index_);
+  const cudaMemAccessDesc access{{cudaMemLocationTypeDevice, peer},
+                                 cudaMemAccessFlagsProtReadWrite};
+  if (reachable != 0) FRESHET_CUDA(cudaMemPoolSetAccess, pool_.get(), &access, 1);
+  peers_.insert(peer);
+}
+
 std::vector<Tensor> Gpu::together(const std::vector<Tensor>& inputs,
                                   const std::function<void(const std::vector<Part>&)>& enqueue) {
   // All callers list their GPUs in one order, and whoever else takes two locks backs off.
@@ -224,6 +235,7 @@ std::vector<Tensor> Gpu::together(const std::vector<Tensor>& inputs,
   for (const Tensor& input : inputs) {
     Gpu& gpu = static_cast<Gpu&>(*memory_of(input));
     turns.emplace_back(gpu, kCollectiveStream);
+    for (const Tensor& other : inputs) gpu.open_to(static_cast<Gpu&>(*memory_of(other)).index_);
     gpu.streams_.read(*gpu.uses_of(input));
     outputs.push_back(gpu.allocate(input.dtype(), input.shape()));
     parts.push_back({gpu.current_stream(), raw<void>(input), raw<void>(outputs.back())});

@@ -3,6 +3,7 @@
 
 #include <any>
 #include <mutex>
+#include <set>
 
 #include "runtime/cuda/current.h"
 #include "runtime/cuda/streams.h"
@@ -79,6 +80,7 @@ class Gpu final : public Accelerator, public std::enable_shared_from_this<Gpu> {
   void* take(std::size_t bytes);
   void free(const Buffer& buffer) noexcept;
   Uses* uses_of(const Tensor& tensor) const;
+  void open_to(int peer);
 
   Tensor stage(DType dtype, const Shape& shape);
   /// Enqueues `copy`, and keeps `staging` until it is done. It gives that as a tensor to await.
@@ -92,6 +94,7 @@ class Gpu final : public Accelerator, public std::enable_shared_from_this<Gpu> {
   /// Recursive, since a tensor may be freed in a submission.
   mutable std::recursive_mutex mutex_;
   std::unique_ptr<CUmemPoolHandle_st, decltype(&cudaMemPoolDestroy)> pool_{nullptr, nullptr};
+  std::set<int> peers_;
   MemoryStats stats_;
   std::size_t recent_peak_ = 0;
   Streams streams_;

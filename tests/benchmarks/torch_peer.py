@@ -92,7 +92,7 @@ class NextToken(nn.Module):
         if isinstance(self.lstm, nn.LSTM):
             hidden = self.lstm(rows)[0]
         else:
-            states = [None]
+            states: list[tuple[Tensor, Tensor] | None] = [None]
             for row in rows:
                 states.append(self.lstm(row, states[-1]))
             hidden = torch.stack([state[0] for state in states if state is not None])

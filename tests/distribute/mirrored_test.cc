@@ -1,4 +1,6 @@
 // The mirroring pass: what it sends, what it gathers, and its errors.
+#include <cmath>
+
 #include "examples/models/inception.h"
 #include "examples/models/language_model.h"
 #include "tests/support.h"
@@ -101,6 +103,21 @@ TEST(Mirroring, JoinedBatchesMaskedRnnsAndRunTimeLengthsStaySplit) {
   compare(fetches, {x, lengths, turns}, {noise({1, 4, 3}), std::vector{2}, 0});
 }
 
+TEST(Mirroring, ALoopVariableThatGrowsStaysSplitUnlessItsBatchGrows) {
+  for (const int axis : {1, 0}) {
+    fr::Graph g;
+    const fr::Value x = g.input("x", fr::f32, {-1, 1});
+    const fr::Value grown =
+        repeat(3, x,
+               [&](const fr::Value& all) {
+                 return fr::concat({all, fr::sin(fr::sum(all, axis, true))}, axis);
+               },
+               {.shapes = {std::nullopt, fr::Shape{-1, -1}}});
+    EXPECT_EQ(compare({grown, fr::gradients(grown, {x})[0]}, {x}, {noise({5, 1})}).gathers.empty(),
+              axis == 1);
+  }
+}
+
 TEST(Mirroring, AnInputOrVariableSaysHowItIsSplit) {
   fr::Graph g;
   const fr::Value table = g.input("table", fr::f32, {-1}, {.split_axis = fr::InputOptions::kNone});
@@ -112,6 +129,11 @@ TEST(Mirroring, AnInputOrVariableSaysHowItIsSplit) {
   EXPECT_TRUE(near(session.get(state), {2, 4, 6, 8, 10}));
   session.set(state, floats({5, 4, 3, 2, 1}));
   EXPECT_TRUE(near(session.get(state, 1), {2, 1}));
+  const fr::Value x = g.input("x", fr::f32, {-1});
+  const fr::Op keep = fr::cond(fr::dim(x, 0) >= 5, [&] { state.assign(x); }, [] {});
+  session.run({}, {{x, noise({3})}}, {keep});
+  EXPECT_TRUE(fails_with([&] { session.run({}, {{x, noise({6})}}, {keep}); }, {"[6]", "[5]"}));
+  EXPECT_TRUE(near(session.get(state), {5, 4, 3, 2, 1}));
 }
 
 TEST(Mirroring, AnEffectHappensOnceAndAnErrorOnAnyReplicaChangesNothing) {
@@ -146,6 +168,30 @@ TEST(Mirroring, BadArgumentsAreErrors) {
   EXPECT_TRUE(fails_with([&] { session.run({x + y}, {{x, noise({4})}, {y, noise({3})}}); },
                          {"add", "[4]", "[3]"}));
   EXPECT_TRUE(fails_with([&] { session.get(g.variable("v", {}, 0), 2); }, {"no replica 2"}));
+}
+
+TEST(MixedPrecision, NumbersThatSixteenBitsWouldRuinStayWide) {
+  for (const fr::DType dtype : {fr::f16, fr::bf16}) {
+    fr::Graph g;
+    const auto precision = fr::mixed_precision(g, dtype);
+    const fr::Value p = fr::cast(g.constant({0.0F, 1.0F}), dtype);
+    EXPECT_EQ((p * 0.1).dtype(), dtype);
+    EXPECT_TRUE(near(evaluate(p / (p + 1e-8)), {0, 1}));
+    EXPECT_TRUE(near(evaluate(fr::softmax(fr::select(p > 1, p, -1e9))), {0.5, 0.5}));
+    EXPECT_TRUE(near(evaluate(fr::log(1 - fr::clip(p, 1e-6, 1 - 1e-6))), {0, -13.8}, 0.02));
+  }
+}
+
+TEST(MixedPrecision, AHealthyOptimizerDoesNotHideOneThatAlwaysSkips) {
+  fr::Graph g;
+  const auto precision = fr::mixed_precision(g, fr::f16, {.initial = 4, .most_skips = 3});
+  const auto train = [&](float x) {
+    return fr::Sgd().minimize(fr::mean(fr::nn::dense(g.constant(column({x})), 1)));
+  };
+  const fr::Ops both{train(1), train(NAN)};
+  fr::Session session(g);
+  for (int i = 0; i < 3; ++i) session.run({}, {}, both);
+  EXPECT_TRUE(fails_with([&] { session.run({}, {}, both); }, {"sgd_1", "for 4 steps"}));
 }
 
 TEST(MixedPrecision, LoopsBranchesAndCellsNeedNoCasts) {

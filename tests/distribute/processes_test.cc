@@ -40,7 +40,7 @@ TEST_F(Ranks, PassTheScenariosWithTwoReplicasEach) {
 
 TEST_F(Ranks, GatherWhatIsFetchedAndMustAgreeOnTheirSessions) {
   const Outcome outcome = run_case("Agrees*");
-  EXPECT_TRUE(outcome.status == 0 && outcome.has("PASSED  ] 2 tests")) << outcome.output;
+  EXPECT_TRUE(outcome.status == 0 && outcome.has("PASSED  ] 3 tests")) << outcome.output;
 }
 
 TEST_F(Ranks, OneThatDiesOrFailsEndsTheJob) {
@@ -50,6 +50,12 @@ TEST_F(Ranks, OneThatDiesOrFailsEndsTheJob) {
                 !outcome.has("second step done"))
         << outcome.output;
   }
+}
+
+TEST_F(Ranks, NoneCommitsARunThatFailsOnAnother) {
+  const Outcome outcome = run_case("FailsAfter*");
+  EXPECT_TRUE(outcome.has("process 0 changed nothing") && outcome.has("process 1 changed nothing"))
+      << outcome.output;
 }
 
 TEST_F(Ranks, OneThatHangsEndsTheJobAtTheDeadline) {

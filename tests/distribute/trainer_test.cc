@@ -66,6 +66,22 @@ TEST_F(Training, StopsEarlyAndGoesBackToTheBestEpoch) {
   EXPECT_TRUE(near(session.get(w), {5}));
 }
 
+TEST_F(Training, ACallbackMayEvaluateWithoutDisturbingTheEpoch) {
+  const fr::Callback peek{.on_step = [&](fr::Progress&) {
+    EXPECT_EQ(trainer.evaluate(batches_of({100}, 1)).at("x"), 100);
+  }};
+  EXPECT_EQ(trainer.fit(batches_of({1, 2, 6}, 1), {.callbacks = {peek}})[0].at("x"), 3);
+}
+
+TEST_F(Training, SkippedStepsAreLogged) {
+  const auto precision = fr::mixed_precision(g, fr::f16, {.initial = 1});
+  model.loss = fr::mean(fr::square(w - x));
+  model.train = fr::Sgd().minimize(model.loss);
+  for (const fr::Logs& logs :
+       fr::Trainer(session, model).fit(batches_of({1, NAN, NAN}, 1), {.epochs = 2}))
+    EXPECT_EQ(logs.at("skipped_steps"), 2);
+}
+
 TEST_F(Training, BadModelsDataAndLossesAreErrors) {
   EXPECT_TRUE(
       fails_with([&] { trainer.fit(batches_of({1, NAN}, 1)); }, {"the loss is nan at step 2"}));

@@ -1,4 +1,6 @@
 // Metrics. The expected figures are scikit-learn's, with zero_division=0.
+#include <cmath>
+
 #include "tests/support.h"
 
 namespace {
@@ -63,6 +65,12 @@ TEST(Metrics, TopKAccuracyAndMean) {
     return fr::metrics::accuracy(y, p);
   };
   EXPECT_TRUE(near(measure(std::vector{0, 1, 3, 0, 2}, scores, accuracy), {0.6}));
+  EXPECT_TRUE(near(measure(std::vector{0, 0, 1}, floats({NAN, 0.1F, 0.9F}), accuracy), {2.0 / 3}));
+  EXPECT_TRUE(near(measure(fr::Tensor({0, 0, 0, 0, 1, 1, 0, 0, 0, 0}, {5, 2}),
+                           scores.reshaped({5, 2, 2}), accuracy),
+                   {1}));
+  EXPECT_TRUE(fails_with([&] { measure(std::vector{0, 1, 7, 0, 2}, scores, accuracy); },
+                         {"not one of its classes"}));
   EXPECT_TRUE(
       near(measure(labels, scores,
                    [](const fr::Value& y, const fr::Value&) { return fr::metrics::mean(y); }),
@@ -82,7 +90,7 @@ TEST(Metrics, CountsStayExactPastWhatFloatsHold) {
 TEST(Metrics, BadLabelsAndShapesAreErrors) {
   const auto f1 = [](const fr::Value& y, const fr::Value& p) { return fr::metrics::f1(y, p); };
   EXPECT_TRUE(fails_with([&] { measure(std::vector{0, 1, 2}, floats({0, 1, 1}), f1); },
-                         {"index 2", "[0, 2)"}));
+                         {"not one of its classes", "`classes` option"}));
   EXPECT_TRUE(fails_with([&] { measure(floats({0, 1, 0.5}), floats({0, 1, 1}), f1); },
                          {"not a whole number"}));
   EXPECT_TRUE(fails_with([&] { measure(std::vector{0, 1, 2}, noise({3, 3}), f1); },

@@ -46,6 +46,33 @@ TEST(Rank, AgreesOnEveryDtypeThatIsGathered) {
                            fed.to(dtype).bytes()));
 }
 
+TEST(Rank, AgreesThatARunFailedAndCommitsNothing) {
+  fr::Graph g;
+  const fr::Value x = g.input("x", fr::f32, {-1});
+  const fr::Variable w = g.variable("w", {}, 0);
+  const fr::Value add = w.assign_add(fr::sum(x));
+  const bool is_second = fr::process_rank() == 1;
+  fr::Session skewed(g, {.strategy = fr::mirrored()});
+  EXPECT_TRUE(!is_second || fails_with([&] { skewed.run({add}, {{x, 1}}); }, {"was fed"}));
+  EXPECT_TRUE(
+      fails_with([&] { skewed.run({add}, {{x, floats({1, 2})}}); }, {"not making the same run"}));
+  EXPECT_TRUE(near(skewed.get(w), {0}));
+}
+
+TEST(Rank, FailsAfterTheLastCollective) {
+  fr::Graph g;
+  const fr::Value x = g.input("x", fr::f32, {-1});
+  const fr::Variable w = g.variable("w", {}, 0);
+  const fr::Value late = fr::assert_that(x < w.assign_add(fr::sum(x)) / 2, "it is too large");
+  fr::Session session(g, {.strategy = fr::mirrored()});
+  session.get(w);
+  const bool failed =
+      fails_with([&] { session.run({}, {{x, floats({1, 200})}}, {late}, {.timeout = 2s}); },
+                 {fr::process_rank() == 1 ? "too large" : "waited for other processes"});
+  if (failed && near(session.get(w), {0}))
+    std::cout << "process " << fr::process_rank() << " changed nothing" << std::endl;
+}
+
 TEST(Rank, AgreesOnItsSeedAndReplicasOrSaysSo) {
   const fr::Graph g;
   const int rank = fr::process_rank();

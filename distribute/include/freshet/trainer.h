@@ -23,6 +23,7 @@ struct Model {
 };
 
 /// "loss" and each metric by name; validation's start with "val_". A vector is "name/0" and so on.
+/// With loss scaling, "skipped_steps" counts those of the epoch.
 using Logs = std::map<std::string, double>;
 
 /// Where `fit` stands.
@@ -102,6 +103,7 @@ class Trainer {
   Model model_;
   /// Passes begun, so that a second `fit` shuffles anew.
   std::uint64_t passes_ = 0;
+  bool in_step_ = false;
 };
 
 }  // namespace freshet

@@ -29,7 +29,8 @@ Metric from_totals(const std::string& name, const Values& amounts,
 Metric mean(const Arg& values, const std::string& name = "mean");
 
 // Below, `labels` are class numbers, [batch] or [batch, 1]. `predictions` are class numbers
-// likewise; or floats of that shape, the scores of class 1; or [batch, classes] scores.
+// likewise; or floats of that shape, the scores of class 1; or [batch, classes] scores. Except
+// for `top_k`, labels may also be [batch, time] for scores of [batch, time, classes].
 
 Metric accuracy(const Arg& labels, const Arg& predictions, const std::string& name = "accuracy");
 /// How often the label is among the `k` highest scores. Of equal ones, the later class is higher.

@@ -2,6 +2,8 @@
 #ifdef FRESHET_WITH_NCCL
 #include <nccl.h>
 
+#include <algorithm>
+
 #include "tests/cuda/emulator/emulator.h"
 #include "tests/support.h"
 

@@ -162,7 +162,8 @@ cublasStatus_t cublasGemmStridedBatchedEx_64(
     demand(p.c.region.allocation != p.a.region.allocation &&
                p.c.region.allocation != p.b.region.allocation,
            "C overlaps an operand");
-    machine.enqueue(stream, {Operation::Kind::kernel,
-                             (is_double ? scaled<double> : scaled<float>)(p, alpha, beta)});
+    Operation operation{Operation::Kind::kernel};
+    operation.action = (is_double ? scaled<double> : scaled<float>)(p, alpha, beta);
+    machine.enqueue(stream, std::move(operation));
   });
 }

@@ -73,7 +73,8 @@ int& Machine::current_device() {
 CUstream_st* Machine::new_stream() { return &streams_.emplace_back(CUstream_st{current_device()}); }
 
 CUstream_st& Machine::usable(cudaStream_t stream) {
-  demand(stream != nullptr, "the default stream is not ordered with non-blocking ones");
+  if (stream == nullptr)
+    throw Violation("the default stream is not ordered with non-blocking ones");
   demand(!stream->destroyed, "the stream has been destroyed");
   demand(stream->device == current_device(), "the stream is not of the current device");
   return *stream;

@@ -207,6 +207,20 @@ cudaError_t cudaMemPoolGetAttribute(cudaMemPool_t memPool, cudaMemPoolAttr attr,
   });
 }
 
+cudaError_t cudaDeviceCanAccessPeer(int* canAccessPeer, int device, int peerDevice) {
+  return runtime_call(__func__, [&](Machine&) {
+    *canAccessPeer = device != peerDevice && device / 2 == peerDevice / 2 ? 1 : 0;
+  });
+}
+
+cudaError_t cudaMemPoolSetAccess(cudaMemPool_t memPool, const cudaMemAccessDesc* descList,
+                                 std::size_t count) {
+  return runtime_call(__func__, [&](Machine&) {
+    demand(count == 1 && descList->location.id / 2 == memPool->device / 2,
+           "only the GPUs of one pair can reach each other");
+  });
+}
+
 cudaError_t cudaMemPoolTrimTo(cudaMemPool_t memPool, std::size_t minBytesToKeep) {
   return runtime_call(__func__, [&](Machine&) {
     memPool->reserved = std::clamp(minBytesToKeep, memPool->used, memPool->reserved);
