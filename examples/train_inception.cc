@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include "examples/models/image_model.h"
+#include "examples/support/report.h"
 
 namespace fr = freshet;
 
@@ -37,8 +38,10 @@ void train(const examples::Flags& flags, const examples::ImageModel& model,
                                data.train.labels.size(), data.classes,
                                examples::describe(session)));
 
-  fr::Trainer trainer(
-      session, {{images, labels}, training, loss, update, {fr::metrics::accuracy(labels, logits)}});
+  const fr::Model network{
+      {images, labels}, training, loss, update, {fr::metrics::accuracy(labels, logits)}};
+  if (const auto first = batches.iterate()()) examples::report_traffic(session, network, *first);
+  fr::Trainer trainer(session, network);
   trainer.fit(
       batches,
       {.steps = steps, .callbacks = {fr::progress_bar({.unit = "images", .shows_epochs = false})}});

@@ -4,6 +4,7 @@
 #include <sys/resource.h>
 
 #include "examples/models/image_model.h"
+#include "examples/support/report.h"
 
 namespace fr = freshet;
 

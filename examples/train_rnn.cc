@@ -8,6 +8,7 @@
 #include "examples/models/language_model.h"
 #include "examples/support/corpus.h"
 #include "examples/support/flags.h"
+#include "examples/support/report.h"
 
 namespace fr = freshet;
 
@@ -116,7 +117,9 @@ void train(const examples::Flags& flags, const Lengths& lengths) {
     return fr::data::Element{window(text, start + (step * lengths.sequence), lengths.sequence + 1,
                                     flags.batch_size, spacing)};
   };
-  fr::Trainer(session, {.inputs = {tokens}, .loss = loss, .train = fr::group({update, carry})})
+  const fr::Model network{.inputs = {tokens}, .loss = loss, .train = fr::group({update, carry})};
+  examples::report_traffic(session, network, batch(0));
+  fr::Trainer(session, network)
       .fit(fr::data::Dataset::generate(batch, steps),
            {.callbacks = {fr::progress_bar({"characters", lengths.sequence, false})}});
 

@@ -50,21 +50,6 @@ std::int64_t Flags::total_steps(double steps_per_epoch) const {
   return steps > 0 && (by_epochs == 0 || steps < by_epochs) ? steps : by_epochs;
 }
 
-void report(const std::string& line) {
-  if (freshet::process_rank() > 0) return;
-  fmt::print("{}\n", line);
-  std::fflush(stdout);
-}
-
-std::string describe(const freshet::Session& session) {
-  const int replicas = session.replicas() * freshet::process_count();
-  return fmt::format("{}, {} threads",
-                     replicas == 1
-                         ? session.device()
-                         : fmt::format("{} replicas from {} on", replicas, session.device()),
-                     session.threads());
-}
-
 int run_program(const Program& program, int argc, char** argv,
                 const std::function<void(const Flags&)>& body) {
   Flags flags = program.defaults;

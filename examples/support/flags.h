@@ -49,11 +49,6 @@ struct Program {
   std::vector<ExtraFlag> extra{};
 };
 
-/// Prints a line, in the first process only.
-void report(const std::string& line);
-/// "2 replicas from gpu:0 on, 8 threads".
-std::string describe(const freshet::Session& session);
-
 /// Parses the arguments and calls `body`. Gives the exit status, having printed any error.
 int run_program(const Program& program, int argc, char** argv,
                 const std::function<void(const Flags&)>& body);

@@ -12,7 +12,7 @@ TEST(Processes, BothTrainersFollowTheSameLossesOnAnyReplicasAndRanks) {
     std::vector outcomes{run(command + ",cpu:1"), run(command + ",cpu:1,cpu:2")};
     if (!on_ranks(2).empty()) outcomes.push_back(run(command + " --threads 1", on_ranks(2)));
     for (const Outcome& outcome : outcomes) {
-      ASSERT_TRUE(outcome.status == 0 && outcome.has(" replicas")) << outcome.output;
+      ASSERT_TRUE(outcome.status == 0 && outcome.has("and 0 gathers")) << outcome.output;
       EXPECT_TRUE(near(figures_of(outcome, last), expected, 1e-3)) << outcome.output;
     }
   }

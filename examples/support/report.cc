@@ -1,0 +1,43 @@
+// What the trainers print.
+#include "examples/support/report.h"
+
+#include <fmt/format.h>
+#include <freshet/mirrored.h>
+
+#include <cstdio>
+
+namespace examples {
+
+void report(const std::string& line) {
+  if (freshet::process_rank() > 0) return;
+  fmt::print("{}\n", line);
+  std::fflush(stdout);
+}
+
+std::string describe(const freshet::Session& session) {
+  const int replicas = session.replicas() * freshet::process_count();
+  return fmt::format("{}, {} threads",
+                     replicas == 1
+                         ? session.device()
+                         : fmt::format("{} replicas from {} on", replicas, session.device()),
+                     session.threads());
+}
+
+void report_traffic(freshet::Session& session, const freshet::Model& model,
+                    freshet::data::Element batch) {
+  if (session.replicas() * freshet::process_count() == 1) return;
+  freshet::Values inputs = model.inputs;
+  if (model.training.defined()) {
+    inputs.push_back(model.training);
+    batch.emplace_back(true);
+  }
+  freshet::Ops targets;
+  for (const freshet::Metric& metric : model.metrics) targets.push_back(metric.update);
+  targets.push_back(model.train);
+  const freshet::Traffic traffic = session.prepare({model.loss}, inputs, targets).traffic(batch);
+  report(fmt::format("a step has {} collectives of {:.2f} MiB in all, and {} gathers",
+                     traffic.collectives, static_cast<double>(traffic.bytes) / (1 << 20),
+                     traffic.gathers.size()));
+}
+
+}  // namespace examples
