@@ -39,8 +39,7 @@ class Mirror final : public Replication {
     const Place& place = process_place();
     const auto count = static_cast<int>(devices.size());
     replicas_ = {devices, place.rank * count, place.count * count};
-    const bool on_gpus = std::ranges::all_of(
-        devices, [](const std::string& name) { return name.starts_with("gpu"); });
+    const bool on_gpus = devices.front().starts_with("gpu");
     for (const std::string& device : devices) require_device(device);
     if (place.count > 1) {
       transports_.processes = std::make_shared<Processes>(options.timeout);
@@ -139,6 +138,9 @@ Strategy mirrored(const std::vector<std::string>& devices, const MirrorOptions& 
   for (const std::string& device : devices) {
     const std::string name = canonical_device(device);
     require(std::ranges::count(names, name) == 0, "mirrored: {} is listed twice", name);
+    // Their kernels round differently, so their copies of the variables would drift apart.
+    require(names.empty() || name[0] == names[0][0],
+            "mirrored: the replicas must be all on GPUs or all on CPUs");
     names.push_back(name);
   }
   return Strategy([names, options](const SessionOptions& session) {

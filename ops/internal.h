@@ -32,7 +32,7 @@ Way all_alike(const Splits& s);
 Value narrowed(const Value& x);
 Value widened(const Value& x);
 /// Each element becomes the sum over all axes but the last of the rows that its replica has.
-/// `like` is a shape that is split as the batch is.
+/// `like` is only there to say how the batch is split.
 Value shard_sums(const Value& x, const Value& like);
 
 Value shape_of(const Value& x);

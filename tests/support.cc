@@ -51,7 +51,8 @@ std::string device(int index) {
 fr::Strategy replicas(int count, const fr::MirrorOptions& options) {
   std::vector<std::string> devices;
   devices.reserve(count);
-  for (int i = 0; i < count; ++i) devices.push_back(device(i));
+  for (int i = 0; i < count; ++i)
+    devices.push_back((count <= fr::gpu_count() ? "gpu:" : "cpu:") + std::to_string(i));
   return fr::mirrored(devices, options);
 }
 

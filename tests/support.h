@@ -31,7 +31,7 @@ fr::Tensor noise(const fr::Shape& shape, fr::DType dtype = fr::f32, unsigned see
 /// The GPU of that number if there is one, or else that logical CPU.
 std::string device(int index);
 
-/// A replica on each of the first `count` of those.
+/// That many replicas: on GPUs if there are enough, and else on CPUs.
 fr::Strategy replicas(int count, const fr::MirrorOptions& options = {});
 
 /// Runs `value` in a session of its own.

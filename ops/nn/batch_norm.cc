@@ -73,10 +73,10 @@ Op update_pooled(const Statistics& statistics, const Moments& batch, double deca
 Value normalize_each_shard(const Value& x, double epsilon) {
   Sizes rows = dims(x);
   rows.back() = 1;
-  const Value like = shape_of(x);
-  const Value count = shard_sums(ones(x.graph(), rows, x.dtype()), like);
-  const Value centered = x - (shard_sums(x, like) / count);
-  return centered * rsqrt((shard_sums(square(centered), like) / count) + epsilon);
+
+  const Value count = shard_sums(ones(x.graph(), rows, x.dtype()), x);
+  const Value centered = x - (shard_sums(x, x) / count);
+  return centered * rsqrt((shard_sums(square(centered), x) / count) + epsilon);
 }
 
 Statistics declare_statistics(const Value& x, const std::string& stream) {

@@ -157,6 +157,7 @@ TEST(Mirroring, BadArgumentsAreErrors) {
   const fr::Value x = g.input("x", fr::f32, {-1});
   const fr::Value y = g.input("y", fr::f32, {-1});
   EXPECT_TRUE(fails_with([] { fr::mirrored({"cpu", "cpu:0"}); }, {"cpu:0 is listed twice"}));
+  EXPECT_TRUE(fails_with([] { fr::mirrored({"cpu:0", "gpu:0"}); }, {"all on GPUs or all on CPUs"}));
   EXPECT_TRUE(fails_with([] { fr::mirrored({"tpu:0"}); }, {"is not a device"}));
   EXPECT_TRUE(
       fails_with([&] { return fr::Session(g, {.strategy = fr::mirrored({"gpu:0", "gpu:200"})}); },

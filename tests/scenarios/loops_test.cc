@@ -184,11 +184,11 @@ TEST_P(Scenario, ALoopSavesOnlyWhatItsGradientReads) {
     const fr::Value slope = fr::mean(fr::gradients(h, {w})[0]);
     fr::Session session = session_for(g);
     session.run({h});
-    EXPECT_LT(session.memory(device(0)).peak, (256 + 32) * kKiB);  // w itself
+    EXPECT_LT(session.memory(session.device()).peak, (256 + 32) * kKiB);  // w itself
     EXPECT_TRUE(near(session.run({slope})[0], {1000}, 0.01));
     // The saved h's, w, its gradient, and one more term of that for each iteration under way.
-    EXPECT_GT(session.memory(device(0)).peak, 1000 * kKiB);
-    EXPECT_LT(session.memory(device(0)).peak, (1000 + ((2 + parallel()) * 256) + 64) * kKiB);
+    EXPECT_GT(session.memory(session.device()).peak, 1000 * kKiB);
+    EXPECT_LT(session.memory(session.device()).peak, (1000 + ((2 + parallel()) * 256) + 64) * kKiB);
   }
 }
 

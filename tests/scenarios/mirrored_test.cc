@@ -81,6 +81,7 @@ TEST_P(Mirrored, ANormSeesTheWholeBatchThroughUnevenAndEmptyShards) {
 }
 
 TEST_P(Mirrored, APerReplicaNormUsesItsOwnRowsAndItsStatisticsStillAgree) {
+  x = g.input("of a known size", fr::f32, {7, 1}, {.split_axis = 0});
   const fr::Tensor rows = column({1, 2, 3, 10, 4, 9, 5});
   const fr::Tensor weights = noise({7, 1});
   const auto run = [](const fr::Value& in, const fr::Value& out, const fr::Value& seeds) {
@@ -279,36 +280,39 @@ TEST_P(Mirrored, StateStaysWideUnderF16) {
   EXPECT_TRUE(near(session.get(e), {1.09517}, 1e-5));
 }
 
+// With random weights, 149 norms in training magnify f32's rounding to about 1e-3 even on one
+// device. So the CPU compares all in f64, and a GPU, whose f64 would not use cuDNN, compares what
+// follows.
 TEST(MirroredInceptionV4, ANewHeadTrainsEvaluatesAndPredictsAsOnOneDevice) {
+  const fr::DType dtype = fr::gpu_count() > 0 ? fr::f32 : fr::f64;
   fr::Graph g;
-  const fr::Value images = g.input("images", fr::f32, {-1, 75, 75, 3});
+  const fr::Value images = g.input("images", dtype, {-1, 75, 75, 3});
   const fr::Value labels = g.input("labels", fr::i32, {-1});
   const fr::Value training = g.input("training", fr::boolean, {});
   const fr::Value logits = examples::inception_v4(images, 3, training, 0.2);
   const fr::Value loss = fr::mean(fr::nn::softmax_cross_entropy(logits, labels));
+  const fr::Op train = fr::Sgd().minimize(loss, g.trainable_variables("last_linear"));
   const fr::Model model{{images, labels},
                         training,
                         loss,
-                        fr::Sgd().minimize(loss, g.trainable_variables("last_linear")),
+                        train,
                         {fr::metrics::accuracy(labels, logits)},
                         {fr::argmax(logits), fr::softmax(logits), logits}};
-  const fr::Tensor pixels = noise({7, 75, 75, 3});
-  const Dataset batches =
-      Dataset::from_tensors({pixels, std::vector{0, 1, 2, 0, 1, 2, 0}}).batch(7);
+  const fr::Tensor pixels = noise({5, 75, 75, 3}, dtype);
+  const Dataset rows = Dataset::from_tensors({pixels, std::vector{0, 1, 2, 0, 1}});
   std::vector<std::vector<fr::Tensor>> results;
   for (const int count : {1, 2}) {
     fr::Session session(g, {.strategy = replicas(count)});
     fr::Trainer trainer(session, model);
-    const fr::Logs logs = trainer.fit(batches, {.validation = batches})[0];
+    const fr::Logs logs = trainer.fit(rows.batch(5), {.validation = rows.take(2).batch(2)})[0];
     results.push_back(trainer.predict(Dataset::from_tensors({pixels.rows(0, 3)}).batch(3)));
-    results.back().emplace_back(
-        Numbers{logs.at("loss"), logs.at("val_loss"), logs.at("val_accuracy")});
-    EXPECT_TRUE(session.prepare({loss}, {images, labels, training}, {model.train})
-                    .traffic({pixels, std::vector<int>(7), true})
-                    .gathers.empty());
+    results.back().emplace_back(Numbers{logs.at("val_loss"), logs.at("val_accuracy")});
+    if (dtype == fr::f64) results.back().emplace_back(logs.at("loss"));
+    const fr::Step step = session.prepare({loss}, {images, labels, training}, {train});
+    EXPECT_TRUE(step.traffic({pixels, std::vector<int>(5), true}).gathers.empty());
   }
   for (std::size_t i = 0; i < results[0].size(); ++i)
-    EXPECT_TRUE(near(results[1][i], numbers(results[0][i]), 1e-3)) << i;
+    EXPECT_TRUE(near(results[1][i], numbers(results[0][i]), dtype == fr::f64 ? 1e-8 : 1e-3)) << i;
 }
 
 }  // namespace

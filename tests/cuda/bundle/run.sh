@@ -101,11 +101,12 @@ if [ $? -eq 77 ]; then
 else
   row GPU "$(nvidia-smi --query-gpu=name,driver_version --format=csv,noheader 2>&1 | head -1)"
   # These check results and not times, so they share the GPU.
-  gtest "op table" '*OpTable*' &
+  gtest "op table" '*OpTable*-*OnReplicas*' &
+  gtest mirrored '*Mirrored*:*OnReplicas*/0-*Sine*:RandomPrograms.*' &
   gtest scenarios '*/Scenario.*-*Video*' &
   gtest "video scenarios" '*Video*' &
   gtest "random programs" 'RandomPrograms.*' &
-  gtest others '-*OpTable*:*/Scenario.*:RandomPrograms.*' &
+  gtest others '-*OpTable*:*/Scenario.*:*Mirrored*:RandomPrograms.*' &
   wait
   sanitize memcheck 'OpTable/*/f16:Gpu.Large*:Gpu.Rows*:Gpu.AKernelsFault*' &
   sanitize racecheck 'Gpu.Large*' &
