@@ -3,6 +3,7 @@ find_package(fmt REQUIRED)
 find_package(TBB REQUIRED)
 find_package(ZLIB REQUIRED)
 find_package(hwy REQUIRED)
+find_package(nlohmann_json REQUIRED)
 
 # oneDNN's own package file asks for OpenCL's headers, which nothing here uses.
 find_path(FRESHET_DNNL_INCLUDE_DIR oneapi/dnnl/dnnl.hpp REQUIRED)

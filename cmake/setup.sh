@@ -1,5 +1,6 @@
 #!/bin/sh
-# Installs the Debian or Ubuntu packages that are missing from the named sets: build, data, test, lint.
+# Installs the Debian or Ubuntu packages that are missing from the named sets: build, data, test,
+# compare, lint.
 set -eu
 
 newest_tidy() {
@@ -9,9 +10,10 @@ newest_tidy() {
 packages=""
 for set in "$@"; do
   case $set in
-    build) packages="$packages g++ cmake ninja-build ccache libtbb-dev libdnnl-dev libhwy-dev libfmt-dev zlib1g-dev libcli11-dev" ;;
+    build) packages="$packages g++ cmake ninja-build ccache libtbb-dev libdnnl-dev libhwy-dev libfmt-dev zlib1g-dev libcli11-dev nlohmann-json3-dev" ;;
     data) packages="$packages dataset-fashion-mnist fortunes" ;;
     test) packages="$packages libgtest-dev libbenchmark-dev libopenmpi-dev openmpi-bin" ;;
+    compare) packages="$packages python3-venv python3-dev" ;;
     lint) packages="$packages clang-format-19 $(newest_tidy) python3-venv" ;;
     *) echo "setup.sh: there is no set of packages called '$set'" >&2; exit 2 ;;
   esac

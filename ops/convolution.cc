@@ -1,7 +1,7 @@
 // Convolution. It and its two gradients are each other's adjoints, so all orders of gradient exist.
 #include "ops/internal.h"
 #include "ops/kernels.h"
-#include "ops/window.h"
+#include "ops/records.h"
 
 namespace freshet {
 
@@ -83,18 +83,27 @@ Primitive make_record(ConvPass pass, Primitive record) {
     return cuda::convolution(pass, window_of(pass, s), s.dtype(0));
   });
   record.cost = [pass](const Signature& s) { return cpu::convolution_cost(window_of(pass, s)); };
+  record.traits.pure = true;
   return record;
 }
 
 Value convolve(ConvPass pass, const Values& inputs, const std::any& options) {
+  return apply_one(convolution_record(pass), inputs, options);
+}
+
+}  // namespace
+
+Window internal::convolution_window(ConvPass pass, const Signature& s) {
+  return window_of(pass, s);
+}
+
+const Primitive& internal::convolution_record(ConvPass pass) {
   static const std::array records{
       make_record(ConvPass::forward, {.name = "conv2d"}),
       make_record(ConvPass::image, {.name = "conv2d_transpose"}),
       make_record(ConvPass::filter, {.name = "conv2d_filter_gradient"})};
-  return apply_one(records.at(static_cast<std::size_t>(pass)), inputs, options);
+  return records.at(static_cast<std::size_t>(pass));
 }
-
-}  // namespace
 
 Value conv2d(const Arg& x, const Arg& filter, const ConvOptions& options) {
   return convolve(ConvPass::forward, {narrowed(x), narrowed(filter)}, options);

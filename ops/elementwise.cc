@@ -5,6 +5,7 @@
 
 #include "ops/internal.h"
 #include "ops/kernels.h"
+#include "ops/records.h"
 
 namespace freshet {
 namespace internal {
@@ -93,7 +94,8 @@ Primitive make_record(Elementwise op, const char* name, Domain domain, std::stri
                    .traits = {.no_gradient = rule_text == "zero",
                               .in_place = kMaxArity,
                               .infallible = !divides,
-                              .takes_host_scalars = true}};
+                              .takes_host_scalars = true,
+                              .pure = true}};
   if (record.traits.no_gradient) return record;
   record.gradient = [rule](const Backward& b) {
     Values inputs = b.inputs;
@@ -103,7 +105,7 @@ Primitive make_record(Elementwise op, const char* name, Domain domain, std::stri
   return record;
 }
 
-const Primitive& record_of(Elementwise op) {
+const std::vector<Primitive>& table_records() {
   static const Value zero;
   static const std::vector<Primitive> records{
 #define FRESHET_OP(name, arity, domain, value, ...)                                                \
@@ -117,7 +119,7 @@ const Primitive& record_of(Elementwise op) {
 #include "ops/elementwise_table.h"
 #undef FRESHET_OP
   };
-  return records[static_cast<std::size_t>(op)];
+  return records;
 }
 
 Kernel check_all(const Signature& s) {
@@ -138,6 +140,8 @@ const Primitive& assertion_record() {
   return record;
 }
 
+}  // namespace
+
 const Primitive& cast_record() {
   static const Primitive record{
       .name = "cast",
@@ -157,11 +161,16 @@ const Primitive& cast_record() {
           },
       .cpu = cpu::cast,
       .cuda = FRESHET_IF_CUDA(cuda::cast),
-      .traits = {.keeps_same_type = true}};
+      .traits = {.keeps_same_type = true, .pure = true}};
   return record;
 }
 
-}  // namespace
+std::optional<Elementwise> table_op(const Primitive* primitive) {
+  const std::vector<Primitive>& records = table_records();
+  if (std::less()(primitive, &records.front()) || std::less()(&records.back(), primitive))
+    return {};
+  return static_cast<Elementwise>(primitive - records.data());
+}
 
 void require_float(const Signature& signature, std::size_t input) {
   require(is_float(signature.dtype(input)), "it takes floats, not {}; cast first",
@@ -175,7 +184,7 @@ void require_same_dtype(const Signature& signature, std::size_t a, std::size_t b
 }
 
 Value elementwise(Elementwise op, std::initializer_list<Operand> operands) {
-  const Primitive& record = record_of(op);
+  const Primitive& record = table_records()[static_cast<std::size_t>(op)];
   // Numbers take the dtype of the last Value, which for select is not the condition's.
   Value model;
   for (const Operand& operand : operands) {

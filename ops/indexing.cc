@@ -2,6 +2,7 @@
 #include "ops/internal.h"
 #include "ops/kernels.h"
 #include "ops/layout.h"
+#include "ops/records.h"
 
 namespace freshet {
 namespace internal {
@@ -45,25 +46,6 @@ Way split_scatter(const Splits& s) {
   return s.along({own, kWhole, updates}, {own});
 }
 
-const Primitive& gather_record() {
-  static const Primitive record{
-      .name = "gather",
-      .infer = [](const Signature& s) { return Types{{s.dtype(0), gathered(s, s.get<int>())}}; },
-      .gradient =
-          [](const Backward& b) {
-            return Values{
-                scatter_add(zeros_like(b.inputs[0]), b.inputs[1], b.gradients[0], b.get<int>())};
-          },
-      .split = split_gather,
-      .cpu = cpu::gather,
-      .cuda = FRESHET_IF_CUDA(cuda::gather),
-      .cost =
-          [](const Signature& s) {
-            return static_cast<double>(s.outputs[0].shape.elements()) / 2;
-          }};
-  return record;
-}
-
 Types infer_scatter(const Signature& s) {
   const Shape wanted = gathered(s, s.get<Scatter>().axis);
   require_same_dtype(s, 0, 2);
@@ -94,17 +76,6 @@ Values scatter_gradient(const Backward& b) {
       scatter(g, indices, zeros_like(picked), axis), {}, select(wins(g, indices, axis), picked, 0)};
 }
 
-const Primitive& scatter_record() {
-  static const Primitive record{.name = "scatter",
-                                .infer = infer_scatter,
-                                .gradient = scatter_gradient,
-                                .split = split_scatter,
-                                .cpu = cpu::scatter,
-                                .cuda = FRESHET_IF_CUDA(cuda::scatter),
-                                .traits = {.in_place = 1}};
-  return record;
-}
-
 Value apply_scatter(const Value& x, const Operand& indices, const Operand& updates, int axis,
                     bool adds) {
   axis = Check(x, "scatter").axis(x.shape(), axis);
@@ -127,6 +98,36 @@ bool is_zeros(const Node& node) {
 }
 
 }  // namespace
+
+const Primitive& gather_record() {
+  static const Primitive record{
+      .name = "gather",
+      .infer = [](const Signature& s) { return Types{{s.dtype(0), gathered(s, s.get<int>())}}; },
+      .gradient =
+          [](const Backward& b) {
+            return Values{
+                scatter_add(zeros_like(b.inputs[0]), b.inputs[1], b.gradients[0], b.get<int>())};
+          },
+      .split = split_gather,
+      .cpu = cpu::gather,
+      .cuda = FRESHET_IF_CUDA(cuda::gather),
+      .cost =
+          [](const Signature& s) {
+            return static_cast<double>(s.outputs[0].shape.elements()) / 2;
+          }};
+  return record;
+}
+
+const Primitive& scatter_record() {
+  static const Primitive record{.name = "scatter",
+                                .infer = infer_scatter,
+                                .gradient = scatter_gradient,
+                                .split = split_scatter,
+                                .cpu = cpu::scatter,
+                                .cuda = FRESHET_IF_CUDA(cuda::scatter),
+                                .traits = {.in_place = 1}};
+  return record;
+}
 
 Value add_scattered(const Value& total, const Value& part) {
   const Node& node = *port_of(part).node;

@@ -5,6 +5,7 @@
 
 #include "ops/internal.h"
 #include "ops/kernels.h"
+#include "ops/records.h"
 
 namespace freshet {
 namespace internal {
@@ -71,17 +72,6 @@ Way split_split(const Splits& s) {
   return way;
 }
 
-const Primitive& split_record() {
-  static const Primitive record = moving(
-      split_moves,
-      {.name = "split",
-       .infer = infer_split,
-       .gradient =
-           [](const Backward& b) { return Values{concat(b.gradients, b.get<Split>().axis)}; },
-       .split = split_split});
-  return record;
-}
-
 Types infer_concat(const Signature& s) {
   const int axis = s.get<int>();
   Shape shape = s.shape(0).with(axis, kUnknown);
@@ -108,14 +98,6 @@ Way split_concat(const Splits& s) {
   Way way = all_alike(s);
   if (s.spread().axis == s.get<int>()) way->outputs[0].outer *= std::ssize(s.inputs);
   return way;
-}
-
-const Primitive& concat_record() {
-  static const Primitive record = moving(concat_moves, {.name = "concat",
-                                                        .infer = infer_concat,
-                                                        .gradient = concat_gradient,
-                                                        .split = split_concat});
-  return record;
 }
 
 Shape sliced(Shape shape, const Ranges& ranges) {
@@ -148,23 +130,6 @@ const Primitive& unslice_record() {
            },
        .gradient = [](const Backward& b) { return Values{slice(b.gradients[0], b.get<Ranges>())}; },
        .split = split_slice});
-  return record;
-}
-
-const Primitive& slice_record() {
-  static const Primitive record =
-      moving(slice_moves, {.name = "slice",
-                           .infer =
-                               [](const Signature& s) {
-                                 return Types{{s.dtype(0), sliced(s.shape(0), s.get<Ranges>())}};
-                               },
-                           .gradient =
-                               [](const Backward& b) {
-                                 return freshet::apply(unslice_record(),
-                                                       {b.gradients[0], shape_of(b.inputs[0])},
-                                                       b.attributes);
-                               },
-                           .split = split_slice});
   return record;
 }
 
@@ -206,6 +171,42 @@ const Primitive& pad_record() {
 }
 
 }  // namespace
+
+const Primitive& split_record() {
+  static const Primitive record = moving(
+      split_moves,
+      {.name = "split",
+       .infer = infer_split,
+       .gradient =
+           [](const Backward& b) { return Values{concat(b.gradients, b.get<Split>().axis)}; },
+       .split = split_split});
+  return record;
+}
+
+const Primitive& concat_record() {
+  static const Primitive record = moving(concat_moves, {.name = "concat",
+                                                        .infer = infer_concat,
+                                                        .gradient = concat_gradient,
+                                                        .split = split_concat});
+  return record;
+}
+
+const Primitive& slice_record() {
+  static const Primitive record =
+      moving(slice_moves, {.name = "slice",
+                           .infer =
+                               [](const Signature& s) {
+                                 return Types{{s.dtype(0), sliced(s.shape(0), s.get<Ranges>())}};
+                               },
+                           .gradient =
+                               [](const Backward& b) {
+                                 return freshet::apply(unslice_record(),
+                                                       {b.gradients[0], shape_of(b.inputs[0])},
+                                                       b.attributes);
+                               },
+                           .split = split_slice});
+  return record;
+}
 
 Span resolve(const Range& range, std::int64_t size) {
   const bool forward = range.step > 0;

@@ -5,11 +5,13 @@
 #include "ops/internal.h"
 #include "ops/kernels.h"
 #include "ops/layout.h"
+#include "ops/records.h"
 
 namespace freshet::internal {
 namespace {
 
 constexpr Traits kMakesOutputs{.makes_outputs = true};
+constexpr Traits kPure{.makes_outputs = true, .pure = true};
 
 Types infer_unstack(const Signature& s) {
   const Shape& shape = s.shape(0);
@@ -28,50 +30,11 @@ Kernel unstack_kernel(const Signature& s) {
   };
 }
 
-const Primitive& unstack_record() {
-  static const Primitive record{
-      .name = "unstack",
-      .infer = infer_unstack,
-      .gradient =
-          [](const Backward& b) {
-            return Values{stack_list(b.gradients[0], shape_of(b.inputs[0]))};
-          },
-      // Every replica runs every iteration, so rows cannot be shared out.
-      .split =
-          [](const Splits& s) {
-            return s.spread().axis > 0 ? s.along({s.spread().axis}, {s.spread().axis - 1}) : Way();
-          },
-      .cpu = unstack_kernel,
-      .cuda = unstack_kernel,
-      .cost = [](const Signature& s) { return 20 * static_cast<double>(s.shape(0)[0]); },
-      .traits = kMakesOutputs};
-  return record;
-}
-
 /// The shape in input 1 gives the length, or all the sizes, which an empty list cannot.
 Types infer_stack(const Signature& s) {
   Shape shape{s.shape(1)[0]};
   shape.append(s.shape(0));
   return {{s.dtype(0), s.shape(1).rank() == shape.rank() ? s.shape(1) : shape}};
-}
-
-const Primitive& stack_record() {
-  static const Primitive record{
-      .name = "stack",
-      .infer = infer_stack,
-      .gradient =
-          [](const Backward& b) { return Values{unstack_list(b.gradients[0], b.inputs[1])}; },
-      .split =
-          [](const Splits& s) {
-            const int axis = s.spread().axis;
-            return s.along(
-                {axis, s.shape(1).rank() == s.outputs[0].shape.rank() ? axis + 1 : kWhole},
-                {axis + 1});
-          },
-      .cpu = cpu::stack,
-      .cuda = FRESHET_IF_CUDA(cuda::stack),
-      .traits = kMakesOutputs};
-  return record;
 }
 
 const Primitive& list_zeros_record() {
@@ -99,6 +62,45 @@ const Primitive& list_add_record() {
 bool is_list(const Value& value) { return port_of(value).type().list_depth > 0; }
 
 }  // namespace
+
+const Primitive& unstack_record() {
+  static const Primitive record{
+      .name = "unstack",
+      .infer = infer_unstack,
+      .gradient =
+          [](const Backward& b) {
+            return Values{stack_list(b.gradients[0], shape_of(b.inputs[0]))};
+          },
+      // Every replica runs every iteration, so rows cannot be shared out.
+      .split =
+          [](const Splits& s) {
+            return s.spread().axis > 0 ? s.along({s.spread().axis}, {s.spread().axis - 1}) : Way();
+          },
+      .cpu = unstack_kernel,
+      .cuda = unstack_kernel,
+      .cost = [](const Signature& s) { return 20 * static_cast<double>(s.shape(0)[0]); },
+      .traits = kPure};
+  return record;
+}
+
+const Primitive& stack_record() {
+  static const Primitive record{
+      .name = "stack",
+      .infer = infer_stack,
+      .gradient =
+          [](const Backward& b) { return Values{unstack_list(b.gradients[0], b.inputs[1])}; },
+      .split =
+          [](const Splits& s) {
+            const int axis = s.spread().axis;
+            return s.along(
+                {axis, s.shape(1).rank() == s.outputs[0].shape.rank() ? axis + 1 : kWhole},
+                {axis + 1});
+          },
+      .cpu = cpu::stack,
+      .cuda = FRESHET_IF_CUDA(cuda::stack),
+      .traits = kPure};
+  return record;
+}
 
 Shape stacked_shape(const std::vector<Tensor>& rows, const Shape& planned) {
   Shape shape{std::ssize(rows)};

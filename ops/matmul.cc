@@ -1,6 +1,7 @@
 // Matrix products.
 #include "ops/internal.h"
 #include "ops/kernels.h"
+#include "ops/records.h"
 
 namespace freshet {
 
@@ -57,18 +58,19 @@ double matmul_cost(const Signature& s) {
          static_cast<double>(inner);
 }
 
-const Primitive& matmul_record() {
+}  // namespace
+
+const Primitive& internal::matmul_record() {
   static const Primitive record{.name = "matmul",
                                 .infer = infer_matmul,
                                 .gradient = matmul_gradient,
                                 .split = split_matmul,
                                 .cpu = cpu::in_f32(cpu::matmul),
                                 .cuda = FRESHET_IF_CUDA(cuda::matmul),
-                                .cost = matmul_cost};
+                                .cost = matmul_cost,
+                                .traits = {.pure = true}};
   return record;
 }
-
-}  // namespace
 
 Value matmul(const Arg& a, const Arg& b, const MatmulOptions& options) {
   const Check check(a, "matmul");

@@ -81,6 +81,7 @@ Moves pad_moves(const Signature& s) {
 }
 
 Primitive moving(Moves (*moves)(const Signature&), Primitive record) {
+  record.traits.pure = true;
   record.cpu = [moves](const Signature& s) { return cpu::move(moves(s), s); };
   record.cuda = FRESHET_IF_CUDA([moves](const Signature& s) { return cuda::move(moves(s), s); });
   return record;

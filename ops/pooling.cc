@@ -34,6 +34,7 @@ Primitive make_record(PoolPass pass, Primitive record) {
     return cuda::pooling(pass, pooling_window(s.shape(1), attributes),
                          attributes.options.count_padding, s.dtype(0));
   });
+  record.traits.pure = true;
   return record;
 }
 

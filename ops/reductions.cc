@@ -5,6 +5,7 @@
 #include "ops/elementwise.h"
 #include "ops/internal.h"
 #include "ops/kernels.h"
+#include "ops/records.h"
 
 namespace freshet {
 namespace internal {
@@ -89,29 +90,8 @@ const Primitive& reduce_record() {
                                 .gradient = reduce_gradient,
                                 .split = split_reduce,
                                 .cpu = cpu::in_f32(reduce_kernel<cpu::reduce>),
-                                .cuda = FRESHET_IF_CUDA(reduce_kernel<cuda::reduce>)};
-  return record;
-}
-
-const Primitive& sum_to_record() {
-  static const Primitive record{
-      .name = "sum_to",
-      .infer =
-          [](const Signature& s) {
-            require(compatible(broadcast(s.shape(0), s.shape(1)), s.shape(0)),
-                    "cannot sum {} to {}", s.shape(0), s.shape(1));
-            return Types{{s.dtype(0), s.shape(1)}};
-          },
-      .gradient =
-          [](const Backward& b) {
-            return Values{broadcast_to_shape(b.gradients[0], shape_of(b.inputs[0]))};
-          },
-      .split = split_sum_to,
-      .cpu = cpu::in_f32(
-          [](const Signature& s) { return cpu::reduce(Fold::sum, s.inputs[0], s.shape(1)); }),
-      .cuda = FRESHET_IF_CUDA(
-          [](const Signature& s) { return cuda::reduce(Fold::sum, s.inputs[0], s.shape(1)); }),
-      .traits = {.keeps_same_type = true}};
+                                .cuda = FRESHET_IF_CUDA(reduce_kernel<cuda::reduce>),
+                                .traits = {.pure = true}};
   return record;
 }
 
@@ -143,7 +123,8 @@ const Primitive& centered_sums_record() {
             return splits_rows(s) ? s.along({axis, kWhole, axis}, {kPartial, kPartial}) : Way();
           },
       .cpu = cpu::in_f32(cpu::centered_sums),
-      .cuda = FRESHET_IF_CUDA(cuda::centered_sums)};
+      .cuda = FRESHET_IF_CUDA(cuda::centered_sums),
+      .traits = {.pure = true}};
   return record;
 }
 
@@ -193,7 +174,7 @@ const Primitive& argmax_record() {
           },
       .cpu = cpu::in_f32(cpu::argmax),
       .cuda = FRESHET_IF_CUDA(cuda::argmax),
-      .traits = {.no_gradient = true}};
+      .traits = {.no_gradient = true, .pure = true}};
   return record;
 }
 
@@ -218,7 +199,7 @@ const Primitive& softmax_record() {
                                 .cpu = cpu::in_f32(cpu::softmax),
                                 .cuda = FRESHET_IF_CUDA(cuda::softmax),
                                 .cost = exponential_cost,
-                                .traits = {.in_place = 1}};
+                                .traits = {.in_place = 1, .pure = true}};
   return record;
 }
 
@@ -230,6 +211,16 @@ Types infer_cross_entropy(const Signature& s) {
   return {{s.dtype(0), refine(examples, s.shape(1))}};
 }
 
+/// The labels, one-hot. They are compared as floats if that is exact, which lets it all be fused.
+Value chosen_classes(const Value& logits, const Value& labels) {
+  constexpr std::int64_t kExactInF32 = 1 << 24;
+  const std::int64_t classes = logits.shape()[-1];
+  const DType dtype = logits.dtype();
+  if (classes < 0 || classes > kExactInF32 || is_half(dtype))
+    return one_hot(labels, dim(logits, -1), dtype);
+  return cast(expand_dims(cast(labels, dtype), -1) == range(logits.graph(), classes, dtype), dtype);
+}
+
 const Primitive& cross_entropy_record() {
   static const Primitive record{
       .name = "softmax_cross_entropy",
@@ -237,8 +228,7 @@ const Primitive& cross_entropy_record() {
       .gradient =
           [](const Backward& b) {
             const Value& logits = b.inputs[0];
-            const Value error =
-                softmax(logits) - one_hot(b.inputs[1], dim(logits, -1), logits.dtype());
+            const Value error = softmax(logits) - chosen_classes(logits, b.inputs[1]);
             return Values{
                 elementwise(Elementwise::chain, {expand_dims(b.gradients[0], -1), error})};
           },
@@ -274,6 +264,28 @@ Value along_last(const Value& x, int axis, bool logarithm) {
 }
 
 }  // namespace
+
+const Primitive& sum_to_record() {
+  static const Primitive record{
+      .name = "sum_to",
+      .infer =
+          [](const Signature& s) {
+            require(compatible(broadcast(s.shape(0), s.shape(1)), s.shape(0)),
+                    "cannot sum {} to {}", s.shape(0), s.shape(1));
+            return Types{{s.dtype(0), s.shape(1)}};
+          },
+      .gradient =
+          [](const Backward& b) {
+            return Values{broadcast_to_shape(b.gradients[0], shape_of(b.inputs[0]))};
+          },
+      .split = split_sum_to,
+      .cpu = cpu::in_f32(
+          [](const Signature& s) { return cpu::reduce(Fold::sum, s.inputs[0], s.shape(1)); }),
+      .cuda = FRESHET_IF_CUDA(
+          [](const Signature& s) { return cuda::reduce(Fold::sum, s.inputs[0], s.shape(1)); }),
+      .traits = {.keeps_same_type = true, .pure = true}};
+  return record;
+}
 
 Value sum_to_shape(const Value& x, const Value& shape) {
   if (shape.shape().known() && x.shape() == shape.shape()) return x;

@@ -5,6 +5,7 @@
 #include "core/storage.h"
 #include "ops/internal.h"
 #include "ops/kernels.h"
+#include "ops/records.h"
 
 namespace freshet {
 namespace internal {
@@ -30,7 +31,7 @@ const Primitive& shape_of_record() {
         };
       },
       .cost = [](const Signature&) { return 0; },
-      .traits = {.no_gradient = true, .makes_outputs = true, .reads_no_data = true}};
+      .traits = {.no_gradient = true, .makes_outputs = true, .reads_no_data = true, .pure = true}};
   return record;
 }
 
@@ -52,7 +53,7 @@ const Primitive& count_record() {
           std::ranges::copy(value.bytes(), c.output<std::byte>(0));
         };
       },
-      .traits = {.no_gradient = true}};
+      .traits = {.no_gradient = true, .pure = true}};
   return record;
 }
 
@@ -113,7 +114,7 @@ const Primitive& make_shape_record() {
           }));
         };
       },
-      .traits = {.no_gradient = true, .makes_outputs = true}};
+      .traits = {.no_gradient = true, .makes_outputs = true, .pure = true}};
   return record;
 }
 
@@ -166,22 +167,6 @@ Kernel reshape_kernel(const Signature& s) {
   };
 }
 
-const Primitive& reshape_record() {
-  static const Primitive record{
-      .name = "reshape",
-      .infer = infer_reshape,
-      .gradient =
-          [](const Backward& b) {
-            return Values{reshape_to(b.gradients[0], shape_of(b.inputs[0]))};
-          },
-      .split = split_reshape,
-      .cpu = reshape_kernel,
-      .cuda = reshape_kernel,
-      .cost = [](const Signature&) { return 0; },
-      .traits = {.makes_outputs = true, .keeps_same_type = true}};
-  return record;
-}
-
 Types infer_broadcast(const Signature& s) {
   require(s.shape(0).rank() <= s.shape(1).rank() &&
               compatible(broadcast(s.shape(0), s.shape(1)), s.shape(1)),
@@ -197,19 +182,6 @@ Way split_broadcast(const Splits& s) {
   return s.along({aligned_axis(s, s.shape(0), axis, rank), axis}, {axis});
 }
 
-const Primitive& broadcast_record() {
-  static const Primitive record = moving(
-      broadcast_moves, {.name = "broadcast",
-                        .infer = infer_broadcast,
-                        .gradient =
-                            [](const Backward& b) {
-                              return Values{sum_to_shape(b.gradients[0], shape_of(b.inputs[0]))};
-                            },
-                        .split = split_broadcast,
-                        .traits = {.keeps_same_type = true, .takes_host_scalars = true}});
-  return record;
-}
-
 const Primitive& range_record() {
   static const Primitive record{
       .name = "range",
@@ -220,7 +192,7 @@ const Primitive& range_record() {
         };
       },
       .cuda = FRESHET_IF_CUDA(cuda::range),
-      .traits = {.no_gradient = true}};
+      .traits = {.no_gradient = true, .pure = true}};
   return record;
 }
 
@@ -258,6 +230,35 @@ Value number_like(const Value& x, int number) {
 }
 
 }  // namespace
+
+const Primitive& reshape_record() {
+  static const Primitive record{
+      .name = "reshape",
+      .infer = infer_reshape,
+      .gradient =
+          [](const Backward& b) {
+            return Values{reshape_to(b.gradients[0], shape_of(b.inputs[0]))};
+          },
+      .split = split_reshape,
+      .cpu = reshape_kernel,
+      .cuda = reshape_kernel,
+      .cost = [](const Signature&) { return 0; },
+      .traits = {.makes_outputs = true, .keeps_same_type = true, .pure = true}};
+  return record;
+}
+
+const Primitive& broadcast_record() {
+  static const Primitive record = moving(
+      broadcast_moves, {.name = "broadcast",
+                        .infer = infer_broadcast,
+                        .gradient =
+                            [](const Backward& b) {
+                              return Values{sum_to_shape(b.gradients[0], shape_of(b.inputs[0]))};
+                            },
+                        .split = split_broadcast,
+                        .traits = {.keeps_same_type = true, .takes_host_scalars = true}});
+  return record;
+}
 
 Value shape_of(const Value& x) {
   if (x.shape().known()) return x.graph().constant(bare_shape(x.shape()));

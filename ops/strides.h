@@ -13,8 +13,9 @@ using Strides = std::array<std::int64_t, Shape::kMaxRank>;
 /// The strides of a dense array of `shape`, along the last axes of `rank`; 0 where it broadcasts.
 Strides strides_of(const Shape& shape, int rank);
 
-/// A number for each array that is walked.
-using Offsets = std::array<std::int64_t, kMaxArity + 1>;
+/// The most arrays that are walked in step, and a number for each.
+constexpr int kMaxArrays = 24;
+using Offsets = std::array<std::int64_t, kMaxArrays>;
 
 struct Axis {
   std::int64_t size = 1;

@@ -1,2 +1,4 @@
 freshet_library(freshet_runtime)
-target_link_libraries(freshet_runtime PUBLIC freshet_core PRIVATE TBB::tbb ZLIB::ZLIB)
+target_link_libraries(freshet_runtime PUBLIC freshet_core
+  PRIVATE TBB::tbb ZLIB::ZLIB fmt::fmt nlohmann_json::nlohmann_json
+  INTERFACE $<LINK_ONLY:freshet_ops>)  # for passes.h

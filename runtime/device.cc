@@ -5,6 +5,7 @@
 #include "core/scopes.h"
 #include "runtime/cpu/device.h"
 #include "runtime/cpu/thread_pool.h"
+#include "runtime/execution.h"
 #include "runtime/gpus.h"
 
 namespace freshet {
@@ -53,6 +54,11 @@ void* KernelContext::stream() const {
 Tensor KernelContext::allocate(DType dtype, const Shape& shape) const {
   internal::require(shape.known(), "cannot allocate a tensor of shape {}", shape);
   return frame_.device->allocate(dtype, shape);
+}
+
+void KernelContext::check_limits() const {
+  const char* reason = frame_.execution != nullptr ? frame_.execution->reason_to_stop() : nullptr;
+  if (reason != nullptr) throw Error(reason);
 }
 
 void KernelContext::split(std::int64_t count, std::int64_t grain,

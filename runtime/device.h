@@ -15,6 +15,21 @@ class Accelerator;
 class Faults;
 struct Node;
 
+/// A point in a stream's work, at which the time is taken.
+class Stamp {
+ public:
+  Stamp() = default;
+  Stamp(const Stamp&) = delete;
+  Stamp& operator=(const Stamp&) = delete;
+  Stamp(Stamp&&) = delete;
+  Stamp& operator=(Stamp&&) = delete;
+  virtual ~Stamp() = default;
+
+  virtual int stream() const = 0;
+  /// Both are of one device, and it has passed them.
+  virtual double microseconds_since(const Stamp& other) const = 0;
+};
+
 /// All of it is thread-safe.
 class Device {
  public:
@@ -60,6 +75,8 @@ class Accelerator : public Device {
   virtual void overwrite(const Tensor& tensor) = 0;
   /// In a submission: its stream.
   virtual void* stream() = 0;
+  /// In a submission: the point that its stream has been given work up to.
+  virtual std::unique_ptr<Stamp> stamp() = 0;
 
   /// Starts copying a tensor from the host or from another accelerator.
   virtual Tensor copy_in(const Tensor& tensor) = 0;

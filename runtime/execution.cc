@@ -131,6 +131,10 @@ void Execution::check_limits(const Instruction& instruction) const {
   if (const char* reason = limits_.exceeded()) fail("{}: {}", describe(*instruction.node), reason);
 }
 
+const char* Execution::reason_to_stop() const {
+  return abandoned_.load(std::memory_order_relaxed) ? "the run has failed" : limits_.exceeded();
+}
+
 void Execution::run(const Instruction& instruction, Activation& activation) {
   if (limits_.any()) check_limits(instruction);
   if (!instruction.blocks.empty()) {
@@ -230,11 +234,15 @@ void Execution::compute(const Instruction& instruction, const Prepared& prepared
 
 KernelContext Execution::context_for(const Instruction& instruction, Activation& activation) const {
   return KernelContext({activation.levels.data(), instruction.inputs.data(),
-                        activation.slots.data() + instruction.output, instruction.device, &pool_});
+                        activation.slots.data() + instruction.output, instruction.device, &pool_,
+                        this});
 }
 
 void Execution::call(const Instruction& instruction, const Kernel& kernel, Activation& activation) {
-  kernel(context_for(instruction, activation));
+  const KernelContext context = context_for(instruction, activation);
+  if (recorder_ == nullptr) return kernel(context);
+  recorder_->record(instruction, {context.frame().outputs, instruction.node->types.size()},
+                    [&] { kernel(context); });
 }
 
 std::shared_ptr<const Prepared> Execution::prepare_now(const Instruction& instruction,

@@ -9,6 +9,7 @@
 #include "runtime/cpu/thread_pool.h"
 #include "runtime/limits.h"
 #include "runtime/plan.h"
+#include "runtime/recorder.h"
 #include "runtime/transfers.h"
 
 namespace freshet::internal {
@@ -91,12 +92,16 @@ class RandomSteps {
 
 class Execution {
  public:
-  Execution(Workspace& workspace, ThreadPool& pool, const Limits& limits, RandomSteps& random)
-      : workspace_(workspace), pool_(pool), limits_(limits), random_(random) {}
+  /// `recorder` is null unless the run is traced.
+  Execution(Workspace& workspace, ThreadPool& pool, const Limits& limits, RandomSteps& random,
+            Recorder* recorder)
+      : workspace_(workspace), pool_(pool), limits_(limits), random_(random), recorder_(recorder) {}
 
   ThreadPool& pool() { return pool_; }
   /// Makes the instructions that are running on other threads give up soon.
   void abandon() { abandoned_ = true; }
+  /// Why a long kernel should give up, or null.
+  const char* reason_to_stop() const;
 
   /// Whether an await can run without waiting. It throws what the GPUs report.
   bool can_run(const Instruction& await, Activation& activation);
@@ -133,6 +138,7 @@ class Execution {
   ThreadPool& pool_;
   const Limits& limits_;
   RandomSteps& random_;
+  Recorder* recorder_;
   Faults faults_;
   std::atomic<bool> abandoned_ = false;
 };

@@ -8,6 +8,7 @@
 
 #include "core/message.h"
 #include "core/storage.h"
+#include "runtime/arena.h"
 
 namespace freshet::internal {
 namespace {
@@ -16,6 +17,10 @@ namespace {
 /// at once, which a step of fixed shapes stays well below, they are freed before more are made.
 constexpr std::size_t kMostReserved = 4;
 constexpr std::size_t kSlack = std::size_t{32} << 20U;
+
+constexpr const char* kOutOfMemory = "out of memory: {} bytes were asked for, with {} in use";
+/// From this size on, buffers come from the arena. Smaller ones are kept by size, which is faster.
+constexpr std::size_t kLarge = 256 << 10;
 
 /// Sizes are rounded up to one of eight steps between powers of two, so near sizes share buffers.
 std::size_t rounded(std::size_t bytes) {
@@ -41,9 +46,46 @@ class MemoryPool::Buffer final : public Storage {
   bool idle_ = false;  // not taken since the last trim
 };
 
+class MemoryPool::Slice final : public Storage {
+ public:
+  Slice(std::shared_ptr<Shelf> shelf, std::size_t bytes);
+  void* data() const { return data_; }
+
+ private:
+  void dispose() noexcept override;
+
+  std::shared_ptr<Shelf> shelf_;
+  std::byte* data_;
+};
+
 class MemoryPool::Shelf : public std::enable_shared_from_this<Shelf> {
  public:
-  explicit Shelf(System system) : system_(system) {}
+  explicit Shelf(System system) : system_(system), arena_(system) {}
+
+  bool is_large(std::size_t bytes) const { return bytes >= kLarge && system_.discard != nullptr; }
+
+  std::byte* take_large(std::size_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    std::byte* data = arena_.take(bytes);
+    if (data == nullptr) {
+      before_growing(bytes);
+      if (!arena_.grow(bytes)) {
+        free_spares(true);
+        require(arena_.grow(bytes), kOutOfMemory, bytes, stats_.in_use);
+      }
+      ++stats_.system_allocations;
+      data = arena_.take(bytes);
+    }
+    count(bytes);
+    return data;
+  }
+
+  void give_back_large(std::byte* data, std::size_t bytes) noexcept {
+    const std::scoped_lock lock(mutex_);
+    stats_.in_use -= bytes;
+    arena_.give_back(data);
+    if (closed_) arena_.trim(true);
+  }
 
   Buffer* take(std::size_t bytes) {
     const std::scoped_lock lock(mutex_);
@@ -56,8 +98,7 @@ class MemoryPool::Shelf : public std::enable_shared_from_this<Shelf> {
     } else {
       buffer = create(bytes);
     }
-    stats_.in_use += bytes;
-    stats_.peak = std::max(stats_.peak, stats_.in_use);
+    count(bytes);
     return buffer;
   }
 
@@ -79,26 +120,38 @@ class MemoryPool::Shelf : public std::enable_shared_from_this<Shelf> {
   MemoryStats stats(bool reset_peak) {
     const std::scoped_lock lock(mutex_);
     if (reset_peak) stats_.peak = stats_.in_use;
-    return stats_;
+    MemoryStats stats = stats_;
+    stats.reserved += arena_.reserved();
+    return stats;
   }
 
  private:
-  Buffer* create(std::size_t bytes) {
+  void count(std::size_t bytes) {
+    stats_.in_use += bytes;
+    stats_.peak = std::max(stats_.peak, stats_.in_use);
+  }
+
+  void before_growing(std::size_t bytes) {
     most_wanted_ = std::max(most_wanted_, stats_.in_use + bytes);
-    if (stats_.reserved > (kMostReserved * most_wanted_) + kSlack) free_spares(true);
+    if (stats_.reserved + arena_.reserved() > (kMostReserved * most_wanted_) + kSlack)
+      free_spares(true);
+  }
+
+  Buffer* create(std::size_t bytes) {
+    before_growing(bytes);
     auto buffer = std::make_unique<Buffer>(shared_from_this(), system_, bytes);
     if (buffer->data() == nullptr) {
       free_spares(true);
       buffer = std::make_unique<Buffer>(shared_from_this(), system_, bytes);
     }
-    require(buffer->data() != nullptr, "out of memory: {} bytes were asked for, with {} in use",
-            bytes, stats_.in_use);
+    require(buffer->data() != nullptr, kOutOfMemory, bytes, stats_.in_use);
     stats_.reserved += bytes;
     ++stats_.system_allocations;
     return buffer.release();
   }
 
   void free_spares(bool all) {
+    arena_.trim(all);
     for (auto& [bytes, first] : spares_) {
       for (Buffer** link = &first; *link != nullptr;) {
         if (std::exchange((*link)->idle_, true) || all) {
@@ -113,6 +166,7 @@ class MemoryPool::Shelf : public std::enable_shared_from_this<Shelf> {
 
   System system_;
   std::mutex mutex_;
+  Arena arena_;
   /// For each size, a stack linked through the buffers, so that giving one back cannot fail.
   std::map<std::size_t, Buffer*> spares_;
   MemoryStats stats_;
@@ -124,6 +178,14 @@ void MemoryPool::Buffer::dispose() noexcept {
   if (!shelf_->give_back(this)) delete this;
 }
 
+MemoryPool::Slice::Slice(std::shared_ptr<Shelf> shelf, std::size_t bytes)
+    : Storage(bytes), shelf_(std::move(shelf)), data_(shelf_->take_large(bytes)) {}
+
+void MemoryPool::Slice::dispose() noexcept {
+  shelf_->give_back_large(data_, bytes());
+  delete this;
+}
+
 MemoryPool::MemoryPool(System system) : shelf_(std::make_shared<Shelf>(system)) {}
 
 MemoryPool::~MemoryPool() { shelf_->trim(true); }
@@ -131,6 +193,12 @@ MemoryPool::~MemoryPool() { shelf_->trim(true); }
 Tensor MemoryPool::allocate(DType dtype, const Shape& shape) {
   const std::size_t bytes = byte_size(dtype, shape);
   if (bytes == 0) return TensorAccess::adopt(nullptr, nullptr, dtype, shape);
+  if (shelf_->is_large(bytes)) {
+    auto* slice =
+        std::make_unique<Slice>(shelf_, (bytes + kAlignment - 1) / kAlignment * kAlignment)
+            .release();
+    return TensorAccess::adopt(slice, slice->data(), dtype, shape);
+  }
   Buffer* buffer = shelf_->take(rounded(bytes));
   return TensorAccess::adopt(buffer, buffer->data(), dtype, shape);
 }

@@ -17,6 +17,9 @@ class MemoryPool {
   struct System {
     void* (*allocate)(std::size_t bytes);
     void (*free)(void* memory);
+    /// Gives up the pages within a range and keeps its addresses. With it, large buffers share
+    /// chunks.
+    void (*discard)(void* memory, std::size_t bytes) = nullptr;
   };
 
   explicit MemoryPool(System system);
@@ -33,6 +36,7 @@ class MemoryPool {
 
  private:
   class Buffer;
+  class Slice;
   class Shelf;
 
   std::shared_ptr<Shelf> shelf_;

@@ -165,12 +165,15 @@ void Placement::place(const std::vector<bool>& steering) {
   }
   spread(on_gpu, [&](const Node&, const Node& to) { return !steering[to.id]; });
   memory_.resize(asked_.size());
+  // After passes, a node may be older than its input.
+  std::vector<bool> settled(asked_.size());
   for (const Node* node : nodes_) {
-    if (const int input = passed_on(*node); input >= 0) {
-      memory_[node->id] = memory_[node->inputs[input].node->id];
-    } else if (on_gpu[node->id]) {
-      memory_[node->id] = asked_[node->id];
-    }
+    const Node* source = node;
+    while (!settled[source->id] && passed_on(*source) >= 0)
+      source = source->inputs[passed_on(*source)].node;
+    const bool holds = on_gpu[source->id] && !settled[source->id];
+    memory_[node->id] = holds ? asked_[source->id] : memory_[source->id];
+    settled[node->id] = true;
   }
 }
 

@@ -8,7 +8,12 @@
 namespace freshet::internal {
 namespace {
 
-constexpr std::size_t kMaxPlans = 64;
+/// Plans are dropped when there are more than this many, and they have more than this many nodes.
+/// So a small recurrent model keeps one for each length that it is fed.
+constexpr std::size_t kKeptPlans = 64;
+constexpr std::size_t kKeptNodes = 100'000;
+/// What any plan costs, in nodes.
+constexpr std::size_t kPlanSize = 50;
 constexpr int kMaxThreads = 1024;
 /// A spare buffer that no run wants for between one and two such periods is freed.
 constexpr std::uint64_t kRunsPerTrim = 64;
@@ -36,6 +41,8 @@ SessionState::SessionState(std::shared_ptr<GraphState> graph, const SessionOptio
       threads_(options.threads == 0 ? hardware_threads() : options.threads),
       seed_(options.seed),
       task_grain_(static_cast<double>(options.task_grain.count())),
+      passes_(options.passes),
+      trace_(options.trace),
       replication_(options.strategy.start_ ? options.strategy.start_(options) : nullptr),
       replicas_(replication_ != nullptr ? static_cast<int>(replication_->devices().size()) : 1),
       devices_(with_device(options, replication_.get())) {
@@ -57,13 +64,23 @@ std::shared_ptr<CachedPlan> SessionState::make_plan(const PlanRequest& request,
     GpuConstants used_once;
     GpuConstants* constants = initialize_from < 0 ? &constants_ : &used_once;
     const PlanOptions options{&devices_, constants, threads_, initialize_from};
-    if (replication_ == nullptr) {
-      lower(*graph_, request, cached->feed_shapes, options, cached->plan);
-    } else {
-      const Replicated& all = cached->replicated = replication_->replicate(
-          *graph_, request, cached->feed_shapes, initialize_from >= 0, devices_);
-      lower(*all.graph, all.request, all.feed_shapes, options, cached->plan);
+    GraphState* graph = graph_.get();
+    const PlanRequest* wanted = &request;
+    const std::vector<Shape>* shapes = &cached->feed_shapes;
+    if (replication_ != nullptr) {
+      const Replicated& all = cached->replicated =
+          replication_->replicate(*graph, request, *shapes, initialize_from >= 0, devices_);
+      std::tie(graph, wanted, shapes) = std::tuple(all.graph.get(), &all.request, &all.feed_shapes);
     }
+    if (initialize_from < 0 && passes_ != Passes::none()) {
+      const Optimized& fast = cached->optimized =
+          optimize(*graph, *wanted, *shapes, {passes_, devices_, is_replicated()});
+      std::tie(graph, wanted) = std::tuple(fast.graph.get(), &fast.request);
+    }
+    // Passes make constants of their own, which go with their plans.
+    std::erase_if(constants_, [](const auto& entry) { return is_unique(entry.second.first); });
+    lower(*graph, *wanted, *shapes, options, cached->plan);
+    cached->size = kPlanSize + graph->nodes.size();
   }
   defer_updates(cached->plan);
   schedule(cached->plan.root, threads_, task_grain_);
@@ -89,11 +106,14 @@ std::shared_ptr<CachedPlan> SessionState::plan_for(const PlanRequest& request,
     const std::shared_ptr<CachedPlan> made = make_plan(request, std::move(shapes), -1);
     ++plans_made_;
     lock.lock();
-    if (!plans_.contains(key))
+    if (!plans_.contains(key)) {
       plans_[key] = recent_plans_.emplace(recent_plans_.begin(), key, made);
+      cached_size_ += made->size;
+    }
   }
   recent_plans_.splice(recent_plans_.begin(), recent_plans_, plans_.at(key));
-  if (plans_.size() > kMaxPlans) {
+  while (plans_.size() > kKeptPlans && cached_size_ > kKeptNodes) {
+    cached_size_ -= recent_plans_.back().second->size;
     plans_.erase(recent_plans_.back().first);
     recent_plans_.pop_back();
   }
@@ -166,17 +186,24 @@ std::vector<Tensor> SessionState::run(CachedPlan& cached, std::vector<Tensor> fe
     devices_.for_each([](const std::string&, Device& device) { device.trim(); });
   }
   RandomSteps random(seed_, &random_steps_);
+  std::optional<Recorder> recorder;
+  if (const auto& trace = options.trace ? options.trace : trace_)
+    recorder.emplace(*trace, devices_);
+  std::vector<Tensor> results;
   try {
-    return execute(cached, std::move(feeds), limits, random);
+    results = execute(cached, std::move(feeds), limits, random, recorder ? &*recorder : nullptr);
   } catch (...) {
     random.undo();
     if (cached.is_joint()) replication_->note_failure();
     throw;
   }
+  if (recorder) recorder->finish();
+  return results;
 }
 
 std::vector<Tensor> SessionState::execute(CachedPlan& cached, std::vector<Tensor> feeds,
-                                          const Limits& limits, RandomSteps& random) {
+                                          const Limits& limits, RandomSteps& random,
+                                          Recorder* recorder) {
   const Plan& plan = cached.plan;
   std::unique_ptr<Workspace> workspace = cached.workspaces.take(plan);
   std::unique_ptr<ThreadPool> pool = pools_.take(threads_);
@@ -186,7 +213,7 @@ std::vector<Tensor> SessionState::execute(CachedPlan& cached, std::vector<Tensor
     const std::scoped_lock lock(values_mutex_);
     for (const Plan::Binding read : plan.reads) root[read.slot] = value_of(read.index);
   }
-  Execution execution(*workspace, *pool, limits, random);
+  Execution execution(*workspace, *pool, limits, random, recorder);
   run_root(execution, root);
   std::map<std::size_t, Tensor> from_gpus;
   if (!plan.accelerators.empty()) from_gpus = execution.finish(plan, root, devices_.host());

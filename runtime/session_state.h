@@ -5,6 +5,7 @@
 #include <map>
 
 #include "runtime/execution.h"
+#include "runtime/passes.h"
 #include "runtime/replication.h"
 
 namespace freshet::internal {
@@ -37,9 +38,13 @@ class Spares {
 struct CachedPlan {
   /// Under a strategy, what the plan was made from; else its graph is null.
   Replicated replicated;
+  /// Likewise, unless there are no passes.
+  Optimized optimized;
   Plan plan;
   std::vector<Shape> feed_shapes;
   Spares<Workspace> workspaces;
+  /// The nodes that it was made from, as a measure of its memory.
+  std::size_t size = 0;
 
   bool communicates() const { return replicated.traffic.collectives > 0; }
   /// Whether it must succeed in all processes or in none.
@@ -83,13 +88,15 @@ class SessionState {
   /// The caller holds the values' mutex.
   const Tensor& value_of(int variable) const;
   std::vector<Tensor> execute(CachedPlan& cached, std::vector<Tensor> feeds, const Limits& limits,
-                              RandomSteps& random);
+                              RandomSteps& random, Recorder* recorder = nullptr);
   std::vector<Tensor> commit(const Plan& plan, Execution& execution, Activation& root);
 
   std::shared_ptr<GraphState> graph_;
   int threads_;
   std::uint64_t seed_;
   double task_grain_;
+  Passes passes_;
+  std::optional<Trace> trace_;
   std::shared_ptr<Replication> replication_;
   int replicas_;
   Devices devices_;
@@ -103,6 +110,7 @@ class SessionState {
   std::mutex plans_mutex_;
   Recent recent_plans_;  // most recently used first
   std::map<Key, Recent::iterator> plans_;
+  std::size_t cached_size_ = 0;
   std::atomic<std::size_t> plans_made_ = 0;
 
   std::timed_mutex initializing_;

@@ -2,6 +2,8 @@ find_package(benchmark)
 if(benchmark_FOUND)
   freshet_program(freshet_bench benchmarks/freshet_bench.cc)
   target_link_libraries(freshet_bench PRIVATE freshet_examples benchmark::benchmark)
+  freshet_program(dump_step benchmarks/dump_step.cc)
+  target_link_libraries(dump_step PRIVATE freshet_examples)
 endif()
 
 find_package(GTest)
@@ -56,6 +58,7 @@ target_compile_options(docs_cases PRIVATE -Wno-unused-variable)
 target_compile_definitions(ops_cases PRIVATE FRESHET_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
   $<$<BOOL:${FRESHET_WITH_CUDA}>:FRESHET_WITH_CUDA>)
 target_link_libraries(ops_cases PRIVATE hwy::hwy)
+target_link_libraries(runtime_cases PRIVATE nlohmann_json::nlohmann_json)
 add_dependencies(examples_tests train_inception train_on_clips train_rnn sine tabular)
 
 if(FRESHET_WITH_MPI)

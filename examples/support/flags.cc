@@ -34,6 +34,17 @@ void add_extra(CLI::App& app, const ExtraFlag& flag) {
   }
 }
 
+/// Of several processes, the first is traced.
+void run_traced(Flags flags, const std::string& path,
+                const std::function<void(const Flags&)>& body) {
+  if (freshet::process_rank() > 0) return body(flags);
+  const freshet::Trace& trace = flags.trace.emplace();
+  trace.write(path);  // a bad path should not wait for the end of training
+  body(flags);
+  trace.write(path);
+  fmt::print("{}", trace.summary());
+}
+
 }  // namespace
 
 freshet::SessionOptions Flags::session_options() const {
@@ -41,7 +52,8 @@ freshet::SessionOptions Flags::session_options() const {
           .threads = threads,
           .seed = seed,
           .tf32 = tf32,
-          .deterministic = deterministic};
+          .deterministic = deterministic,
+          .trace = trace};
 }
 
 std::int64_t Flags::total_steps(double steps_per_epoch) const {
@@ -81,6 +93,12 @@ int run_program(const Program& program, int argc, char** argv,
       ->check(CLI::IsMember({"f32", "f16", "bf16"}));
   app.add_flag("--tf32", flags.tf32, "Let a GPU multiply f32 numbers in TF32");
   app.add_flag("--deterministic", flags.deterministic, "Make a GPU give the same bits every time");
+  std::string trace_path;
+  const CLI::Option* trace =
+      app.add_option(
+             "--trace", trace_path,
+             "Write a timeline for Perfetto to this file, and print each op's time and memory")
+          ->type_name("FILE");
   for (const ExtraFlag& flag : program.extra) add_extra(app, flag);
   try {
     app.parse(argc, argv);
@@ -88,7 +106,11 @@ int run_program(const Program& program, int argc, char** argv,
     if (steps->empty() && !epochs->empty()) flags.steps = 0;
     if (epochs->empty() && !steps->empty()) flags.epochs = 0;
     if (precision != "f32") flags.precision = precision == "f16" ? freshet::f16 : freshet::bf16;
-    body(flags);
+    if (trace->empty()) {
+      body(flags);
+    } else {
+      run_traced(flags, trace_path, body);
+    }
     return 0;
   } catch (const CLI::ParseError& error) {
     return app.exit(error);

@@ -26,6 +26,8 @@ struct Flags {
   freshet::DType precision = freshet::f32;
   bool tf32 = false;
   bool deterministic = false;
+  /// Set by --trace.
+  std::optional<freshet::Trace> trace{};
 
   freshet::SessionOptions session_options() const;
   /// The steps to take: `steps` or `epochs`, whichever ends first.

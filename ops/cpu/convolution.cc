@@ -1,5 +1,5 @@
-// Convolution: oneDNN for f32, with the batch cut into one part for each thread; plain loops for
-// f64.
+// Convolution: the choice of kernel, oneDNN for f32 in groups, and plain loops for f64.
+// oneDNN gets one part of the batch for each thread.
 #include <algorithm>
 
 #include "core/storage.h"
@@ -218,6 +218,7 @@ double convolution_cost(const Window& w) {
 Kernel convolution(ConvPass pass, const Window& window, const Signature& s) {
   const bool empty = window.batch == 0 || image_size(window) == 0 || output_size(window) == 0;
   if (s.dtype(0) == f32 && !empty) {
+    if (window.groups == 1) return gemm_convolution(pass, window);
     if (pass == ConvPass::filter && only_subsamples(window))
       return subsampled_filter_gradient(window, s);
     return DnnlConvolution(pass, window, s.threads);

@@ -1,8 +1,10 @@
-// Element-wise kernels: broadcasting, and the plain loops for scalars, integers and bools.
+// Element-wise kernels for scalars, integers and bools. Arrays of floats are left to sweeps.
 #include <tuple>
 
 #include "core/elements.h"
-#include "ops/cpu/tile.h"
+#include "ops/cpu/cells.h"
+#include "ops/cpu/functor.h"
+#include "ops/cpu/walk.h"
 #include "ops/scalar_math.h"
 
 namespace freshet::internal::cpu {
@@ -15,9 +17,30 @@ using namespace scalar;
 #include "ops/elementwise_table.h"
 #undef FRESHET_OP
 
+/// A dense block of output, and where its inputs are. A column stride is 1, or 0 to broadcast.
+struct Tile {
+  const KernelContext& context;
+  const Offsets& offsets;  // the output's comes after kMaxArity others
+  const Offsets& row_strides;
+  const Offsets& column_strides;
+  std::int64_t rows;
+  std::int64_t columns;
+
+  template <class T>
+  const T* input_row(std::size_t k, std::int64_t row) const {
+    return context.input<T>(k) + offsets[k] + (row * row_strides[k]);
+  }
+  template <class T>
+  T* output_row(std::int64_t row) const {
+    return context.output<T>(0) + offsets[kMaxArity] + (row * columns);
+  }
+};
+
 struct Loops {
   void (*single)(const KernelContext&);
-  TileLoop tile;
+  CellStep::Function on_cells;
+  /// Null if it is for a sweep.
+  void (*tile)(const Tile&);
 };
 
 template <class Op, class T, class Indices = std::make_index_sequence<Op::kArity>>
@@ -33,6 +56,11 @@ struct Plain<Op, T, std::index_sequence<K...>> {
 
   static void single(const KernelContext& c) {
     *c.output<Out>(0) = static_cast<Out>(Op::template apply<T>(*c.input<In<K>>(K)...));
+  }
+
+  static void on_cells(const CellStep& step, Cell* cells) {
+    cells[step.result].set(
+        static_cast<Out>(Op::template apply<T>(cells[step.operands[K]].template get<In<K>>()...)));
   }
 
   // Broadcast inputs are repeated into short arrays, so that the innermost loop is contiguous.
@@ -61,9 +89,9 @@ template <class Op>
 Loops loops_for(DType dtype) {
   const auto loops = []<class T>(T) -> Loops {
     if constexpr (std::is_floating_point_v<T> && Op::kDomain <= Domain::numbers) {
-      return {Plain<Op, T>::single, nullptr};
+      return {Plain<Op, T>::single, Plain<Op, T>::on_cells, nullptr};
     } else {
-      return {Plain<Op, T>::single, Plain<Op, T>::tile};
+      return {Plain<Op, T>::single, Plain<Op, T>::on_cells, Plain<Op, T>::tile};
     }
   };
   if constexpr (Op::kDomain == Domain::floats) {
@@ -84,24 +112,35 @@ Loops find_loops(Elementwise op, DType dtype) {
   return kFinders.at(static_cast<std::size_t>(op))(dtype);
 }
 
+Sweep one_step(Elementwise op, const Signature& s) {
+  const auto& [dtype, shape, depth] = s.outputs[0];
+  Sweep sweep{shape, dtype};
+  for (std::size_t k = 0; k < s.inputs.size(); ++k)
+    sweep.loads.push_back({k, dtype, {strides_of(s.shape(k), shape.rank())}});
+  sweep.steps = {{op, {0, 1, 2, 3, 4, 5}, dtype}};
+  sweep.stores = {{0, dtype, whole(shape), static_cast<int>(s.inputs.size())}};
+  return sweep;
+}
+
 }  // namespace
+
+CellStep::Function cell_function(Elementwise op, DType dtype) {
+  return find_loops(op, dtype).on_cells;
+}
 
 Kernel elementwise(Elementwise op, const Signature& s) {
   const DType dtype = s.inputs.back().dtype;
   const Shape& shape = s.outputs[0].shape;
   const Loops plain = find_loops(op, dtype);
   if (shape.elements() == 1) return plain.single;
+  if (plain.tile == nullptr) return sweep(one_step(op, s));
   std::vector<Strides> strides(kMaxArity + 1);
   for (std::size_t k = 0; k < s.inputs.size(); ++k)
     strides[k] = strides_of(s.shape(k), shape.rank());
   strides.back() = strides_of(shape, shape.rank());
-  return [loop = plain.tile != nullptr ? plain.tile : vector_loop(op, dtype),
-          walk = Walk(shape, strides), arity = s.inputs.size()](const KernelContext& c) {
-    std::array<const void*, kMaxArity> inputs{};
-    for (std::size_t k = 0; k < arity; ++k) inputs[k] = c.input<void>(k);
+  return [loop = plain.tile, walk = Walk(shape, strides)](const KernelContext& c) {
     walk.run(c, [&](const Offsets& offsets, std::int64_t rows, std::int64_t columns) {
-      loop({inputs, c.output<void>(0), offsets, walk.row_strides(), walk.column_strides(), rows,
-            columns});
+      loop({c, offsets, walk.row_strides(), walk.column_strides(), rows, columns});
     });
   };
 }

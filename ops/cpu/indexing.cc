@@ -16,24 +16,30 @@ std::int64_t row_of(const KernelContext& c, const Indexed& at, std::int64_t i) {
   return (i / at.count * at.size) + index;
 }
 
-// One thread goes through the indices in order, so repeated ones give the same bits every time.
+// Threads share out the columns. Each goes through the indices in order, so repeated ones give the
+// same bits every time.
 template <class Update>
 Kernel scatter_with(const Signature& s, Update update) {
   return [at = Indexed(s, s.get<Scatter>().axis), update](const KernelContext& c) {
+    constexpr std::int64_t kColumns = 512;
     if (c.output<void>(0) != c.input<void>(0)) {
       std::memcpy(c.output<void>(0), c.input<void>(0), at.outer * at.size * at.row_bytes);
     }
-    for (std::int64_t i = 0; i < at.outer * at.count; ++i) update(c, at, row_of(c, at, i), i);
+    const std::int64_t rows = at.outer * at.count;
+    c.parallel_for(
+        at.inner, std::max(kColumns, grain_for(rows)), [&](std::int64_t first, std::int64_t last) {
+          for (std::int64_t i = 0; i < rows; ++i)
+            update(c, (row_of(c, at, i) * at.inner) + first, (i * at.inner) + first, last - first);
+        });
   };
 }
 
 Kernel scatter_add(const Signature& s) {
   return visit_number(s.dtype(0), [&]<class T>(T) {
     return scatter_with(
-        s, [](const KernelContext& c, const Indexed& at, std::int64_t row, std::int64_t i) {
-          T* target = c.output<T>(0) + (row * at.inner);
-          const T* source = c.input<T>(2) + (i * at.inner);
-          std::transform(target, target + at.inner, source, target, std::plus<T>());
+        s, [](const KernelContext& c, std::int64_t to, std::int64_t from, std::int64_t count) {
+          T* target = c.output<T>(0) + to;
+          std::transform(target, target + count, c.input<T>(2) + from, target, std::plus<T>());
         });
   });
 }
@@ -55,11 +61,11 @@ Kernel gather(const Signature& s) {
 
 Kernel scatter(const Signature& s) {
   if (s.get<Scatter>().adds) return in_f32(scatter_add)(s);
-  return scatter_with(
-      s, [](const KernelContext& c, const Indexed& at, std::int64_t row, std::int64_t i) {
-        std::memcpy(c.output<std::byte>(0) + (row * at.row_bytes),
-                    c.input<std::byte>(2) + (i * at.row_bytes), at.row_bytes);
-      });
+  return scatter_with(s, [size = size_of(s.dtype(0))](const KernelContext& c, std::int64_t to,
+                                                      std::int64_t from, std::int64_t count) {
+    std::memcpy(c.output<std::byte>(0) + (to * size), c.input<std::byte>(2) + (from * size),
+                count * size);
+  });
 }
 
 }  // namespace freshet::internal::cpu

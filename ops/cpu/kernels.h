@@ -8,6 +8,8 @@
 #include "ops/folds.h"
 #include "ops/moves.h"
 #include "ops/random_bits.h"
+#include "ops/scalar_loop.h"
+#include "ops/sweep.h"
 #include "ops/window.h"
 
 namespace freshet::internal::cpu {
@@ -28,6 +30,8 @@ using KernelMaker = std::function<Kernel(const Signature&)>;
 KernelMaker in_f32(KernelMaker make);
 
 Kernel elementwise(Elementwise op, const Signature& s);
+Kernel sweep(const Sweep& sweep);
+Kernel scalar_loop(const ScalarLoop& loop, const Signature& s);
 Kernel cast(const Signature& s);
 Kernel random(const Type& type, const Drawing& drawing);
 
@@ -47,8 +51,18 @@ Kernel softmax(const Signature& s);
 Kernel cross_entropy(const Signature& s);
 
 Kernel matmul(const Signature& s);
+/// An f32 matrix in the form that `packed_matmul` takes as its second input, and that form's size.
+/// The attribute of all three is the product's MatmulOptions.
+Kernel pack_matrix(const Signature& s);
+std::int64_t packed_size(const Signature& s);
+Kernel packed_matmul(const Signature& s);
 
 Kernel convolution(ConvPass pass, const Window& window, const Signature& s);
+/// For f32 and one group, and nothing empty.
+Kernel gemm_convolution(ConvPass pass, const Window& window);
+/// Whether Winograd's algorithm suits the window and is faster; the kernel is for f32.
+bool winograd_pays(const Window& window);
+Kernel winograd(ConvPass pass, const Window& window);
 double convolution_cost(const Window& window);
 
 Kernel pooling(PoolPass pass, const Window& window, bool count_padding, DType dtype);

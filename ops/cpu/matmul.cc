@@ -1,8 +1,11 @@
-// Matrix products: oneDNN's GEMM for f32, with the output cut into one block for each thread.
+// Matrix products. A large f32 one is packed into panels. A thin or batched one goes to oneDNN,
+// with the output cut into one block for each thread.
 #include <freshet/math.h>
 
 #include "core/elements.h"
 #include "core/shapes.h"
+#include "core/storage.h"
+#include "ops/cpu/gemm.h"
 #include "ops/cpu/onednn.h"
 #include "ops/cpu/walk.h"
 
@@ -15,7 +18,7 @@ constexpr std::int64_t kSplitWork = 1 << 20;
 constexpr std::int64_t kBlockUnit = 16;
 
 /// c[m, n] = a[m, k] · b[k, n], where a and b may be stored transposed.
-struct Gemm {
+struct Product {
   bool flip_a;
   bool flip_b;
   std::int64_t m;
@@ -34,7 +37,7 @@ struct Gemm {
 };
 
 template <class T>
-void multiply(const Gemm& g, const T* a, const T* b, T* c) {
+void multiply(const Product& g, const T* a, const T* b, T* c) {
   if constexpr (std::is_same_v<T, float>) {
     if (g.k > 0) {
       const OneThread one_thread;
@@ -57,7 +60,8 @@ void multiply(const Gemm& g, const T* a, const T* b, T* c) {
 
 /// Block `index` of the output, cut along its longer side into blocks of `size`.
 template <class T>
-void multiply_block(Gemm g, std::int64_t size, std::int64_t index, const T* a, const T* b, T* c) {
+void multiply_block(Product g, std::int64_t size, std::int64_t index, const T* a, const T* b,
+                    T* c) {
   const std::int64_t first = index * size;
   if (g.m > g.n) {
     g.m = std::min(size, g.m - first);
@@ -68,15 +72,63 @@ void multiply_block(Gemm g, std::int64_t size, std::int64_t index, const T* a, c
   }
 }
 
+/// Fewer rows, or fewer columns than a vector has, would not repay packing.
+constexpr std::int64_t kPackedRows = 32;
+constexpr std::int64_t kPackedColumns = 8;
+
+Weights weights_of(const Shape& b, bool transposed) {
+  return {1, b[transposed ? 1 : 0], b[transposed ? 0 : 1], transposed};
+}
+
+Kernel by_panels(const Product& p) {
+  if (p.flip_a) {
+    return
+        [loops = gemm(), patches = Patches::of_matrix(p.k, p.m), n = p.n](const KernelContext& c) {
+          loops.multiply_transposed(c, patches, c.input<float>(0), c.input<float>(1), n,
+                                    c.output<float>(0));
+        };
+  }
+  return [loops = gemm(), patches = Patches::of_matrix(p.m, p.k),
+          weights = Weights{1, p.k, p.n, p.flip_b}](const KernelContext& c) {
+    const Tensor packed = c.allocate(f32, {loops.packed_size(weights)});
+    loops.pack(c, weights, c.input<float>(1), raw<float>(packed));
+    loops.multiply(c, patches, c.input<float>(0), weights, raw<float>(packed),
+                   {0, 0, weights.columns}, c.output<float>(0));
+  };
+}
+
 }  // namespace
+
+std::int64_t packed_size(const Signature& s) {
+  return gemm().packed_size(weights_of(s.shape(0), s.get<MatmulOptions>().transpose_b));
+}
+
+Kernel pack_matrix(const Signature& s) {
+  return [loops = gemm(), weights = weights_of(s.shape(0), s.get<MatmulOptions>().transpose_b)](
+             const KernelContext& c) {
+    loops.pack(c, weights, c.input<float>(0), c.output<float>(0));
+  };
+}
+
+Kernel packed_matmul(const Signature& s) {
+  return
+      [loops = gemm(), patches = Patches::of_matrix(s.shape(0)[0], s.shape(0)[1]),
+       weights = Weights{1, s.shape(0)[1], s.outputs[0].shape[1], false}](const KernelContext& c) {
+        loops.multiply(c, patches, c.input<float>(0), weights, c.input<float>(1),
+                       {0, 0, weights.columns}, c.output<float>(0));
+      };
+}
 
 Kernel matmul(const Signature& s) {
   const auto [flip_a, flip_b] = s.get<MatmulOptions>();
   const Shape& out = s.outputs[0].shape;
-  const Gemm gemm{flip_a, flip_b, out[-2], out[-1], s.shape(0)[flip_a ? -2 : -1]};
-  const std::int64_t batch = out.elements() / (gemm.m * gemm.n);
-  const std::int64_t work = gemm.m * gemm.n * std::min(gemm.k, kSplitWork);
-  const std::int64_t longer = std::max(gemm.m, gemm.n);
+  const Product sizes{flip_a, flip_b, out[-2], out[-1], s.shape(0)[flip_a ? -2 : -1]};
+  if (s.dtype(0) == f32 && out.rank() == 2 && !(flip_a && flip_b) && sizes.k > 0 &&
+      sizes.m >= kPackedRows && sizes.n >= kPackedColumns)
+    return by_panels(sizes);
+  const std::int64_t batch = out.elements() / (sizes.m * sizes.n);
+  const std::int64_t work = sizes.m * sizes.n * std::min(sizes.k, kSplitWork);
+  const std::int64_t longer = std::max(sizes.m, sizes.n);
   const std::int64_t wanted =
       std::clamp<std::int64_t>(work / kSplitWork, 1, ceil_div(s.threads, batch));
   const std::int64_t size = ceil_div(longer, wanted * kBlockUnit) * kBlockUnit;
@@ -90,9 +142,9 @@ Kernel matmul(const Signature& s) {
                      [&](std::int64_t i, std::int64_t last) {
                        for (; i < last; ++i) {
                          const Offsets at = walk.offsets_of(i / blocks, 0);
-                         multiply_block(gemm, size, i % blocks, c.input<T>(0) + at[0],
+                         multiply_block(sizes, size, i % blocks, c.input<T>(0) + at[0],
                                         c.input<T>(1) + at[1],
-                                        c.output<T>(0) + (i / blocks * gemm.m * gemm.n));
+                                        c.output<T>(0) + (i / blocks * sizes.m * sizes.n));
                        }
                      });
     };

@@ -18,26 +18,29 @@ class Walk {
   const Offsets& row_strides() const { return axes_[1].strides; }
   const Offsets& column_strides() const { return axes_[0].strides; }
 
+  std::int64_t columns() const { return axes_[0].size; }
+
   /// Covers the space, in parallel, with calls of `tile(offsets, rows, columns)`.
   template <class Tile>
-  void run(const KernelContext& c, const Tile& tile) const {
+  void run(const KernelContext& c, const Tile& tile, std::int64_t grain = kGrain) const {
     const std::int64_t columns = axes_[0].size;
     if (rows_ == 1) {
-      c.parallel_for(columns, kGrain, [&](std::int64_t first, std::int64_t last) {
+      c.parallel_for(columns, grain, [&](std::int64_t first, std::int64_t last) {
         Offsets offsets = axes_[0].strides;
         for (std::int64_t& offset : offsets) offset *= first;
         tile(offsets, 1, last - first);
       });
       return;
     }
-    c.parallel_for(
-        columns > 0 ? rows_ : 0, grain_for(columns), [&](std::int64_t row, std::int64_t last) {
-          while (row < last) {
-            const std::int64_t rows = std::min(last - row, axes_[1].size - (row % axes_[1].size));
-            tile(offsets_of(row, 1), rows, columns);
-            row += rows;
-          }
-        });
+    c.parallel_for(columns > 0 ? rows_ : 0, (grain / (columns + 1)) + 1,
+                   [&](std::int64_t row, std::int64_t last) {
+                     while (row < last) {
+                       const std::int64_t rows =
+                           std::min(last - row, axes_[1].size - (row % axes_[1].size));
+                       tile(offsets_of(row, 1), rows, columns);
+                       row += rows;
+                     }
+                   });
   }
 
   /// Where each array has the element (`from_axis` 0) or the row (1) of that number.

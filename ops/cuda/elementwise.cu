@@ -1,50 +1,8 @@
-// Element-wise kernels. One functor for each dtype serves the whole table: all its threads take the
-// same case of a switch, which costs little beside the memory traffic and saves much compiling.
-#include "ops/cuda/launch.h"
-#include "ops/scalar_math.h"
+// Element-wise kernels: one functor for each dtype.
+#include "ops/cuda/evaluate.h"
 
 namespace freshet::internal::cuda {
 namespace {
-
-using namespace scalar;
-
-template <class V>
-constexpr bool takes(Domain domain) {
-  if (domain == Domain::logic) return std::is_same_v<V, std::uint8_t>;
-  return domain != Domain::floats || std::is_floating_point_v<V>;
-}
-
-template <class V, std::size_t N>
-using Operands = std::array<std::array<V, N>, kMaxArity>;
-
-#define FRESHET_OP(name, arity, domain, value, ...)                                      \
-  template <class V, std::size_t N>                                                      \
-  FRESHET_HD std::array<V, N> evaluate_##name(const Operands<V, N>& in) {                \
-    std::array<V, N> out{};                                                              \
-    if constexpr (takes<V>(Domain::domain)) {                                            \
-      FRESHET_UNROLL                                                                     \
-      for (std::size_t j = 0; j < N; ++j) {                                              \
-        [[maybe_unused]] const V a = in[0][j], b = in[1][j], c = in[2][j], d = in[3][j], \
-                                 e = in[4][j], f = in[5][j];                             \
-        out[j] = static_cast<V>(value);                                                  \
-      }                                                                                  \
-    }                                                                                    \
-    return out;                                                                          \
-  }
-#include "ops/elementwise_table.h"
-#undef FRESHET_OP
-
-template <class V, std::size_t N>
-FRESHET_HD std::array<V, N> evaluate(Elementwise op, const Operands<V, N>& in) {
-  switch (op) {
-#define FRESHET_OP(name, ...) \
-  case Elementwise::name:     \
-    return evaluate_##name<V, N>(in);
-#include "ops/elementwise_table.h"
-#undef FRESHET_OP
-  }
-  return {};
-}
 
 struct Recipe {
   Elementwise op;

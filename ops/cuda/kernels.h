@@ -6,11 +6,13 @@
 #include "ops/folds.h"
 #include "ops/moves.h"
 #include "ops/random_bits.h"
+#include "ops/sweep.h"
 #include "ops/window.h"
 
 namespace freshet::internal::cuda {
 
 Kernel elementwise(Elementwise op, Domain domain, const Signature& s);
+Kernel sweep(const Sweep& sweep);
 Kernel cast(const Signature& s);
 Kernel random(const Type& type, const Drawing& drawing);
 Kernel range(const Signature& s);

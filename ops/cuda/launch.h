@@ -134,6 +134,15 @@ struct Space {
     for (Index& stride : space.strides[0]) stride *= width;
     return space;
   }
+  FRESHET_HD std::array<Index, Shape::kMaxRank> position(Index number) const {
+    std::array<Index, Shape::kMaxRank> at;
+    for (int axis = 0; axis < rank; ++axis) {
+      const Index rest = axis + 1 < rank ? number / sizes[axis] : 0;
+      at[axis] = number - (rest * sizes[axis]);
+      number = rest;
+    }
+    return at;
+  }
   FRESHET_HD std::array<Index, Arrays> offsets(Index number) const {
     std::array<Index, Arrays> at{};
     for (int axis = 0; axis < rank; ++axis) {

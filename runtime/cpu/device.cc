@@ -2,6 +2,7 @@
 #include "runtime/cpu/device.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstdlib>
 
@@ -24,6 +25,12 @@ void* system_allocate(std::size_t bytes) {
   return memory;
 }
 
+void discard(void* memory, std::size_t bytes) {
+  const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  if (std::align(page, page, memory, bytes) != nullptr)
+    madvise(memory, bytes / page * page, MADV_DONTNEED);
+}
+
 class CpuDevice final : public Device {
  public:
   Kernel prepare(const Primitive& primitive, const Signature& signature) const override {
@@ -35,7 +42,7 @@ class CpuDevice final : public Device {
   void reset_peak_memory() override { pool_.stats(true); }
 
  private:
-  MemoryPool pool_{{system_allocate, &std::free}};
+  MemoryPool pool_{{system_allocate, &std::free, discard}};
 };
 
 }  // namespace

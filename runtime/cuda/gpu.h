@@ -32,6 +32,7 @@ class Gpu final : public Accelerator, public std::enable_shared_from_this<Gpu> {
   void submit(const Submission& submission, const std::function<void()>& enqueue) override;
   void overwrite(const Tensor& tensor) override;
   void* stream() override { return current_stream(); }
+  std::unique_ptr<Stamp> stamp() override { return streams_.stamp(); }
   Tensor copy_in(const Tensor& tensor) override;
   Tensor copy_out(const Tensor& tensor) override;
   Tensor fence() override;

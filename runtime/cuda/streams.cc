@@ -11,15 +11,34 @@ namespace {
 /// Waiting for older work than these cover waits for a little more than it must.
 constexpr std::size_t kMarks = 32;
 
+class TimedEvent final : public Stamp {
+ public:
+  TimedEvent(int stream, cudaStream_t handle) : stream_(stream) {
+    FRESHET_CUDA(cudaEventRecord, event_.get(), handle);
+  }
+
+  int stream() const override { return stream_; }
+  double microseconds_since(const Stamp& other) const override {
+    float milliseconds = 0;
+    FRESHET_CUDA(cudaEventElapsedTime, &milliseconds,
+                 static_cast<const TimedEvent&>(other).event_.get(), event_.get());
+    return milliseconds * 1e3;
+  }
+
+ private:
+  int stream_;
+  Event event_ = make_event(cudaEventDefault);
+};
+
 }  // namespace
 
 int Uses::latest_stream() const {
   return static_cast<int>(std::ranges::max_element(last) - last.begin());
 }
 
-Event make_event() {
+Event make_event(unsigned flags) {
   cudaEvent_t event = nullptr;
-  FRESHET_CUDA(cudaEventCreateWithFlags, &event, cudaEventDisableTiming);
+  FRESHET_CUDA(cudaEventCreateWithFlags, &event, flags);
   return {event, &cudaEventDestroy};
 }
 
@@ -65,6 +84,10 @@ void Streams::write(Uses& uses) {
 
 void Streams::join() {
   for (int other = 0; other < kStreams; ++other) wait(current_, other, streams_[other].tail);
+}
+
+std::unique_ptr<Stamp> Streams::stamp() {
+  return std::make_unique<TimedEvent>(current_, handle(current_));
 }
 
 void Streams::wait_for_all(int stream, const Uses& uses) {

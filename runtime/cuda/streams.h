@@ -12,6 +12,8 @@
 #include <deque>
 #include <memory>
 
+#include "runtime/device.h"
+
 namespace freshet::internal::cuda {
 
 constexpr int kComputeStreams = 4;
@@ -33,7 +35,7 @@ struct Uses {
 
 using Event = std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)>;
 /// An event of the current device.
-Event make_event();
+Event make_event(unsigned flags = cudaEventDisableTiming);
 
 /// Its owner serializes all calls, and makes its device the current one.
 class Streams {
@@ -56,6 +58,7 @@ class Streams {
   void write(Uses& uses);
   /// Waits for all that the other streams have been given.
   void join();
+  std::unique_ptr<Stamp> stamp();
 
   /// Makes `stream` wait for all the uses on other streams. It may be called at any time.
   void wait_for_all(int stream, const Uses& uses);

@@ -2,15 +2,19 @@
 // backward, SGD with momentum, and the loss read back. `scalar_loop` is one run of its loop.
 //
 // They run on a GPU if there is one. FRESHET_DEVICE names another device, or several with commas to
-// mirror over, and FRESHET_THREADS sets the number of threads.
+// mirror over, and FRESHET_THREADS sets the number of threads. FRESHET_PASSES=none switches the
+// passes off, and FRESHET_TRACE names a file for the trace of one step, whose summary is printed.
 // `inception_v4_bf16` is meant for a GPU: it has a batch of 64, in bf16.
 #include <benchmark/benchmark.h>
 
+#include <algorithm>
 #include <cstdlib>
+#include <iostream>
 #include <sstream>
 
 #include "examples/models/inception.h"
 #include "examples/models/language_model.h"
+#include "tests/benchmarks/own_models.h"
 
 namespace fr = freshet;
 
@@ -26,16 +30,46 @@ fr::SessionOptions session_options() {
   std::vector<std::string> devices;
   std::istringstream names(setting("FRESHET_DEVICE", ""));
   for (std::string name; std::getline(names, name, ',');) devices.push_back(options.device = name);
+  if (setting("FRESHET_PASSES", "") == "none") options.passes = fr::Passes::none();
   if (devices.size() > 1) options.strategy = fr::mirrored(devices);
   return options;
 }
 
+template <class F>
+double seconds_of(const F& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
 void time_step(benchmark::State& state, fr::Session& session, const fr::Step& step,
                const std::vector<fr::Tensor>& feeds) {
-  step(feeds);  // plans, initializes and fills the memory pool
+  state.counters["planning_s"] = seconds_of([&] { step.traffic(feeds); });
+  step(feeds);  // initializes, and fills the memory pool
   step(feeds);
   const fr::StagedStep staged = step.stage(feeds);  // the peers' batches are on the device too
-  while (state.KeepRunning()) benchmark::DoNotOptimize(staged()[0].item<float>());
+  const std::size_t allocations = session.memory().system_allocations;
+  std::vector<double> times;
+  const auto run = [&] {
+    times.push_back(seconds_of([&] { benchmark::DoNotOptimize(staged()[0].item<float>()); }));
+  };
+  while (state.KeepRunning()) run();
+  while (times.size() < 3) run();
+  state.counters["median_ms"] = 1e3 * median(times);
+  state.counters["allocations"] =
+      static_cast<double>(session.memory().system_allocations - allocations);
+  if (const std::string path = setting("FRESHET_TRACE", ""); !path.empty()) {
+    const fr::Trace trace;
+    staged({.trace = trace});
+    trace.write(path);
+    std::cerr << trace.summary();
+  }
+
   state.counters["peak_tensor_mb"] = static_cast<double>(session.memory().peak) / (1 << 20);
   if (session.replicas() == 1) return;
   const fr::Traffic traffic = step.traffic(feeds);
@@ -97,6 +131,56 @@ void inception_v4_bf16(benchmark::State& state) {
 void lstm(benchmark::State& state) { language_model(state, {96, 64, 256}, 100, 32); }
 void lstm_small(benchmark::State& state) { language_model(state, {96, 16, 32}, 200, 8); }
 
+void own_gru(benchmark::State& state) {
+  fr::Graph g;
+  time_training(
+      state, fr::random_normal(g, {100, 32, 64}), fr::random_normal(g, {100, 32, 128}),
+      [](const fr::Value& x, const fr::Value& y) {
+        return fr::mean(fr::square(own::gru(x, 128) - y));
+      },
+      1);
+}
+
+void own_resnet(benchmark::State& state) {
+  fr::Graph g;
+  time_training(state, fr::random_normal(g, {32, 32, 32, 3}), random_classes(g, {32}, 10),
+                [](const fr::Value& x, const fr::Value& y) {
+                  return fr::mean(fr::nn::softmax_cross_entropy(own::resnet(x, 32, 3, 10), y));
+                });
+}
+
+/// Feeds each length from half of `steps` to one and a half times that, in turn with `steps`
+/// itself. The ratios are of the time per token: where the length is new, and where it has been
+/// seen.
+void varying_lengths(benchmark::State& state, const examples::LanguageModel& model,
+                     std::int64_t steps, std::int64_t batch) {
+  fr::Graph g;
+  const fr::Value x = g.input("x", fr::i32, {-1, -1}, {.split_axis = 1});
+  const fr::Value y = g.input("y", fr::i32, {-1, -1}, {.split_axis = 1});
+  const fr::Value loss = fr::mean(fr::nn::softmax_cross_entropy(
+      model.predict(x, model.zero_state(g, fr::dim(x, 1))).output, y));
+  const fr::Op train = fr::Sgd({.learning_rate = 0.01, .momentum = 0.9}).minimize(loss);
+  fr::Session session(g, session_options());
+  const fr::Tensor tokens =
+      session.run({random_classes(g, {2 * steps, batch}, model.vocabulary)})[0];
+  const fr::Step step = session.prepare({loss}, {x, y}, {train});
+  const auto per_token = [&](std::int64_t length) {
+    return seconds_of([&] { step({tokens.rows(0, length), tokens.rows(1, length + 1)}); }) /
+           static_cast<double>(length);
+  };
+  const auto round = [&] {
+    std::vector<double> ratios;
+    for (std::int64_t i = 0; i < steps; ++i)
+      ratios.push_back(per_token((steps / 2) + (i * 37 % steps)) / per_token(steps));
+    return median(ratios);
+  };
+  per_token(steps);
+  state.counters["new_length_ratio"] = round();
+  while (state.KeepRunning()) state.counters["seen_length_ratio"] = round();
+}
+void lstm_lengths(benchmark::State& state) { varying_lengths(state, {96, 64, 256}, 100, 32); }
+void lstm_small_lengths(benchmark::State& state) { varying_lengths(state, {96, 16, 32}, 200, 8); }
+
 void mlp_bn(benchmark::State& state) {
   fr::Graph g;
   const fr::Value angles = fr::random_uniform(g, {10, 1}) * 6.28;
@@ -139,6 +223,10 @@ BENCHMARK(inception_v4)->Apply(in_real_time);
 BENCHMARK(inception_v4_bf16)->Apply(in_real_time);
 BENCHMARK(lstm)->Apply(in_real_time);
 BENCHMARK(lstm_small)->Apply(in_real_time);
+BENCHMARK(lstm_lengths)->Iterations(1)->Apply(in_real_time);
+BENCHMARK(lstm_small_lengths)->Iterations(1)->Apply(in_real_time);
+BENCHMARK(own_gru)->Apply(in_real_time);
+BENCHMARK(own_resnet)->Apply(in_real_time);
 BENCHMARK(mlp_bn)->Apply(in_real_time);
 BENCHMARK(scalar_loop)->Apply(in_real_time);
 BENCHMARK(long_chain)->Arg(10'000)->Arg(100'000)->Arg(1'000'000)->Apply(in_real_time);

@@ -65,6 +65,19 @@ TEST(TrainInception, TrainsTheFullSizeNetworksOnResizedImages) {
   EXPECT_TRUE(refuses(command + " --model v3 --image-size 74", {"at least 75"}));
 }
 
+TEST(Trainers, WriteATraceAndPrintItsSummary) {
+  const TemporaryFolder folder;
+  const std::string path = folder.path() + "/trace.json";
+  for (const auto& [command, last] : small_trainings(folder)) {
+    std::filesystem::remove(path);
+    const Outcome outcome = run(command + " --trace " + path);
+    EXPECT_TRUE(outcome.has(last) && outcome.has("peak MiB") && outcome.has("\nfused "))
+        << outcome.output;
+    EXPECT_GT(std::filesystem::file_size(path), 10'000);
+    EXPECT_TRUE(refuses(command + " --trace " + path + "/x", {"cannot write the trace"}));
+  }
+}
+
 TEST(Trainers, LearnInEither16BitPrecision) {
   const TemporaryFolder folder;
   for (const auto& [command, last] : small_trainings(folder)) {

@@ -88,7 +88,8 @@ struct Instance {
       input = fr::sum(fr::as_batch(fr::stack({input * 0.25, input * 0.5, input * 0.25})), 0);
     if (known != Known::at_run) return input;
     fr::Sizes sizes;
-    for (const std::int64_t size : shape) sizes.emplace_back(graph.constant(size) + 0);
+    feeds.push_back({graph.input("zero", fr::i64, {}), std::int64_t{0}});
+    for (const std::int64_t size : shape) sizes.emplace_back(feeds.back().input + size);
     return fr::reshape(input, sizes);
   }
 
@@ -208,6 +209,30 @@ INSTANTIATE_TEST_SUITE_P(OpTable, ForwardInEachDtype,
                          testing::Values(fr::f64, fr::f32, fr::f16, fr::bf16),
                          [](const auto& info) { return std::string(to_string(info.param)); });
 
+/// The gradients, if there are any, and then the output.
+fr::Values all_results(Instance& instance) {
+  fr::Values fetches;
+  if (fr::is_float(instance.output.dtype()))
+    fetches =
+        instance.gradients({instance.output}, {noise(instance.run({instance.output})[0].shape())});
+  fetches.push_back(instance.output);
+  return fetches;
+}
+
+TEST(OpTable, ValuesAndGradientsAreTheSameWithoutPasses) {
+  for_each_row([](const Row& row) {
+    Instance instance(row.inputs, row.build, fr::f32, Known::at_plan);
+    const fr::Values fetches = all_results(instance);
+    const std::vector<fr::Tensor> with = instance.run(fetches);
+    const std::vector<fr::Tensor> without =
+        fr::Session(instance.graph, {.threads = 1, .passes = fr::Passes::none()})
+            .run(fetches, instance.feeds);
+    EXPECT_TRUE(matches(without.back(), row.expected(instance.arrays), precision_of(fr::f32)));
+    for (std::size_t k = 0; k < fetches.size(); ++k)
+      EXPECT_TRUE(matches(with[k], to_array(without[k]), precision_of(fr::f32))) << "fetch " << k;
+  });
+}
+
 TEST(OpTable, NarrowerInstructionSetsMatchTheReference) {
   for (const std::int64_t target : {HWY_AVX2, HWY_SSE4, HWY_EMU128 | HWY_SCALAR}) {
     if ((hwy::SupportedTargets() & target) == 0) continue;
@@ -272,12 +297,7 @@ TEST(OpTable, GradientsInF32MatchThoseInF64) {
 TEST(OpTable, SeveralThreadsMatchOneAndRepeatTheirBits) {
   for_each_row([](const Row& row) {
     Instance instance(row.inputs, row.build, fr::f32, Known::at_build);
-    fr::Values fetches;
-    if (fr::is_float(instance.output.dtype())) {
-      fetches = instance.gradients({instance.output},
-                                   {noise(instance.run({instance.output})[0].shape())});
-    }
-    fetches.push_back(instance.output);
+    const fr::Values fetches = all_results(instance);
     const std::vector<fr::Tensor> one = instance.run(fetches, 1);
     const std::vector<fr::Tensor> several = instance.run(fetches, 4);
     const std::vector<fr::Tensor> again = instance.run(fetches, 4);
@@ -309,7 +329,9 @@ TEST_P(OnReplicas, ValuesAndGradientsMatchOneDevice) {
       fetches.push_back(instance.output);
       const std::vector<fr::Tensor> one = instance.run(fetches);
       const std::vector<fr::Tensor> several =
-          fr::Session(instance.graph, {.strategy = replicas(GetParam()), .threads = 1})
+          fr::Session(instance.graph, {.strategy = replicas(GetParam()),
+                                       .threads = 1,
+                                       .passes = axis == 1 ? fr::Passes::none() : fr::Passes()})
               .run(fetches, instance.feeds);
       for (std::size_t k = 0; k < fetches.size(); ++k) {
         const fr::DType dtype = fr::is_float(one[k].dtype()) ? one[k].dtype() : fr::f64;
@@ -340,7 +362,9 @@ std::set<std::string> primitives_in_sources() {
   for (const char* folder : {"ops", "autodiff"}) {
     for (const auto& entry : std::filesystem::recursive_directory_iterator(
              std::filesystem::path(FRESHET_SOURCE_DIR) / folder)) {
-      if (!entry.is_regular_file() || entry.path().parent_path().filename() == "freshet") continue;
+      // The passes' own records never enter a user's graph; passes_test.cc covers them.
+      const std::string parent = entry.path().parent_path().filename();
+      if (!entry.is_regular_file() || parent == "freshet" || parent == "passes") continue;
       const std::string text = (std::ostringstream() << std::ifstream(entry.path()).rdbuf()).str();
       for (const std::string_view marker : {".name = \"", "\nFRESHET_OP("}) {
         for (std::size_t at = text.find(marker); at != std::string::npos;

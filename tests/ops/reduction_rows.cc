@@ -131,7 +131,7 @@ void add_softmax_rows(Table& t) {
       "softmax_of_scalar", {real({})}, [](In x) { return fr::softmax(x[0]); },
       "there is no axis -1");
   t.reject(
-      "label_too_large", {real({2, 3}), integer({2}, 3, 4)},
+      "label_too_large", {real({1, 3}), integer({1}, 3, 4)},
       [](In x) { return fr::nn::softmax_cross_entropy(x[0], x[1]); },
       "label 3, at position 0, is outside [0, 3)");
   t.reject(

@@ -40,13 +40,15 @@ TEST(Session, PlansOnceForEachRequestAndKeepsABoundedNumber) {
   const auto run = [&](std::int64_t size) { session.run({total}, {{x, noise({size})}}); };
   for (const int size : {1, 2, 1, 2}) run(size);
   EXPECT_EQ(session.plans_made(), 2);
-  for (int size = 3; size <= 100; ++size) {
+  for (int size = 3; size <= 3000; ++size) {
     run(size);
     run(1);
   }
-  EXPECT_EQ(session.plans_made(), 100);
+  EXPECT_EQ(session.plans_made(), 3000);
+  run(2700);
+  EXPECT_EQ(session.plans_made(), 3000);
   run(2);
-  EXPECT_EQ(session.plans_made(), 101);
+  EXPECT_EQ(session.plans_made(), 3001);
 }
 
 TEST(Session, FollowsAGraphThatGrows) {

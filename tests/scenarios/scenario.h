@@ -11,11 +11,13 @@ struct Execution {
   bool finest_tasks;
   /// 0 for no strategy.
   int replicas = 0;
+  bool passes = true;
 };
 
 class Scenario : public testing::TestWithParam<Execution> {
  protected:
   static fr::Session session_for(const fr::Graph& graph, const std::string& device = {});
+  static fr::SessionOptions options();
   static int parallel() { return GetParam().parallel_iterations; }
   static fr::Value loop(const fr::Operand& count, const fr::Value& initial,
                         const std::function<fr::Value(const fr::Value&)>& body) {

@@ -51,7 +51,10 @@ TEST_P(Scenario, RecomputingAVideosFramesGivesTheSameGradientsAndUpdatesOnce) {
         g.constant(frames), true, {.parallel_iterations = parallel(), .recompute = recompute});
     const fr::Variables variables = g.variables();
     const fr::Op train = fr::Sgd({.learning_rate = 1}).minimize(fr::mean(fr::square(logits)));
-    fr::Session session = session_for(g);
+    // The bits are to be the same, and a product after the loop would add up in another order.
+    fr::SessionOptions in_order = options();
+    in_order.passes.batch_products = false;
+    fr::Session session(g, in_order);
     const fr::Value first = fr::conv2d(g.constant(frames.reshaped({3, kSide, kSide, 3})),
                                        g.constant(session.get(variables[0])),
                                        {.strides = 2, .padding = fr::Padding::valid});

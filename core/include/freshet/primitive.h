@@ -114,6 +114,7 @@ using SplitRule = std::optional<Splitting>(const Splits&);
 
 namespace internal {
 class Device;
+class Execution;
 class ThreadPool;
 
 /// Where a running plan keeps a tensor: `level` picks the constants or an enclosing frame.
@@ -130,6 +131,7 @@ struct KernelFrame {
   Tensor* outputs;
   Device* device;
   ThreadPool* pool;
+  const Execution* execution;
 };
 
 struct TensorAccess {
@@ -163,6 +165,8 @@ class KernelContext {
   void* stream() const;
   /// An uninitialized tensor from the device's pool.
   Tensor allocate(DType dtype, const Shape& shape) const;
+  /// Throws if the run has been cancelled, is overdue or has failed. A long kernel should call it.
+  void check_limits() const;
   /// Calls `body(first, last)` on pieces of [0, count), each of about `grain` or more, in parallel.
   template <class F>
   void parallel_for(std::int64_t count, std::int64_t grain, const F& body) const {
@@ -204,6 +208,8 @@ struct Traits {
   bool takes_host_scalars = false;
   /// For the library's collectives: its kernel only starts the work, and the executor polls for it.
   bool arrives_later = false;
+  /// It has no effect, and no values make it fail. Planning may then move, merge or drop it.
+  bool pure = false;
 };
 
 /// An op. Nodes point at their record, which must outlive them: make it a static constant.

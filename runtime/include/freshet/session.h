@@ -2,6 +2,7 @@
 #pragma once
 
 #include <freshet/graph.h>
+#include <freshet/trace.h>
 
 #include <atomic>
 #include <chrono>
@@ -36,6 +37,30 @@ class Strategy {
   Start start_;
 };
 
+/// How planning rewrites a graph for speed. Switching any off changes results by rounding at most.
+struct Passes {
+  /// Computes what is constant, and merges nodes that compute the same.
+  bool simplify = true;
+  /// Takes what does not change out of loops, the packing of weights included.
+  bool hoist = true;
+  /// Turns a loop's matrix products into one large one before or after it, where they allow.
+  bool batch_products = true;
+  /// Multiplies an embedding's table, instead of its rows, if they are looked up several times
+  /// each.
+  bool small_tables = true;
+  /// Lets a CPU's convolutions save multiplications, for about one decimal digit of f32.
+  bool winograd = true;
+  /// Computes cheap element-wise values again, instead of keeping them for a much later use.
+  bool rematerialize = true;
+  /// Runs element-wise ops, and the splits and concats around them, in one sweep over memory.
+  bool fuse = true;
+  /// Runs a loop of scalar arithmetic as one kernel.
+  bool scalar_loops = true;
+
+  static Passes none() { return {false, false, false, false, false, false, false, false}; }
+  friend bool operator==(const Passes&, const Passes&) = default;
+};
+
 struct SessionOptions {
   /// With a strategy, `device` and device scopes have no effect.
   Strategy strategy{};
@@ -51,6 +76,9 @@ struct SessionOptions {
   bool tf32 = false;
   /// Makes a GPU use only algorithms that give the same bits every time, as the CPU always does.
   bool deterministic = false;
+  Passes passes{};
+  /// Records every run that has no trace of its own.
+  std::optional<Trace> trace{};
 };
 
 /// A tensor for an input. A scalar is converted to the input's dtype if it fits.
@@ -70,10 +98,11 @@ class Cancellation {
   std::shared_ptr<std::atomic<bool>> flag_ = std::make_shared<std::atomic<bool>>(false);
 };
 
-/// A run that is stopped by either option throws an Error and changes no variable.
+/// A run that is stopped by its timeout or cancellation throws an Error and changes no variable.
 struct RunOptions {
   std::optional<std::chrono::duration<double>> timeout{};
   std::optional<Cancellation> cancellation{};
+  std::optional<Trace> trace{};
 };
 
 /// Bytes of the tensors that runs made, variables and fetched results included, and feeds not.

@@ -6,6 +6,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <chrono>
 #include <deque>
 #include <functional>
 #include <map>
@@ -75,7 +76,9 @@ struct CUstream_st {
 
 struct CUevent_st {
   int device;
+  bool is_timed = false;
   emulator::Clock clock{};
+  std::chrono::steady_clock::time_point recorded{};
 };
 
 struct CUmemPoolHandle_st {

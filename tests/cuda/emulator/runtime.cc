@@ -154,9 +154,10 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   });
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
-  return runtime_call(__func__,
-                      [&](Machine&) { *event = new CUevent_st{Machine::current_device()}; });
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+  return runtime_call(__func__, [&](Machine&) {
+    *event = new CUevent_st{Machine::current_device(), (flags & cudaEventDisableTiming) == 0};
+  });
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
@@ -168,6 +169,19 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     demand(event->device == Machine::usable(stream).device, "the event is of another device");
     machine.enqueue(*stream, {});
     event->clock = stream->clock;
+    event->recorded = std::chrono::steady_clock::now();
+  });
+}
+
+/// It gives the time between the calls that recorded them.
+cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) {
+  return runtime_call(__func__, [&](Machine&) {
+    for (const CUevent_st* event : {start, end}) {
+      demand(event->is_timed && event->device == start->device,
+             "the events must take the time, and be of one device");
+      demand(!event->clock.empty() && Machine::observe(event->clock), "an event is not complete");
+    }
+    *ms = std::chrono::duration<float, std::milli>(end->recorded - start->recorded).count();
   });
 }
 

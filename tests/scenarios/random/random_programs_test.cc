@@ -127,17 +127,24 @@ void check_every_way(const Program& program, std::uint64_t seed) {
   EXPECT_EQ(check(program, seed, 8, {.threads = 4, .seed = seed}), in_order);
   EXPECT_EQ(check(program, seed, 1 + (seed % 3), {.threads = 4, .seed = seed, .task_grain = {}}),
             in_order);
-  const fr::Strategy strategy = replicas(std::array{2, 3, 5}[seed % 3]);
-  const std::vector<Numbers> mirrored = check(
-      program, seed, 8,
-      {.strategy = strategy, .threads = seed % 2 == 0 ? 1 : 4, .seed = seed, .task_grain = {}});
-  for (std::size_t i = 0; i < mirrored.size(); ++i) {
-    EXPECT_TRUE(near(mirrored[i], in_order[i], 1e-8 * (1 + std::abs(in_order[i][0]))))
-        << "result " << i;
-  }
+  const auto expect_close = [&](const fr::SessionOptions& options) {
+    const std::vector<Numbers> results = check(program, seed, 8, options);
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      EXPECT_TRUE(near(results[i], in_order[i], 1e-8 * (1 + std::abs(in_order[i][0]))))
+          << "result " << i;
+    }
+  };
+  fr::SessionOptions options{.strategy = replicas(std::array{2, 3, 5}[seed % 3]),
+                             .threads = seed % 2 == 0 ? 1 : 4,
+                             .seed = seed,
+                             .task_grain = {}};
+  expect_close(options);
+  options.passes = fr::Passes::none();
+  if (seed % 5 != 0) options.strategy = {};
+  expect_close(options);
 }
 
-TEST(RandomPrograms, MatchASequentialInterpreterHoweverTheyAreScheduledOrMirrored) {
+TEST(RandomPrograms, MatchASequentialInterpreterHoweverTheyAreOptimizedScheduledOrMirrored) {
   const std::uint64_t first = setting("FRESHET_FIRST_PROGRAM", 0);
   for (std::uint64_t seed = first; seed < first + setting("FRESHET_PROGRAMS", 400); ++seed) {
     SCOPED_TRACE(testing::Message() << "FRESHET_FIRST_PROGRAM=" << seed);

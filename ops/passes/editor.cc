@@ -1,0 +1,139 @@
+// Changing a plan's private graph, and the order of the passes.
+#include "ops/passes/editor.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/liveness.h"
+#include "ops/records.h"
+
+namespace freshet::internal {
+
+bool Editor::is_pure(const Node& node) const {
+  if (node.role != Role::kernel || !node.primitive->traits.pure || failing.contains(&node))
+    return false;
+  const auto op = table_op(node.primitive);
+  if (!is_float(node.types[0].dtype) && (op == Elementwise::divide || op == Elementwise::remainder))
+    return false;
+  return std::ranges::all_of(node.inputs, [](Port port) { return port.type().shape.known(); }) &&
+         std::ranges::all_of(node.types, [](const Type& type) { return type.shape.known(); });
+}
+
+bool Editor::is_on_cpu(const Node& node) const {
+  return (node.device->empty() ? options.devices.default_name() : *node.device).starts_with("cpu");
+}
+
+std::span<Node* const> Editor::users(const Node& node) const {
+  if (std::cmp_greater_equal(node.id + 1, first_user_.size())) return {};
+  return {users_.data() + first_user_[node.id], users_.data() + first_user_[node.id + 1]};
+}
+
+void Editor::stand_in_for(const Node& node) const {
+  graph().context.scope = node.scope;
+  graph().context.device = node.device;
+  current_line() = node.source;
+}
+
+void Editor::rebuild(Frame& frame, const std::function<void(Node&)>& visit) {
+  const ContextGuard inside(graph(), &frame);
+  const std::vector<Node*> nodes = std::exchange(frame.nodes, {});
+  const std::size_t body_start = frame.body_start;
+  for (std::size_t i = 0; i < nodes.size(); ++i) {
+    update(nodes[i]->inputs, nodes[i]->controls);
+    stand_in_for(*nodes[i]);
+    visit(*nodes[i]);
+    frame.nodes.push_back(nodes[i]);
+    if (i < body_start) frame.body_start = frame.nodes.size();
+  }
+}
+
+void Editor::rebuild_all(Frame& frame, const std::function<void(Node&)>& visit) {
+  rebuild(frame, [&](Node& node) {
+    if (is_construct(node)) {
+      for (Frame* inner : node.get<Construct>().frames) rebuild_all(*inner, visit);
+    }
+    visit(node);
+  });
+}
+
+Port Editor::resolved(Port port) const {
+  for (auto found = replaced_.find(port); found != replaced_.end(); found = replaced_.find(port))
+    port = found->second;
+  return port;
+}
+
+void Editor::update(Ports& ports, std::vector<Node*>& nodes) const {
+  for (Port& port : ports) port = resolved(port);
+  for (Node*& node : nodes) {
+    if (const auto found = superseded_.find(node); found != superseded_.end()) node = found->second;
+  }
+}
+
+void Editor::tidy() {
+  if (first_user_.size() == graph().nodes.size() + 1 && replaced_.empty()) return;
+  for (const Frame& frame : graph().frames) {
+    for (Node* node : frame.nodes) update(node->inputs, node->controls);
+  }
+  update(result.request.fetches, result.request.targets);
+  replaced_.clear();
+  superseded_.clear();
+  const std::vector<bool> needed = needed_by(graph(), result.request.roots(), Edges::all);
+  const auto is_dead = [&](const Node* node) { return !needed[node->id]; };
+  for (Frame& frame : graph().frames) {
+    frame.body_start -=
+        std::ranges::count_if(std::span(frame.nodes).first(frame.body_start), is_dead);
+    std::erase_if(frame.nodes, is_dead);
+    std::erase_if(frame.exits, is_dead);
+  }
+  find_users(needed);
+}
+
+void Editor::find_users(const std::vector<bool>& needed) {
+  const std::vector<Node*> roots = result.request.roots();
+  const auto for_each_edge = [&](const auto& function) {
+    for (Node& node : graph().nodes) {
+      if (!needed[node.id]) continue;
+      for (const Port input : node.inputs) function(*input.node, &node);
+      for (const Node* control : node.controls) function(*control, &node);
+    }
+    for (const Node* root : roots) function(*root, nullptr);
+  };
+  first_user_.assign(graph().nodes.size() + 1, 0);
+  for_each_edge([&](const Node& from, Node*) { ++first_user_[from.id]; });
+  std::partial_sum(first_user_.begin(), first_user_.end(), first_user_.begin());
+  users_.resize(first_user_.back());
+  for_each_edge([&](const Node& from, Node* to) { users_[--first_user_[from.id]] = to; });
+}
+
+Signature signature_of(const Node& node) {
+  Signature signature{.attributes = node.attributes, .outputs = node.types};
+  signature.inputs.reserve(node.inputs.size());
+  for (const Port input : node.inputs) signature.inputs.push_back(input.type());
+  return signature;
+}
+
+Optimized optimize(const GraphState& graph, const PlanRequest& request,
+                   const std::vector<Shape>& feed_shapes, const PassOptions& options) {
+  Editor editor(options);
+  const ContextGuard restore(editor.graph());
+  specialize(editor, graph, request, feed_shapes);
+  const Passes& passes = options.passes;
+  const bool has_frames = editor.graph().frames.size() > 1;
+  const std::array<std::pair<bool, void (*)(Editor&)>, 7> order{
+      {{passes.batch_products && has_frames, batch_products},
+       {passes.small_tables, multiply_tables},
+       {passes.winograd, choose_winograd},
+       {passes.hoist && has_frames, pack_weights},
+       {passes.scalar_loops && has_frames, compile_scalar_loops},
+       {passes.rematerialize, rematerialize},
+       {passes.fuse, fuse}}};
+  editor.tidy();
+  for (const auto& [is_on, pass] : order) {
+    if (!is_on) continue;
+    pass(editor);
+    editor.tidy();
+  }
+  return std::move(editor.result);
+}
+
+}  // namespace freshet::internal

@@ -1,0 +1,27 @@
+// The values that a graph has already: its constants, and the results of its pure nodes.
+#pragma once
+
+#include "ops/passes/editor.h"
+
+namespace freshet::internal {
+
+class KnownValues {
+ public:
+  explicit KnownValues(Editor& editor) : editor_(editor) {}
+
+  /// A constant in the root, described as `like` if it is new. Equal scalars and shapes are one.
+  Port constant(const Tensor& tensor, const Node& like);
+  /// The node's small result as a constant, if all its inputs are constants; else empty.
+  Port folded(const Node& node);
+
+  void remember(Node& node);
+  /// A remembered node that computes the same, in the same frame and on the same device.
+  Node* twin_of(const Node& node) const;
+
+ private:
+  Editor& editor_;
+  std::map<std::string, Port> constants_;
+  std::unordered_multimap<std::uint64_t, Node*> nodes_;
+};
+
+}  // namespace freshet::internal

@@ -1,0 +1,31 @@
+// The records that the passes know by name.
+#pragma once
+
+#include <optional>
+
+#include "ops/elementwise.h"
+#include "ops/window.h"
+
+namespace freshet::internal {
+
+/// The row of the element-wise table that `primitive` is, if any.
+std::optional<Elementwise> table_op(const Primitive* primitive);
+
+const Primitive& broadcast_record();
+const Primitive& cast_record();
+const Primitive& concat_record();
+const Primitive& convolution_record(ConvPass pass);
+const Primitive& gather_record();
+const Primitive& matmul_record();
+const Primitive& reshape_record();
+const Primitive& scatter_record();
+const Primitive& slice_record();
+const Primitive& split_record();
+const Primitive& stack_record();
+const Primitive& sum_to_record();
+const Primitive& unstack_record();
+
+/// The geometry of a use of `convolution_record(pass)`.
+Window convolution_window(ConvPass pass, const Signature& s);
+
+}  // namespace freshet::internal

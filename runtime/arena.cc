@@ -1,0 +1,91 @@
+// Finding free blocks, and joining them with their free neighbours.
+#include "runtime/arena.h"
+
+#include <algorithm>
+
+namespace freshet::internal {
+namespace {
+
+/// A chunk adds half of what there is, within these. Pages that are never touched cost nothing, and
+/// the room to spare absorbs the small differences between one run's order and the next's.
+constexpr std::size_t kSmallestChunk = std::size_t{4} << 20U;
+constexpr std::size_t kLargestChunk = std::size_t{256} << 20U;
+
+}  // namespace
+
+void Arena::add_free(std::byte* data, std::size_t bytes, int chunk) {
+  Free entry{{chunk, bytes, data}};
+  blocks_.emplace(data, Block{bytes, chunk});
+  free_.merge(entry);
+}
+
+bool Arena::share_a_chunk(Blocks::iterator block, Blocks::iterator next) const {
+  return next != blocks_.end() && next->second.chunk == block->second.chunk;
+}
+
+std::byte* Arena::take(std::size_t bytes) {
+  auto best = free_.begin();
+  while (best != free_.end() && std::get<std::size_t>(*best) < bytes)
+    best = free_.lower_bound({std::get<int>(*best), bytes, nullptr});
+  if (best == free_.end()) return nullptr;
+  const auto [chunk, size, data] = *best;
+  if (size > bytes) add_free(data + bytes, size - bytes, chunk);
+  Block& block = blocks_.at(data);
+  block.bytes = bytes;
+  block.entry = free_.extract(best);
+  return data;
+}
+
+void Arena::give_back(std::byte* data) noexcept {
+  const auto place = blocks_.find(data);
+  Block& block = place->second;
+  block.age = 0;
+  block.entry.value() = {block.chunk, block.bytes, data};
+  free_.insert(std::exchange(block.entry, {}));
+  join_next(place);
+  if (place != blocks_.begin()) join_next(std::prev(place));
+}
+
+void Arena::join_next(Blocks::iterator place) noexcept {
+  const auto next = std::next(place);
+  Block& block = place->second;
+  if (!share_a_chunk(place, next) || block.entry || next->second.entry) return;
+  free_.erase({block.chunk, next->second.bytes, next->first});
+  Free::node_type entry = free_.extract({block.chunk, block.bytes, place->first});
+  std::get<std::size_t>(entry.value()) = block.bytes += next->second.bytes;
+  free_.insert(std::move(entry));
+  block.age = 0;
+  blocks_.erase(next);
+}
+
+bool Arena::grow(std::size_t bytes) {
+  const std::size_t generous =
+      std::clamp(reserved_ / 2 / kSmallestChunk * kSmallestChunk, kSmallestChunk, kLargestChunk);
+  for (const std::size_t size : {std::max(bytes, generous), bytes}) {
+    std::unique_ptr<void, void (*)(void*)> chunk(system_.allocate(size), system_.free);
+    if (chunk == nullptr) continue;
+    add_free(static_cast<std::byte*>(chunk.get()), size, chunks_++);
+    reserved_ += size;
+    return chunk.release() != nullptr;
+  }
+  return false;
+}
+
+void Arena::trim(bool all) noexcept {
+  for (auto next = blocks_.begin(); next != blocks_.end();) {
+    const auto place = next++;
+    auto& [data, block] = *place;
+    if (block.entry || block.age > 1 || (block.age = all ? 2 : block.age + 1) < 2) continue;
+    if (!share_a_chunk(place, next) &&
+        (place == blocks_.begin() || !share_a_chunk(std::prev(place), place))) {
+      reserved_ -= block.bytes;
+      free_.erase({block.chunk, block.bytes, data});
+      system_.free(data);
+      blocks_.erase(place);
+    } else {
+      system_.discard(data, block.bytes);
+    }
+  }
+}
+
+}  // namespace freshet::internal

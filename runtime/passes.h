@@ -1,0 +1,26 @@
+// Rewriting a request's graph for speed. The passes know the ops, so ops/passes/ implements this.
+#pragma once
+
+#include "runtime/plan.h"
+
+namespace freshet::internal {
+
+/// A request, as one on a private graph that gives the same results. Its nodes borrow the names of
+/// the original's, which must outlive it.
+struct Optimized {
+  std::shared_ptr<GraphState> graph;
+  PlanRequest request;
+};
+
+struct PassOptions {
+  Passes passes;
+  Devices& devices;
+  /// Whether the targets only list every node, so that those without an effect need not run.
+  bool targets_all;
+};
+
+/// The caller holds the graph's mutex.
+Optimized optimize(const GraphState& graph, const PlanRequest& request,
+                   const std::vector<Shape>& feed_shapes, const PassOptions& options);
+
+}  // namespace freshet::internal

@@ -1,0 +1,301 @@
+// Each pass, alone and with the others, against the same graph run as it was built. Traces show
+// that the pass did its work.
+#include <algorithm>
+#include <cmath>
+#include <random>
+
+#include "examples/models/language_model.h"
+#include "tests/benchmarks/own_models.h"
+#include "tests/support.h"
+
+namespace {
+
+using Switch = bool fr::Passes::*;
+constexpr std::array<Switch, 8> kSwitches{&fr::Passes::simplify,       &fr::Passes::hoist,
+                                          &fr::Passes::batch_products, &fr::Passes::winograd,
+                                          &fr::Passes::rematerialize,  &fr::Passes::small_tables,
+                                          &fr::Passes::fuse,           &fr::Passes::scalar_loops};
+
+fr::Passes with(fr::Passes passes, Switch pass, bool on) {
+  passes.*pass = on;
+  return passes;
+}
+
+struct Outcome {
+  std::int64_t calls(const std::string& op) const {
+    const std::vector<fr::OpTotal> totals = trace.totals();
+    const auto total = std::ranges::find(totals, op, &fr::OpTotal::op);
+    return total != totals.end() ? total->calls : 0;
+  }
+
+  fr::Trace trace;
+  std::vector<fr::Tensor> results{};
+  std::size_t peak = 0;
+};
+
+class Passes : public testing::Test {
+ protected:
+  fr::Value fed(const fr::Tensor& tensor, int split_axis = 0) {
+    const fr::Shape unknown(std::vector<std::int64_t>(tensor.shape().rank(), -1));
+    feeds.push_back(
+        {g.input("x", tensor.dtype(),
+                 tensor.shape().rank() > 1 ? unknown.with(-1, tensor.shape()[-1]) : unknown,
+                 {.split_axis = std::min(split_axis, tensor.shape().rank() - 1)}),
+         tensor});
+    return feeds.back().input;
+  }
+
+  /// The loss, and its gradients for the variables and the float feeds.
+  fr::Values with_gradients(const fr::Value& loss) {
+    const fr::Variables variables = g.trainable_variables();
+    fr::Values fetches = fr::gradients(loss, variables);
+    for (const fr::Feed& feed : feeds) {
+      if (fr::is_float(feed.input.dtype())) fetches.push_back(fr::gradients(loss, {feed.input})[0]);
+    }
+    fetches.push_back(loss);
+    return fetches;
+  }
+
+  Outcome run(const fr::Values& fetches, const fr::Passes& passes = {},
+              fr::SessionOptions options = {}) const {
+    Outcome outcome{fr::Trace()};
+    options.passes = passes;
+    fr::Session session(g, options);
+    outcome.results = session.run(fetches, feeds, {}, {.trace = outcome.trace});
+    outcome.peak = session.memory().peak;
+    return outcome;
+  }
+
+  static void expect_close(const Outcome& actual, const Outcome& expected, double precision) {
+    for (std::size_t i = 0; i < expected.results.size(); ++i) {
+      const Numbers wanted = numbers(expected.results[i]);
+      double scale = 1e-3;
+      for (const double value : wanted) scale = std::max(scale, std::abs(value));
+      EXPECT_EQ(actual.results[i].shape(), expected.results[i].shape());
+      EXPECT_TRUE(near(actual.results[i], wanted, precision * scale)) << "fetch " << i;
+    }
+  }
+
+  /// Gives the run with all passes.
+  Outcome check(const fr::Values& fetches, double precision) const {
+    const Outcome plain = run(fetches, fr::Passes::none());
+    for (std::size_t i = 0; i < kSwitches.size(); ++i) {
+      SCOPED_TRACE(testing::Message() << "pass " << i);
+      expect_close(run(fetches, with(fr::Passes::none(), kSwitches[i], true)), plain, precision);
+      expect_close(run(fetches, with({}, kSwitches[i], false)), plain, precision);
+    }
+    expect_close(run(fetches, {}, {.strategy = replicas(2), .threads = 4, .task_grain = {}}), plain,
+                 precision);
+    Outcome all = run(fetches);
+    expect_close(all, plain, precision);
+    return all;
+  }
+
+  fr::Graph g;
+  fr::Feeds feeds;
+};
+
+/// These count kernels that only a CPU has.
+using CpuPasses = Passes;
+
+fr::Tensor tokens(const fr::Shape& shape, int count, unsigned seed) {
+  Numbers values = numbers(noise(shape, fr::f64, seed));
+  for (double& value : values) value = std::floor((value + 1) / 2 * count);
+  return fr::Tensor(values, shape).to(fr::i32);
+}
+
+TEST_F(Passes, ConstantsAreFoldedAndTwinsMerged) {
+  const fr::Value x = fed(noise({3, 4}));
+  const fr::Value y = fr::softmax(x) + (fr::softmax(x) * fr::exp(fr::cast(fr::dim(x, 0), fr::f32)));
+  check({y}, 1e-6);
+  const Outcome simple = run({y}, with(fr::Passes::none(), &fr::Passes::simplify, true));
+  EXPECT_EQ(simple.calls("softmax"), 1);
+  EXPECT_EQ(simple.calls("exp"), 0);
+  EXPECT_EQ(run({y}, fr::Passes::none()).calls("softmax"), 2);
+}
+
+TEST_F(Passes, WhatOnlyGivesAShapeStillFailsAndWrites) {
+  const fr::Variable count = g.variable("count", {2}, fr::init::zeros());
+  const fr::Value index = g.input("index", fr::i32, {-1});
+  const fr::Value size = fr::dim(fr::gather(count.assign_add(1), index), 0);
+  fr::Session session(g);
+  EXPECT_TRUE(near(session.run({size}, {{index, std::vector{1, 0, 1}}})[0], {3}));
+  EXPECT_TRUE(near(session.get(count), {1, 1}));
+  EXPECT_TRUE(
+      fails_with([&] { session.run({size}, {{index, std::vector{2}}}); }, {"gather", "index 2"}));
+}
+
+TEST_F(Passes, InvariantsLeaveALoopAndWhatItWritesStays) {
+  const fr::Variable fixed = g.variable("fixed", {4}, fr::init::uniform(-1, 1));
+  const fr::Variable moving = g.variable("moving", {4}, fr::init::uniform(-1, 1));
+  const fr::Value y = repeat(3, fed(noise({2, 4})), [&](const fr::Value& outer) {
+    const fr::Value inner = repeat(2, outer, [&](const fr::Value& x) {
+      return x * fr::softmax(fixed) + fr::log_softmax(moving);
+    });
+    return inner + moving.assign(moving * 0.5);
+  });
+  EXPECT_EQ(run({y}).calls("softmax"), 1 + 3);
+  check(with_gradients(fr::sum(y)), 1e-5);
+}
+
+TEST_F(Passes, AnLstmKeepsOneProductAndOneSweepInEachLoop) {
+  constexpr int kSteps = 12;
+  const examples::LanguageModel model{7, 5, 20};
+  const fr::Value x = fed(tokens({kSteps, 3}, 7, 1), 1);
+  const fr::Value y = fed(tokens({kSteps, 3}, 7, 2), 1);
+  const fr::Value logits = model.predict(x, model.zero_state(g, 3)).output;
+  const fr::Values fetches = with_gradients(fr::mean(fr::nn::softmax_cross_entropy(logits, y)));
+  const Outcome all = check(fetches, 2e-5);
+  std::int64_t kernels = 0;
+  for (const fr::OpTotal& total : all.trace.totals()) kernels += total.calls / kSteps;
+  EXPECT_LE(kernels, 4);
+  EXPECT_EQ(all.calls("gather"),
+            run(fetches, with({}, &fr::Passes::small_tables, false)).calls("gather") + 1);
+  feeds[0].tensor = tokens({kSteps, 3}, 9, 1);
+  EXPECT_TRUE(fails_with([&] { run(fetches); }, {"gather", "embedding", "is outside [0, 7)"}));
+}
+
+TEST_F(Passes, AHandWrittenGruLosesItsInputAndWeightProducts) {
+  constexpr int kSteps = 9;
+  const fr::Value x = fed(noise({kSteps, 4, 6}, fr::f64), 1);
+  for (const bool reverse : {false, true}) {
+    const auto scope = g.scope(reverse ? "backward" : "forward");
+    const fr::Values fetches = with_gradients(fr::sum(fr::square(own::gru(x, 10, reverse))));
+    check(fetches, 1e-12);
+    // The variables and the feed have a backward loop each here.
+    EXPECT_LT(run(fetches).calls("matmul"), 7 * kSteps + 8);
+    EXPECT_EQ(run(fetches, fr::Passes::none()).calls("matmul"), 8 * kSteps);
+  }
+}
+
+TEST_F(Passes, MaskedAndNestedLoopsOfAnyLengthAgree) {
+  const fr::Value x = fed(noise({3, 5, 4}, fr::f64));
+  const fr::Value lengths = fed(std::vector{5, 0, 2});
+  const fr::Value turns = fed(2);
+  const fr::Variable mixing =
+      g.variable("mixing", {6, 6}, fr::init::uniform(-1, 1), {.dtype = fr::f64});
+  const auto cell = [&](const fr::Value& row, const fr::Values& state) {
+    fr::nn::Recurrent next = fr::nn::gru_cell(row, state);
+    next.output = repeat(turns, next.output, [&](const fr::Value& h) {
+      return fr::tanh(fr::matmul(fr::matmul(h, mixing), mixing, {.transpose_b = true}));
+    });
+    return next;
+  };
+  const fr::Value start = fr::zeros(g, {fr::dim(x, 0), 6}, fr::f64);
+  const fr::Values fetches = with_gradients(fr::sum(fr::square(
+      fr::nn::dynamic_rnn(cell, x, {start}, {.lengths = lengths, .reverse = true}).output)));
+  check(fetches, 1e-12);
+  feeds[2].tensor = 0;
+  check(fetches, 1e-12);
+  feeds[0].tensor = noise({3, 0, 4}, fr::f64);
+  check(fetches, 1e-12);
+}
+
+TEST_F(Passes, AResidualNetworkAgreesInF64AndInMixedPrecision) {
+  const fr::Value wide =
+      fr::sum(fr::square(own::resnet(fed(noise({4, 6, 6, 2}, fr::f64)), 4, 2, 3)));
+  EXPECT_GT(check(with_gradients(wide), 1e-10).calls("fused"), 10);
+  const auto precision = fr::mixed_precision(g, fr::bf16);
+  const fr::Value narrow = own::resnet(fed(noise({4, 6, 6, 2})), 4, 2, 3);
+  // A sweep rounds each step as its op would.
+  expect_close(run({narrow}, with(fr::Passes::none(), &fr::Passes::fuse, true)),
+               run({narrow}, fr::Passes::none()), 1e-6);
+}
+
+TEST_F(Passes, WorkUnderControlDependenciesIsFusedAndWaits) {
+  const fr::Value x = fed(noise({5, 8}));
+  const auto after = g.control_dependencies({fr::assert_that(fr::all(x < 2), "too large")});
+  const fr::Value y = fr::tanh(x * 2 + 1) * x;
+  const Outcome all = check({y}, 1e-6);
+  EXPECT_EQ(all.calls("fused"), 1);
+  EXPECT_EQ(all.calls("tanh") + all.calls("multiply") + all.calls("add"), 0);
+  feeds[0].tensor = fr::Tensor(std::vector<float>(8, 3), {1, 8});
+  EXPECT_TRUE(fails_with([&] { run({y}); }, {"too large"}));
+}
+
+/// One more value of `shape`, from random ones of that shape.
+fr::Value random_step(const fr::Values& values, const fr::Shape& shape, std::mt19937& random) {
+  const auto any = [&] {
+    return values[values.size() - 1 - (random() % std::min<std::size_t>(values.size(), 6))];
+  };
+  const fr::Value a = any();
+  const fr::Value b = any();
+  const int axis = static_cast<int>(random() % shape.rank());
+  switch (random() % 10) {
+    case 0:
+      return fr::tanh(a + b);
+    case 1:
+      return a * fr::sigmoid(b);
+    case 2:
+      return fr::select((a > 0.1) && !(b < -0.3), a, b * 0.5);
+    case 3:
+      return a - (0.5 * fr::slice(b, axis, {0, 1}));
+    case 4:
+      return fr::relu(a) - fr::reverse(b, axis);
+    case 5: {
+      const fr::Values parts = fr::split(fr::concat({a, b * 0.5, a * b}, axis) * 0.5, 3, axis);
+      return parts[0] + (parts[1] * parts[2]);
+    }
+    case 6:
+      return a - fr::mean(b, axis, true);
+    case 7:
+      return fr::cast(a != b, a.dtype()) * fr::broadcast_to(fr::max(b, axis, true), shape);
+    case 8:
+      return fr::slice(fr::concat({fr::abs(a), b}, axis), axis, {.step = 2});
+    default:
+      return fr::maximum(a, -b);
+  }
+}
+
+TEST_F(Passes, RandomElementwiseProgramsFuseToTheSameValues) {
+  const std::vector<fr::Shape> shapes{{7},      {3, 1},    {2, 3, 4}, {5, 130},
+                                      {70, 24}, {2, 1100}, {1, 1},    {2, 1, 3, 8}};
+  for (unsigned seed = 0; seed < 64; ++seed) {
+    SCOPED_TRACE(seed);
+    g = fr::Graph();
+    feeds.clear();
+    std::mt19937 random(seed);
+    const fr::Shape& shape = shapes[seed % shapes.size()];
+    fr::Values values{fed(noise(shape, fr::f64, seed)), fed(noise(shape, fr::f64, seed + 100))};
+    for (unsigned i = 0; i < 4 + seed / 2; ++i)
+      values.push_back(random_step(values, shape, random));
+    fr::Values fetches = with_gradients(fr::sum(values.back() + values[random() % values.size()]));
+    fetches.insert(fetches.end(), {values[random() % values.size()], values.back() > 0});
+    expect_close(run(fetches, {}, {.threads = 4, .task_grain = {}}),
+                 run(fetches, fr::Passes::none()), 1e-12);
+  }
+}
+
+TEST_F(CpuPasses, ActivationsAreComputedAgainInsteadOfKept) {
+  fr::Value x = fed(noise({1 << 14, 32}));
+  for (int layer = 0; layer < 24; ++layer)
+    x = fr::relu(fr::nn::batch_norm(fr::nn::dense(x, 32, {.bias = false}), true));
+  const fr::Values fetches = fr::gradients(fr::mean(fr::square(x)), g.trainable_variables());
+  const Outcome kept = run(fetches, with({}, &fr::Passes::rematerialize, false));
+  const Outcome repeated = run(fetches);
+  expect_close(repeated, kept, 0);
+  EXPECT_LT(repeated.peak, kept.peak * 2 / 3);
+}
+
+TEST_F(Passes, AScalarLoopIsOneKernel) {
+  const fr::Value limit = fed(std::int64_t{1000});
+  const auto [a, b, total, even] = fr::while_loop(
+      [&](const fr::Value& a, const fr::Value&, const fr::Value&, const fr::Value&) {
+        return a < limit;
+      },
+      [](const fr::Value& a, const fr::Value& b, const fr::Value& total, const fr::Value& even) {
+        return std::tuple{b, a + b, fr::select(even, total + fr::cast(a, fr::f64), total), !even};
+      },
+      std::tuple{g.constant(std::int64_t{0}), g.constant(std::int64_t{1}), g.constant(0.0),
+                 g.constant(true)});
+  const Outcome all = run({a, b, total, even}, {}, {.device = "cpu:0"});
+  EXPECT_EQ(all.calls("loop"), 1);
+  EXPECT_EQ(all.trace.totals().size(), 1);
+  // Fibonacci's numbers with even indices up to 16 add up to F(17) - 1.
+  const Numbers expected{1597, 2584, 1596, 0};
+  for (std::size_t i = 0; i < expected.size(); ++i)
+    EXPECT_TRUE(near(all.results[i], {expected[i]}, 0));
+  check({a, b, total, even}, 0);
+}
+
+}  // namespace
