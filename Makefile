@@ -1,8 +1,10 @@
 # Shortcuts around CMake. Each installs the packages that it is missing.
 BUILD ?= build
 CMAKE_FLAGS ?=
+COMPARE_FLAGS ?=
+PEERS ?= $(BUILD)/peers
 
-.PHONY: train test gpu-bundle lint format
+.PHONY: train test compare gpu-bundle lint format
 
 # Without a GPU, it would be a waste to compile the CUDA kernels.
 train:
@@ -17,6 +19,15 @@ test:
 	$(call configure,-DFRESHET_CUDA=AUTO)
 	cmake --build $(BUILD)
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel 2 --progress
+
+# The peers take about 8 GB, in a Python environment of their own.
+compare:
+	@sh cmake/setup.sh build test compare
+	$(call configure,)
+	cmake --build $(BUILD) --target freshet_bench dump_step
+	test -x $(PEERS)/bin/pip || python3 -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet --disable-pip-version-check -r tests/benchmarks/requirements.txt
+	PYTHONDONTWRITEBYTECODE=1 $(PEERS)/bin/python tests/benchmarks/compare.py $(BUILD)/bin $(COMPARE_FLAGS)
 
 gpu-bundle:
 	@sh cmake/setup.sh build data test

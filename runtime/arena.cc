@@ -6,9 +6,9 @@
 namespace freshet::internal {
 namespace {
 
-/// A chunk adds half of what there is, within these. Pages that are never touched cost nothing, and
+/// A chunk adds half of what there is, up to this. Pages that are never touched cost nothing, and
 /// the room to spare absorbs the small differences between one run's order and the next's.
-constexpr std::size_t kSmallestChunk = std::size_t{4} << 20U;
+
 constexpr std::size_t kLargestChunk = std::size_t{256} << 20U;
 
 }  // namespace
@@ -59,8 +59,9 @@ void Arena::join_next(Blocks::iterator place) noexcept {
 }
 
 bool Arena::grow(std::size_t bytes) {
-  const std::size_t generous =
-      std::clamp(reserved_ / 2 / kSmallestChunk * kSmallestChunk, kSmallestChunk, kLargestChunk);
+  const std::size_t generous = system_.discard != nullptr
+                                   ? std::clamp(reserved_ / 2 / unit_ * unit_, unit_, kLargestChunk)
+                                   : 0;
   for (const std::size_t size : {std::max(bytes, generous), bytes}) {
     std::unique_ptr<void, void (*)(void*)> chunk(system_.allocate(size), system_.free);
     if (chunk == nullptr) continue;
@@ -82,7 +83,7 @@ void Arena::trim(bool all) noexcept {
       free_.erase({block.chunk, block.bytes, data});
       system_.free(data);
       blocks_.erase(place);
-    } else {
+    } else if (system_.discard != nullptr) {
       system_.discard(data, block.bytes);
     }
   }

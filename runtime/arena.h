@@ -1,4 +1,4 @@
-// Cuts large buffers out of a few chunks, so that memory freed at one size serves any other.
+// Cuts buffers out of a few chunks, so that memory freed at one size serves any other.
 //
 // A step frees activations as it makes gradients, of other sizes. With buffers kept by size, the
 // process would hold the sum of both.
@@ -14,7 +14,8 @@ namespace freshet::internal {
 /// Its owner serializes all calls.
 class Arena {
  public:
-  explicit Arena(MemoryPool::System system) : system_(system) {}
+  Arena(MemoryPool::System system, std::size_t smallest_chunk)
+      : system_(system), unit_(smallest_chunk) {}
 
   /// The best fit in the oldest chunk that has room, so that the newest is touched last; or null.
   std::byte* take(std::size_t bytes);
@@ -44,6 +45,7 @@ class Arena {
   void join_next(Blocks::iterator place) noexcept;
 
   MemoryPool::System system_;
+  std::size_t unit_;
   Blocks blocks_;
   Free free_;
   std::size_t reserved_ = 0;

@@ -17,7 +17,7 @@ class MemoryPool {
   struct System {
     void* (*allocate)(std::size_t bytes);
     void (*free)(void* memory);
-    /// Gives up the pages within a range and keeps its addresses. With it, large buffers share
+    /// Gives up the pages within a range and keeps its addresses. Without it, buffers do not share
     /// chunks.
     void (*discard)(void* memory, std::size_t bytes) = nullptr;
   };
@@ -36,7 +36,7 @@ class MemoryPool {
 
  private:
   class Buffer;
-  class Slice;
+
   class Shelf;
 
   std::shared_ptr<Shelf> shelf_;

@@ -15,6 +15,7 @@ struct Optimized {
 struct PassOptions {
   Passes passes;
   Devices& devices;
+  int threads;
   /// Whether the targets only list every node, so that those without an effect need not run.
   bool targets_all;
 };

@@ -74,7 +74,7 @@ std::shared_ptr<CachedPlan> SessionState::make_plan(const PlanRequest& request,
     }
     if (initialize_from < 0 && passes_ != Passes::none()) {
       const Optimized& fast = cached->optimized =
-          optimize(*graph, *wanted, *shapes, {passes_, devices_, is_replicated()});
+          optimize(*graph, *wanted, *shapes, {passes_, devices_, threads_, is_replicated()});
       std::tie(graph, wanted) = std::tuple(fast.graph.get(), &fast.request);
     }
     // Passes make constants of their own, which go with their plans.

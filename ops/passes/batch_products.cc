@@ -21,15 +21,6 @@ constexpr std::int64_t kMostElementsAhead = std::int64_t{32} << 20U;
 /// How many ops may lie between a loop's items and a product that is computed ahead.
 constexpr int kDeepestAhead = 6;
 
-/// The trip count of a loop that has one before it starts: -1 if only the run knows it.
-std::optional<std::int64_t> trips_of(const Node& loop) {
-  const Node& count = *loop.inputs[0].node;
-  if (loop.inputs[0].type().dtype == boolean) return {};
-  if (count.role == Role::constant)
-    return std::max<std::int64_t>(count.get<Tensor>().item<std::int64_t>(), 0);
-  return count.role == Role::loop ? trips_of(count).value_or(kUnknown) : kUnknown;
-}
-
 class LoopEditor;
 using Loops = std::map<const Node*, LoopEditor>;
 
@@ -71,7 +62,7 @@ class LoopEditor {
   void move_behind(Node& exit, Loops& others) {
     if (exit.role == Role::collect) return collect_behind(exit);
     const Node& total = *exit.inputs[1].node;
-    std::vector<const Node*> terms = terms_of(total);
+    std::vector<const Node*> terms = terms_of(total.inputs[1], &total);
     // Its only users are the sum and this exit.
     if (total.get<bool>() || editor_.users(total).size() != 2 || std::erase(terms, &total) != 1)
       return;
@@ -193,14 +184,22 @@ class LoopEditor {
     editor_.replace({&product}, port_of(sum));
   }
 
+  /// Whether the loop only collects the value, alone or in a sum, or does not use it at all.
+  bool only_leaves(Port port, int depth) const {
+    return std::ranges::all_of(editor_.users(*port.node), [&](Node* user) {
+      if (user == nullptr) return false;
+      return std::ranges::count(user->inputs, port) == 0 || user->role == Role::collect ||
+             (depth > 0 && table_op(user->primitive) == Elementwise::add &&
+              only_leaves({user}, depth - 1));
+    });
+  }
+
   void separate_outputs(Node& split) {
     const Node& product = *split.inputs[0].node;
-    const auto is_collect = [](const Node* user) {
-      return user != nullptr && user->role == Role::collect;
-    };
     if (!applies_weights(product) || editor_.users(product).size() != 1 ||
         !split.controls.empty() || split.get<Split>().axis != 1 ||
-        std::ranges::none_of(editor_.users(split), is_collect))
+        std::ranges::none_of(outputs_of(&split),
+                             [this](Port part) { return only_leaves(part, 3); }))
       return;
     std::int64_t first = 0;
     for (const Port part : outputs_of(&split)) {
@@ -213,21 +212,27 @@ class LoopEditor {
   }
 
   void collect_behind(Node& exit) {
-    const Node& product = *exit.inputs[1].node;
-    if (!applies_weights(product) || editor_.users(product).size() != 1) return;
-    editor_.stand_in_for(product);
-    const Value all = matmul(stacked(product.inputs[0], exit.get<Collect>().reversed),
-                             editor_.value(product.inputs[1]), product.get<MatmulOptions>());
-    editor_.replace({&exit}, port_of(unstack_list(all, length())));
+    const std::vector<const Node*> terms = terms_of(exit.inputs[1], nullptr);
+    if (terms.empty() ||
+        !std::ranges::all_of(terms, [this](const Node* term) { return applies_weights(*term); }))
+      return;
+    Value sum;
+    for (const Node* product : terms) {
+      editor_.stand_in_for(*product);
+      const Value all = matmul(stacked(product->inputs[0], exit.get<Collect>().reversed),
+                               editor_.value(product->inputs[1]), product->get<MatmulOptions>());
+      sum = sum.defined() ? sum + all : all;
+    }
+    editor_.replace({&exit}, port_of(unstack_list(sum, length())));
   }
 
-  /// What a tree of additions adds up; nothing if something else uses a part of it.
-  std::vector<const Node*> terms_of(const Node& total) const {
+  /// What a tree of additions adds up; nothing if something else uses a part other than `shared`.
+  std::vector<const Node*> terms_of(Port sum, const Node* shared) const {
     std::vector<const Node*> terms;
-    for (std::vector<const Node*> open{total.inputs[1].node}; !open.empty();) {
+    for (std::vector<const Node*> open{sum.node}; !open.empty();) {
       const Node& node = *open.back();
       open.pop_back();
-      if (node.types != total.types || (&node != &total && editor_.users(node).size() != 1))
+      if (node.types != Types{sum.type()} || (&node != shared && editor_.users(node).size() != 1))
         return {};
       if (table_op(node.primitive) == Elementwise::add && is_movable(node)) {
         open.insert(open.end(), {node.inputs[0].node, node.inputs[1].node});
@@ -307,11 +312,8 @@ void batch_products(Editor& editor) {
     } else if (node.role == Role::last || node.role == Role::collect) {
       if (const auto loop = loops.find(node.inputs[0].node); loop != loops.end())
         loop->second.move_behind(node, loops);
-    } else if (node.primitive == &stack_record() && node.controls.empty()) {
-      const Node& list = *node.inputs[0].node;
-      if (editor.is(list, unstack_record()) && list.inputs[0].type() == node.types[0])
-        editor.replace({&node}, list.inputs[0]);
     }
+    skip_restacking(editor, node);
   });
 }
 

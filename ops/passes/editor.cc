@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "core/liveness.h"
+#include "core/shapes.h"
 #include "ops/records.h"
 
 namespace freshet::internal {
@@ -56,27 +57,48 @@ void Editor::rebuild_all(Frame& frame, const std::function<void(Node&)>& visit) 
   });
 }
 
+Editor::Change& Editor::change_of(const Node& node) {
+  if (std::cmp_greater_equal(node.id, changes_.size())) changes_.resize(graph().nodes.size());
+  return changes_[node.id];
+}
+
+void Editor::replace(Port old, Port fresh) {
+  Change& change = change_of(*old.node);
+  if (change.first < 0) {
+    change.first = std::ssize(replacements_);
+    replacements_.resize(replacements_.size() + old.node->types.size());
+  }
+  replacements_[change.first + old.index] = fresh;
+}
+
+void Editor::supersede(const Node& old, Node& fresh) { change_of(old).heir = &fresh; }
+
 Port Editor::resolved(Port port) const {
-  for (auto found = replaced_.find(port); found != replaced_.end(); found = replaced_.find(port))
-    port = found->second;
+  while (!changes_.empty() && port.node->id < std::ssize(changes_) &&
+         changes_[port.node->id].first >= 0) {
+    const Port fresh = replacements_[changes_[port.node->id].first + port.index];
+    if (fresh.node == nullptr) break;
+    port = fresh;
+  }
   return port;
 }
 
 void Editor::update(Ports& ports, std::vector<Node*>& nodes) const {
   for (Port& port : ports) port = resolved(port);
   for (Node*& node : nodes) {
-    if (const auto found = superseded_.find(node); found != superseded_.end()) node = found->second;
+    if (node->id < std::ssize(changes_) && changes_[node->id].heir != nullptr)
+      node = changes_[node->id].heir;
   }
 }
 
 void Editor::tidy() {
-  if (first_user_.size() == graph().nodes.size() + 1 && replaced_.empty()) return;
+  if (first_user_.size() == graph().nodes.size() + 1 && changes_.empty()) return;
   for (const Frame& frame : graph().frames) {
     for (Node* node : frame.nodes) update(node->inputs, node->controls);
   }
   update(result.request.fetches, result.request.targets);
-  replaced_.clear();
-  superseded_.clear();
+  changes_.clear();
+  replacements_.clear();
   const std::vector<bool> needed = needed_by(graph(), result.request.roots(), Edges::all);
   const auto is_dead = [&](const Node* node) { return !needed[node->id]; };
   for (Frame& frame : graph().frames) {
@@ -105,6 +127,22 @@ void Editor::find_users(const std::vector<bool>& needed) {
   for_each_edge([&](const Node& from, Node* to) { users_[--first_user_[from.id]] = to; });
 }
 
+std::optional<std::int64_t> trips_of(const Node& loop) {
+  const Node& count = *loop.inputs[0].node;
+  if (loop.inputs[0].type().dtype == boolean) return {};
+  if (count.role == Role::constant)
+    return std::max<std::int64_t>(count.get<Tensor>().item<std::int64_t>(), 0);
+  return count.role == Role::loop ? trips_of(count).value_or(kUnknown) : kUnknown;
+}
+
+void skip_restacking(Editor& editor, Node& node) {
+  if (node.primitive != &stack_record() || !node.controls.empty()) return;
+  const Node& list = *node.inputs[0].node;
+  if (editor.is(list, unstack_record()) && list.controls.empty() &&
+      list.inputs[0].type() == node.types[0])
+    editor.replace({&node}, list.inputs[0]);
+}
+
 Signature signature_of(const Node& node) {
   Signature signature{.attributes = node.attributes, .outputs = node.types};
   signature.inputs.reserve(node.inputs.size());
@@ -119,10 +157,11 @@ Optimized optimize(const GraphState& graph, const PlanRequest& request,
   specialize(editor, graph, request, feed_shapes);
   const Passes& passes = options.passes;
   const bool has_frames = editor.graph().frames.size() > 1;
-  const std::array<std::pair<bool, void (*)(Editor&)>, 7> order{
+  const std::array<std::pair<bool, void (*)(Editor&)>, 8> order{
       {{passes.batch_products && has_frames, batch_products},
        {passes.small_tables, multiply_tables},
        {passes.winograd, choose_winograd},
+       {passes.split_rows && has_frames && options.threads > 1, split_rows},
        {passes.hoist && has_frames, pack_weights},
        {passes.scalar_loops && has_frames, compile_scalar_loops},
        {passes.rematerialize, rematerialize},

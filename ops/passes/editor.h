@@ -4,7 +4,6 @@
 // is no longer needed, so all that has an effect or can fail is among the request's targets.
 #pragma once
 
-#include <unordered_map>
 #include <unordered_set>
 
 #include "core/builder.h"
@@ -39,9 +38,9 @@ class Editor {
   /// Makes the nodes that are built next look like `node`.
   void stand_in_for(const Node& node) const;
 
-  void replace(Port old, Port fresh) { replaced_[old] = fresh; }
+  void replace(Port old, Port fresh);
   /// Hands over the control edges and targets that name `old`.
-  void supersede(const Node& old, Node& fresh) { superseded_[&old] = &fresh; }
+  void supersede(const Node& old, Node& fresh);
   Port resolved(Port port) const;
   /// Applies the replacements, drops what is not needed, and finds the users.
   void tidy();
@@ -52,15 +51,18 @@ class Editor {
   std::unordered_set<const Node*> failing;
 
  private:
-  struct PortHash {
-    std::size_t operator()(Port port) const { return mix(port.node->id, port.index); }
-  };
-
   void update(Ports& ports, std::vector<Node*>& nodes) const;
   void find_users(const std::vector<bool>& needed);
 
-  std::unordered_map<Port, Port, PortHash> replaced_;
-  std::unordered_map<const Node*, Node*> superseded_;
+  /// By node id, as far as there are any: where in `replacements_` its outputs' are, and its heir.
+  struct Change {
+    std::ptrdiff_t first = -1;
+    Node* heir = nullptr;
+  };
+  Change& change_of(const Node& node);
+
+  std::vector<Change> changes_;
+  Ports replacements_;
   /// Node i's users are from `first_user_[i]` up to `first_user_[i + 1]`.
   std::vector<std::size_t> first_user_;
   std::vector<Node*> users_;
@@ -83,6 +85,10 @@ Frame* outermost_home(Frame* frame, const Varies& varies) {
   }
   return home;
 }
+/// The trip count of a loop that has one before it starts: -1 if only the run knows it.
+std::optional<std::int64_t> trips_of(const Node& loop);
+/// If the node stacks the rows of an array, replaces it with that array.
+void skip_restacking(Editor& editor, Node& node);
 Signature signature_of(const Node& node);
 
 // The passes, in the order in which they run.
@@ -93,6 +99,7 @@ void specialize(Editor& editor, const GraphState& graph, const PlanRequest& requ
 void batch_products(Editor& editor);
 void multiply_tables(Editor& editor);
 void choose_winograd(Editor& editor);
+void split_rows(Editor& editor);
 void pack_weights(Editor& editor);
 void compile_scalar_loops(Editor& editor);
 void rematerialize(Editor& editor);

@@ -130,6 +130,9 @@ class Fuser {
 
   /// Whether a sweep has room for those nodes, and for that many stores more.
   bool fits(const std::vector<Node*>& members, std::size_t stores) const {
+    std::size_t operands = 0;
+    for (const Node* member : members) operands += member->inputs.size();
+    if (operands + members.size() + stores <= kMaxArrays) return true;
     const auto is_member = [&](const Node* node) { return std::ranges::count(members, node) > 0; };
     Ports loads;
     for (const Node* member : members) {

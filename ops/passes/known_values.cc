@@ -25,10 +25,8 @@ std::optional<std::int64_t> code_of(const std::any& attributes) {
   return {};
 }
 
-std::uint64_t hash_of(const Node& node) {
-  std::uint64_t hash = std::hash<const void*>()(node.primitive);
-  for (const Port input : node.inputs) hash = mix(mix(hash, input.node->id), input.index);
-  return mix(hash, std::hash<const void*>()(node.frame));
+int newest_input(const Node& node) {
+  return std::ranges::max(node.inputs, {}, [](Port input) { return input.node->id; }).node->id;
 }
 
 }  // namespace
@@ -88,19 +86,25 @@ Port KnownValues::folded(const Node& node) {
 }
 
 void KnownValues::remember(Node& node) {
-  if (code_of(node.attributes)) nodes_.emplace(hash_of(node), &node);
+  if (!code_of(node.attributes)) return;
+  last_user_.resize(node.id + 1);
+  previous_.resize(node.id + 1);
+  previous_[node.id] = std::exchange(last_user_[newest_input(node)], &node);
 }
 
 Node* KnownValues::twin_of(const Node& node) const {
-  const auto [first, last] = nodes_.equal_range(hash_of(node));
-  const auto twin = std::find_if(first, last, [&](const auto& entry) {
-    const Node& other = *entry.second;
-    return other.primitive == node.primitive && other.inputs == node.inputs &&
-           other.frame == node.frame && other.device == node.device &&
-           other.attributes.type() == node.attributes.type() &&
-           code_of(other.attributes) == code_of(node.attributes);
-  });
-  return twin != last ? twin->second : nullptr;
+  constexpr int kMostTried = 32;  // which keeps a value with many users from taking quadratic time
+  const int input = newest_input(node);
+  Node* other = input < std::ssize(last_user_) ? last_user_[input] : nullptr;
+  for (int tried = 0; other != nullptr && tried < kMostTried;
+       ++tried, other = previous_[other->id]) {
+    if (other->primitive == node.primitive && other->inputs == node.inputs &&
+        other->frame == node.frame && other->device == node.device &&
+        other->attributes.type() == node.attributes.type() &&
+        code_of(other->attributes) == code_of(node.attributes))
+      return other;
+  }
+  return nullptr;
 }
 
 }  // namespace freshet::internal

@@ -21,7 +21,10 @@ class KnownValues {
  private:
   Editor& editor_;
   std::map<std::string, Port> constants_;
-  std::unordered_multimap<std::uint64_t, Node*> nodes_;
+  /// By node id: the last remembered node whose newest input it is, and for a remembered node, the
+  /// one before it in that list.
+  std::vector<Node*> last_user_;
+  std::vector<Node*> previous_;
 };
 
 }  // namespace freshet::internal

@@ -2,6 +2,7 @@
 //
 // So a training step keeps what a norm and its activation were given, and not their result too.
 #include <algorithm>
+#include <unordered_map>
 
 #include "core/storage.h"
 #include "ops/passes/editor.h"
@@ -34,6 +35,10 @@ class Rematerializer {
   Rematerializer(Editor& editor, Frame& frame) : editor_(editor), frame_(frame) {}
 
   void run() {
+    const auto is_large = [](const Node* node) {
+      return node->role == Role::kernel && bytes_of(node->types[0]) >= kLargeBytes;
+    };
+    if (std::ranges::none_of(frame_.nodes, is_large)) return;
     std::size_t clock = 0;
     for (const Node* node : frame_.nodes) {
       for (const Type& type : node->types) clock += bytes_of(type);
@@ -41,9 +46,9 @@ class Rematerializer {
     }
     if (clock < kLateFactor * kLargeBytes) return;
     for (const Node* node : frame_.nodes) {
-      if (is_cheap(editor_, *node) && bytes_of(node->types[0]) >= kLargeBytes) decide(*node);
+      if (is_large(node) && is_cheap(editor_, *node)) decide(*node);
     }
-    editor_.rebuild(frame_, [this](Node& node) { serve(node); });
+    if (!late_from_.empty()) editor_.rebuild(frame_, [this](Node& node) { serve(node); });
   }
 
  private:

@@ -1,18 +1,17 @@
 """Times one of freshet_bench's workloads in PyTorch's eager mode, and prints milliseconds a step.
 
 Usage: torch_peer.py WORKLOAD DEVICE [SECONDS]. `lstm` and `lstm_small` use the fused kernel, and
-`lstm_cell` and `lstm_small_cell` a loop over the cell. Under torchrun, each rank takes its share of
-an image batch, with DistributedDataParallel.
+`lstm_cell` and `lstm_small_cell` a loop over the cell. `_compiled` after a name adds torch.compile.
+Under torchrun, each rank takes its share of an image batch, with DistributedDataParallel.
 """
 
 import os
-import statistics
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from timing import LEARNING_RATE, LSTMS, MOMENTUM, VOCABULARY, milliseconds
 from torch import Tensor, nn
 
 
@@ -79,13 +78,11 @@ def inception_v4(batch: int, bf16: bool) -> Workload:
 
 
 class NextToken(nn.Module):
-    VOCABULARY = 96
-
     def __init__(self, width: int, hidden: int, fused: bool) -> None:
         super().__init__()
-        self.table = nn.Embedding(self.VOCABULARY, width)
+        self.table = nn.Embedding(VOCABULARY, width)
         self.lstm = nn.LSTM(width, hidden) if fused else nn.LSTMCell(width, hidden)
-        self.logits = nn.Linear(hidden, self.VOCABULARY)
+        self.logits = nn.Linear(hidden, VOCABULARY)
 
     def forward(self, tokens: Tensor) -> Tensor:
         rows = self.table(tokens)
@@ -100,9 +97,10 @@ class NextToken(nn.Module):
         return logits.flatten(0, 1)
 
 
-def lstm(steps: int, batch: int, model: NextToken) -> Workload:
-    tokens, labels = torch.randint(model.VOCABULARY, (2, steps, batch))
-    return Workload(model, tokens, labels.flatten())
+def lstm(name: str, fused: bool) -> Workload:
+    steps, batch, width, hidden = LSTMS[name]
+    tokens, labels = torch.randint(VOCABULARY, (2, steps, batch))
+    return Workload(NextToken(width, hidden, fused), tokens, labels.flatten())
 
 
 def mlp_bn() -> Workload:
@@ -116,38 +114,39 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "inception_small": inception_small,
     "inception_v4": lambda: inception_v4(4, bf16=False),
     "inception_v4_bf16": lambda: inception_v4(64, bf16=True),
-    "lstm": lambda: lstm(100, 32, NextToken(64, 256, fused=True)),
-    "lstm_cell": lambda: lstm(100, 32, NextToken(64, 256, fused=False)),
-    "lstm_small": lambda: lstm(200, 8, NextToken(16, 32, fused=True)),
-    "lstm_small_cell": lambda: lstm(200, 8, NextToken(16, 32, fused=False)),
+    "lstm": lambda: lstm("lstm", fused=True),
+    "lstm_cell": lambda: lstm("lstm", fused=False),
+    "lstm_small": lambda: lstm("lstm_small", fused=True),
+    "lstm_small_cell": lambda: lstm("lstm_small", fused=False),
     "mlp_bn": mlp_bn,
 }
 
 
-def milliseconds(work: Workload, device: torch.device, seconds: float) -> float:
-    """The median over at least three steps, after three that warm up. Ranks all take twenty."""
+def time_training(name: str, device: torch.device, seconds: float) -> float:
+    work = WORKLOADS[name.removesuffix("_compiled")]()
     model, x, y = work.model.to(device), work.x.to(device), work.y.to(device)
     ranks = int(os.environ.get("WORLD_SIZE", "1"))
     if ranks > 1:
         torch.distributed.init_process_group("gloo")
         model = nn.parallel.DistributedDataParallel(model)
         x, y = x[: len(x) // ranks], y[: len(y) // ranks]
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-    times: list[float] = []
-    while len(times) < 6 or (sum(times[3:]) < seconds if ranks == 1 else len(times) < 20):
-        start = time.perf_counter()
+    optimizer = torch.optim.SGD(model.parameters(), lr=LEARNING_RATE, momentum=MOMENTUM)
+    predict = torch.compile(model) if name.endswith("_compiled") else model
+
+    def step() -> float:
         optimizer.zero_grad()
         with torch.autocast(device.type, torch.bfloat16, enabled=work.bf16):
-            loss = work.loss(model(x), y)
+            loss = work.loss(predict(x), y)
         torch.autograd.backward(loss)
         optimizer.step()
-        loss.item()
-        times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times[3:])
+        return float(loss.item())
+
+    # Ranks must all take the same number of steps.
+    return milliseconds(step, seconds) if ranks == 1 else milliseconds(step, 0, least=17)
 
 
 if __name__ == "__main__":
     torch.backends.cudnn.allow_tf32 = False  # as in Freshet by default
     torch.backends.cudnn.benchmark = True
     duration = float(sys.argv[3]) if len(sys.argv) > 3 else 2.0
-    print(f"{milliseconds(WORKLOADS[sys.argv[1]](), torch.device(sys.argv[2]), duration):.4g}")
+    print(f"{time_training(sys.argv[1], torch.device(sys.argv[2]), duration):.4g}")

@@ -11,10 +11,10 @@
 namespace {
 
 using Switch = bool fr::Passes::*;
-constexpr std::array<Switch, 8> kSwitches{&fr::Passes::simplify,       &fr::Passes::hoist,
-                                          &fr::Passes::batch_products, &fr::Passes::winograd,
-                                          &fr::Passes::rematerialize,  &fr::Passes::small_tables,
-                                          &fr::Passes::fuse,           &fr::Passes::scalar_loops};
+constexpr std::array<Switch, 9> kSwitches{
+    &fr::Passes::split_rows,     &fr::Passes::simplify, &fr::Passes::hoist,
+    &fr::Passes::batch_products, &fr::Passes::winograd, &fr::Passes::rematerialize,
+    &fr::Passes::small_tables,   &fr::Passes::fuse,     &fr::Passes::scalar_loops};
 
 fr::Passes with(fr::Passes passes, Switch pass, bool on) {
   passes.*pass = on;
@@ -60,6 +60,7 @@ class Passes : public testing::Test {
               fr::SessionOptions options = {}) const {
     Outcome outcome{fr::Trace()};
     options.passes = passes;
+    if (options.threads == 0) options.threads = 3;
     fr::Session session(g, options);
     outcome.results = session.run(fetches, feeds, {}, {.trace = outcome.trace});
     outcome.peak = session.memory().peak;
@@ -162,10 +163,35 @@ TEST_F(Passes, AHandWrittenGruLosesItsInputAndWeightProducts) {
     const auto scope = g.scope(reverse ? "backward" : "forward");
     const fr::Values fetches = with_gradients(fr::sum(fr::square(own::gru(x, 10, reverse))));
     check(fetches, 1e-12);
-    // The variables and the feed have a backward loop each here.
-    EXPECT_LT(run(fetches).calls("matmul"), 7 * kSteps + 8);
+    // The variables and the feed have a backward loop each, so three loops keep two products each.
+    EXPECT_LE(run(fetches).calls("matmul"), 6 * kSteps + 8);
     EXPECT_EQ(run(fetches, fr::Passes::none()).calls("matmul"), 8 * kSteps);
   }
+}
+
+TEST_F(CpuPasses, RowsThatALoopNeverMixesGoThroughItApart) {
+  const fr::Value x = fed(noise({5, 13, 8}, fr::f64), 1);
+  const fr::Value lengths = fed(tokens({13}, 6, 1));
+  const fr::Value own_scale = fed(noise({13, 1}, fr::f64));
+  const auto loss_with = [&](const char* name, int axis) {
+    const auto scope = g.scope(name);
+    const auto cell = [&](const fr::Value& row, const fr::Values& state) {
+      fr::nn::Recurrent next = fr::nn::lstm_cell(row, state);
+      next.state[1] =
+          (next.state[1] - fr::mean(next.state[1], axis, true)) * fr::stop_gradient(own_scale);
+      return next;
+    };
+    const fr::nn::Recurrent all =
+        fr::nn::dynamic_rnn(cell, x, fr::Values(2, fr::zeros(g, {13, 96}, fr::f64)),
+                            {.lengths = lengths, .time_major = true});
+    const fr::Value loss = fr::sum(fr::square(all.output)) + fr::sum(all.state[1]);
+    fr::Values fetches = fr::gradients(loss, g.trainable_variables(name));
+    fetches.push_back(loss);
+    return fetches;
+  };
+  const Outcome apart = check(loss_with("apart", 1), 1e-12);
+  EXPECT_GT(apart.calls("stack_rows"), 0);
+  EXPECT_EQ(check(loss_with("mixed", 0), 1e-12).calls("stack_rows"), 0);
 }
 
 TEST_F(Passes, MaskedAndNestedLoopsOfAnyLengthAgree) {

@@ -45,6 +45,9 @@ struct Passes {
   bool hoist = true;
   /// Turns a loop's matrix products into one large one before or after it, where they allow.
   bool batch_products = true;
+  /// Gives each of a CPU's threads some rows of the batch to take through a loop that never mixes
+  /// them.
+  bool split_rows = true;
   /// Multiplies an embedding's table, instead of its rows, if they are looked up several times
   /// each.
   bool small_tables = true;
@@ -57,7 +60,7 @@ struct Passes {
   /// Runs a loop of scalar arithmetic as one kernel.
   bool scalar_loops = true;
 
-  static Passes none() { return {false, false, false, false, false, false, false, false}; }
+  static Passes none() { return {false, false, false, false, false, false, false, false, false}; }
   friend bool operator==(const Passes&, const Passes&) = default;
 };
 

@@ -16,7 +16,7 @@ done
 ldd "$bundle"/bin/* | awk '$3 ~ /^\// { print $3 }' | sort -u |
   grep -vE '/lib(cu[a-zA-Z_]*|nccl|nv[a-zA-Z]*|c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so' |
   xargs -I{} cp -L {} "$bundle/lib/"
-cp "$source/run.sh" "$source/../../benchmarks/torch_peer.py" "$bundle/"
+cp "$source/run.sh" "$source"/../../benchmarks/{torch_peer,timing}.py "$bundle/"
 
 # The first 2,048 records of an IDX file, given its header's size and a record's.
 first_records() {
