@@ -4,7 +4,7 @@ CMAKE_FLAGS ?=
 COMPARE_FLAGS ?=
 PEERS ?= $(BUILD)/peers
 
-.PHONY: train test compare gpu-bundle lint format
+.PHONY: train test peers compare compare-logits gpu-bundle lint format
 
 # Without a GPU, it would be a waste to compile the CUDA kernels.
 train:
@@ -20,14 +20,19 @@ test:
 	cmake --build $(BUILD)
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel 2 --progress
 
-# The peers take about 8 GB, in a Python environment of their own.
-compare:
+# They take about 8 GB, in a Python environment of their own.
+peers:
 	@sh cmake/setup.sh build test compare
 	$(call configure,)
-	cmake --build $(BUILD) --target freshet_bench dump_step
+	cmake --build $(BUILD) --target freshet_bench dump_logits dump_step
 	test -x $(PEERS)/bin/pip || python3 -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet --disable-pip-version-check -r tests/benchmarks/requirements.txt
+
+compare: peers
 	PYTHONDONTWRITEBYTECODE=1 $(PEERS)/bin/python tests/benchmarks/compare.py $(BUILD)/bin $(COMPARE_FLAGS)
+
+compare-logits: peers
+	$(PEERS)/bin/python tests/benchmarks/same_logits.py $(BUILD)/bin
 
 gpu-bundle:
 	@sh cmake/setup.sh build data test

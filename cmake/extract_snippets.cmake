@@ -2,7 +2,16 @@
 #   float name = ...;  // = 1.5
 # also checks that value.
 cmake_minimum_required(VERSION 3.22)
-set(code "#include <cmath>\n#include \"tests/support.h\"\n")
+set(code [[
+#include <cmath>
+#include <filesystem>
+#include "tests/support.h"
+// What a snippet writes goes to a folder of its own.
+struct Snippets : testing::Test {
+  Snippets() { std::filesystem::current_path(folder.path()); }
+  TemporaryFolder folder;
+};
+]])
 foreach(page IN LISTS PAGES)
   file(READ ${page} rest)
   get_filename_component(name ${page} NAME_WE)
@@ -25,7 +34,7 @@ foreach(page IN LISTS PAGES)
     string(SUBSTRING "${rest}" 0 ${length} snippet)
     string(REGEX REPLACE "float ([a-z_]+) = ([^\n]*); +// = (-?[0-9.]+)"
            "float \\1 = \\2; EXPECT_NEAR(\\1, \\3, 1e-4); //" snippet "${snippet}")
-    string(APPEND code "TEST(Snippets, ${name}${count}) {\n#line ${line} \"${page}\"\n${snippet}}\n")
+    string(APPEND code "TEST_F(Snippets, ${name}${count}) {\n#line ${line} \"${page}\"\n${snippet}}\n")
   endwhile()
 endforeach()
 if(NOT code MATCHES "TEST")

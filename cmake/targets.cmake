@@ -24,7 +24,7 @@ function(freshet_library name)
   endif()
   freshet_compile_options(${name})
   set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON)
-  target_include_directories(${name} PUBLIC include)
+  target_include_directories(${name} PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
   target_compile_definitions(${name} PRIVATE FRESHET_BUILDING_LIBRARY)
   target_compile_options(${name} PRIVATE -fno-semantic-interposition)
   

@@ -23,6 +23,8 @@ std::string describe(std::string_view what, const std::string* scope, SourceLine
   return text;
 }
 
+}  // namespace
+
 std::string name_of(const Node& node) {
   static constexpr std::array kNames{"",
                                      "input",
@@ -45,8 +47,6 @@ std::string name_of(const Node& node) {
   if (node.role == Role::input) return message("input \"{}\"", node.get<InputInfo>().name);
   return kNames.at(static_cast<std::size_t>(node.role));
 }
-
-}  // namespace
 
 GraphState::GraphState()
     : frames(1), self(std::shared_ptr<GraphState>(std::shared_ptr<GraphState>(), this)) {

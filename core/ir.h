@@ -142,6 +142,8 @@ struct VariableInfo {
   int index;
   VariableOptions options;
   Port initial;
+  /// It would be trainable if its scope were not frozen.
+  bool frozen = false;
 };
 
 /// The updates registered under one scope.
@@ -186,6 +188,7 @@ struct GraphState : std::enable_shared_from_this<GraphState> {
   std::vector<Node*> variables;
   std::map<std::string, Node*, std::less<>> variables_by_name;
   std::map<std::string, int> layer_counts;
+  std::vector<std::string> frozen_scopes;
   std::vector<UpdateEntry> updates;
   std::map<const std::string*, std::size_t> updates_by_scope;
   std::map<std::string, std::vector<std::pair<const std::string*, Port>>, std::less<>> collections;
@@ -199,6 +202,8 @@ struct GraphState : std::enable_shared_from_this<GraphState> {
   Graph self;
 };
 
+/// Its primitive's name, or its role's.
+std::string name_of(const Node& node);
 /// `matmul in "encoder/fc1" (model.cc:41)`.
 std::string describe(const Node& node);
 /// Whether `frame` is `outer` or lies inside it.

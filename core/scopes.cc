@@ -52,6 +52,18 @@ bool under_scope(std::string_view name, std::string_view prefix) {
          (name.starts_with(prefix) && (name.size() == prefix.size() || name[prefix.size()] == '/'));
 }
 
+bool matches_scope(std::string_view name, std::string_view pattern) {
+  pattern = trim_slashes(pattern);
+  return pattern.ends_with('*') ? name.starts_with(pattern.substr(0, pattern.size() - 1))
+                                : under_scope(name, pattern);
+}
+
+bool is_frozen(const GraphState& graph, std::string_view name) {
+  return std::ranges::any_of(graph.frozen_scopes, [&](const std::string& pattern) {
+    return matches_scope(name, pattern);
+  });
+}
+
 std::string near_names(const GraphState& graph, std::string_view name) {
   std::multimap<std::size_t, std::string> ranked;
   for (const auto& [other, node] : graph.variables_by_name) {

@@ -12,6 +12,9 @@ struct GraphState;
 std::string join_names(std::string_view scope, std::string_view name);
 /// Whether `name` is `prefix` or lies under it: "net/w" is under "net", and "net2/w" is not.
 bool under_scope(std::string_view name, std::string_view prefix);
+/// `under_scope`, where a `*` that ends the pattern stands for any rest.
+bool matches_scope(std::string_view name, std::string_view pattern);
+bool is_frozen(const GraphState& graph, std::string_view name);
 /// "cpu:0" for "cpu" or "cpu:0"; an error for what is not a device's name.
 std::string canonical_device(std::string_view name);
 

@@ -69,10 +69,12 @@ Node* create(GraphState& graph, const std::string& name, const Type& type,
   check(options.holding != Holding::split || type.shape.rank() > 0, "a scalar cannot be split");
   options.trainable = options.trainable && is_float(type.dtype) && !options.transient &&
                       options.holding == Holding::mirrored;
+  const bool frozen = options.trainable && is_frozen(graph, name);
+  options.trainable = options.trainable && !frozen;
   const std::scoped_lock lock(graph.mutex);
-  Node* node =
-      add_node(graph, Role::variable, {}, {type},
-               VariableInfo{name, static_cast<int>(graph.variables.size()), options, initial});
+  Node* node = add_node(
+      graph, Role::variable, {}, {type},
+      VariableInfo{name, static_cast<int>(graph.variables.size()), options, initial, frozen});
   graph.variables.push_back(node);
   graph.variables_by_name.emplace(name, node);
   return node;
@@ -121,6 +123,16 @@ Variable Graph::variable(std::string_view name, const Shape& shape, const Initia
                near_names(graph, full));
   }
   return HandleAccess::make<Variable>(graph, {node});
+}
+
+void Graph::freeze(std::string_view scope_pattern, Site /*site*/) {
+  GraphState& graph = graph_of(*this);
+  for (const Variable& variable : trainable_variables()) {
+    Check(graph, "freeze")(!matches_scope(variable.name(), scope_pattern),
+                           "\"{}\" exists already; freeze its scope before building it",
+                           variable.name());
+  }
+  graph.frozen_scopes.emplace_back(scope_pattern);
 }
 
 Variables Graph::variables(std::string_view scope_prefix) const {

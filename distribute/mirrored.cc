@@ -93,13 +93,22 @@ class Mirror final : public Replication {
     if (transports_.nccl != nullptr) transports_.nccl->abort();
   }
 
+  bool is_first_process() const override { return process_place().rank == 0; }
+
+  std::int64_t largest_of_all(std::int64_t number) override {
+    return transports_.processes != nullptr ? std::ranges::max(from_each(number, nullptr)) : number;
+  }
+
  private:
-  /// Whether every process gives the same number.
-  bool all_have(std::int64_t number, const Limits* limits = nullptr) const {
+  std::vector<std::int64_t> from_each(std::int64_t number, const Limits* limits) const {
     std::vector<std::int64_t> each(process_place().count);
     each[process_place().rank] = number;
-    each = transports_.processes->sum(each, limits).to_vector<std::int64_t>();
-    return std::ranges::count(each, number) == std::ssize(each);
+    return transports_.processes->sum(each, limits).to_vector<std::int64_t>();
+  }
+
+  /// Whether every process gives the same number.
+  bool all_have(std::int64_t number, const Limits* limits = nullptr) const {
+    return std::ranges::count(from_each(number, limits), number) == process_place().count;
   }
 
   void try_nccl() {

@@ -39,7 +39,10 @@ class Bar {
   Bar& operator=(Bar&&) = delete;
   ~Bar() { end_line(); }  // in case training ended with an error
 
-  void begin() { run_ = {}; }
+  void begin(const Progress& progress) {
+    run_ = {.first_step = progress.step};
+    if (progress.resumed) fmt::print("resuming after step {}\n", progress.step);
+  }
 
   void step(const Progress& progress) {
     run_.items += static_cast<double>(progress.examples * options_.per_example);
@@ -50,7 +53,7 @@ class Bar {
     const std::int64_t total = progress.total_steps.value_or(0);
     const bool milestone =
         total > 0 && progress.step * kLines / total != (progress.step - 1) * kLines / total;
-    if (progress.step == 1 || milestone ||
+    if (progress.step == run_.first_step + 1 || milestone ||
         seconds - run_.shown_at >= (on_terminal_ ? kRedrawSeconds : kLineSeconds))
       show(progress.step, total, run_.shown_at = seconds);
   }
@@ -73,6 +76,7 @@ class Bar {
   using Clock = std::chrono::steady_clock;
 
   struct Run {
+    std::int64_t first_step = 0;
     Clock::time_point start = Clock::now();
     double items = 0;
     double loss = 0;  // a moving average
@@ -84,7 +88,8 @@ class Bar {
   void show(std::int64_t done, std::int64_t total, double seconds) {
     const std::string of = total > 0 ? fmt::format("/{}", total) : "";
     const double rate = run_.items / seconds;
-    const double left = seconds * static_cast<double>(total - done) / static_cast<double>(done);
+    const double left =
+        seconds * static_cast<double>(total - done) / static_cast<double>(done - run_.first_step);
     std::string line = fmt::format(
         "step {:>{}}{}  loss {:.4f}  {:.{}f} {}/s  {} {}", done, std::to_string(total).size(), of,
         run_.loss, rate, rate < 100 ? 1 : 0, options_.unit,
@@ -114,7 +119,8 @@ class Bar {
 Callback progress_bar(const ProgressBarOptions& options) {
   if (process_rank() > 0) return {};
   const auto bar = std::make_shared<Bar>(options);
-  return {[bar](Progress&) { bar->begin(); }, [bar](Progress& progress) { bar->step(progress); },
+  return {[bar](Progress& progress) { bar->begin(progress); },
+          [bar](Progress& progress) { bar->step(progress); },
           [bar](Progress& progress) { bar->epoch(progress); },
           [bar](Progress&) { bar->end_line(); }};
 }

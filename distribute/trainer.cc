@@ -7,6 +7,7 @@
 #include "autodiff/loss_scale.h"
 #include "core/builder.h"
 #include "core/storage.h"
+#include "distribute/resuming.h"
 
 namespace freshet {
 
@@ -56,7 +57,6 @@ class Trainer::Feeder {
         targets_(std::move(targets)),
         training_(training) {
     stage();
-    require(staged_.has_value(), "the dataset has no batches");
   }
 
   bool has_more() const { return staged_.has_value(); }
@@ -108,20 +108,22 @@ Trainer::Trainer(Session& session, Model model) : session_(&session), model_(std
             metric.name);
 }
 
-Logs Trainer::run_pass(Feeder& feeder, const std::function<bool(double, std::int64_t)>& goes_on) {
-  session_->run({}, {}, each_of(model_.metrics, &Metric::reset));
-  double total = 0;
-  double count = 0;
+Logs Trainer::run_pass(Feeder& feeder, Pass& pass,
+                       const std::function<bool(double, std::int64_t)>& goes_on) {
+  require(feeder.has_more() || pass.batches > 0, "the dataset has no batches");
+  if (pass.batches == 0) session_->run({}, {}, each_of(model_.metrics, &Metric::reset));
   for (bool more = true; more && feeder.has_more();) {
     const auto [fetched, examples] = feeder.run();
     const double loss = fetched.empty() ? 0 : fetched[0].item<double>();
+    ++pass.batches;
+    if (examples > 0 && (!goes_on || std::isfinite(loss))) {  // not a skipped step
+      pass.total += loss * static_cast<double>(examples);
+      pass.examples += static_cast<double>(examples);
+    }
     more = !goes_on || goes_on(loss, examples);
-    if (examples == 0 || (goes_on && !std::isfinite(loss))) continue;  // a skipped step
-    total += loss * static_cast<double>(examples);
-    count += static_cast<double>(examples);
   }
   Logs logs;
-  if (model_.loss.defined()) logs["loss"] = total / count;
+  if (model_.loss.defined()) logs["loss"] = pass.total / pass.examples;
   Values results;
   for (const Metric& metric : model_.metrics) results.push_back(metric.result);
   const std::vector<Tensor> figures = session_->run(results);
@@ -134,52 +136,98 @@ Logs Trainer::run_pass(Feeder& feeder, const std::function<bool(double, std::int
   return logs;
 }
 
+class Trainer::Fit {
+ public:
+  Fit(Trainer& trainer, const data::Dataset& batches, const FitOptions& options)
+      : trainer_(trainer),
+        model_(trainer.model_),
+        batches_(batches),
+        options_(options),
+        epochs_(options.steps ? options.epochs : options.epochs.value_or(1)),
+        progress_{.session = *trainer.session_,
+                  .model = model_,
+                  .total_steps = total_steps(batches, epochs_, options.steps)},
+        pass_{.number = trainer.passes_} {
+    if (options.checkpoints) resumer_.emplace(*options.checkpoints, progress_, pass_);
+  }
+
+  std::vector<Logs> run() {
+    std::vector<Logs> history;
+    notify(&Callback::on_begin);
+    while (goes_on() && !(epochs_ && progress_.epoch >= *epochs_)) history.push_back(run_epoch());
+    notify(&Callback::on_end);
+    // A checkpoint counts only whole epochs, and its pass says how far the next has come.
+    if (!history.empty() && pass_.batches > 0) --progress_.epoch;
+    if (resumer_ && !history.empty()) resumer_->save_if_due(true);
+    return history;
+  }
+
+ private:
+  bool goes_on() const {
+    return !progress_.stop && !(options_.steps && progress_.step >= *options_.steps);
+  }
+
+  void notify(std::function<void(Progress&)> Callback::* event) {
+    for (const Callback& callback : options_.callbacks) {
+      if (callback.*event) (callback.*event)(progress_);
+    }
+  }
+
+  double skipped_steps() const {
+    const Variables skips = model_.loss.graph().variables(kSkippedSteps);
+    return skips.empty() ? 0 : progress_.session.get(skips[0]).item<double>();
+  }
+
+  bool after_step(double loss, std::int64_t examples) {
+    ++progress_.step;
+    require(std::isfinite(loss) || graph_of(model_.loss).loss_scaling.has_value(),
+            "the loss is {} at step {}; try a lower learning rate", loss, progress_.step);
+    progress_.loss = loss;
+    progress_.examples = examples;
+    notify(&Callback::on_step);
+    if (resumer_ && goes_on()) resumer_->save_if_due();
+    return goes_on();
+  }
+
+  Logs run_epoch() {
+    Ops targets = each_of(model_.metrics, &Metric::update);
+    targets.push_back(model_.train);
+    trainer_.passes_ = pass_.number + 1;
+    Feeder feeder(trainer_, batches_.iterate(pass_.number, pass_.batches), {model_.loss}, targets,
+                  true);
+    if (pass_.batches == 0) pass_.skipped = skipped_steps();
+    trainer_.in_epoch_ = true;
+    const ScopeGuard leave([this] { trainer_.in_epoch_ = false; });
+    Logs& logs = progress_.logs = trainer_.run_pass(
+        feeder, pass_,
+        [this](double loss, std::int64_t examples) { return after_step(loss, examples); });
+    if (graph_of(model_.loss).loss_scaling.has_value())
+      logs["skipped_steps"] = skipped_steps() - pass_.skipped;
+    if (!feeder.has_more()) pass_ = {.number = pass_.number + 1};
+    for (const auto& [name, figure] :
+         options_.validation ? trainer_.evaluate(*options_.validation) : Logs())
+      logs["val_" + name] = figure;
+    ++progress_.epoch;
+    notify(&Callback::on_epoch);
+    return logs;
+  }
+
+  Trainer& trainer_;
+  const Model& model_;
+  const data::Dataset& batches_;
+  const FitOptions& options_;
+  std::optional<std::int64_t> epochs_;
+  Progress progress_;
+  Pass pass_;
+  std::optional<Resumer> resumer_;
+};
+
 std::vector<Logs> Trainer::fit(const data::Dataset& batches, const FitOptions& options) {
   require(model_.loss.defined() && HandleAccess::get(model_.train).node != nullptr,
           "fit needs a model with a loss and a train op");
   require(options.epochs.value_or(0) >= 0 && options.steps.value_or(0) >= 0,
           "fit cannot take a negative number of epochs or steps");
-  const std::optional<std::int64_t> epochs =
-      options.steps ? options.epochs : options.epochs.value_or(1);
-  Progress progress{.session = *session_,
-                    .model = model_,
-                    .total_steps = total_steps(batches, epochs, options.steps)};
-  const auto notify = [&](std::function<void(Progress&)> Callback::* event) {
-    for (const Callback& callback : options.callbacks) {
-      if (callback.*event) (callback.*event)(progress);
-    }
-  };
-  const auto goes_on = [&] { return !progress.stop && progress.step != options.steps; };
-  const auto after_step = [&](double loss, std::int64_t examples) {
-    ++progress.step;
-    require(std::isfinite(loss) || graph_of(model_.loss).loss_scaling.has_value(),
-            "the loss is {} at step {}; try a lower learning rate", loss, progress.step);
-    progress.loss = loss;
-    progress.examples = examples;
-    in_step_ = true;
-    const ScopeGuard leave([this] { in_step_ = false; });
-    notify(&Callback::on_step);
-    return goes_on();
-  };
-  Ops targets = each_of(model_.metrics, &Metric::update);
-  targets.push_back(model_.train);
-  std::vector<Logs> history;
-  notify(&Callback::on_begin);
-  while (goes_on() && progress.epoch != epochs) {
-    Feeder feeder(*this, batches.iterate(passes_++), {model_.loss}, targets, true);
-    const Variables skips = model_.loss.graph().variables(kSkippedSteps);
-    const double skipped = skips.empty() ? 0 : session_->get(skips[0]).item<double>();
-    progress.logs = run_pass(feeder, after_step);
-    if (!skips.empty())
-      progress.logs["skipped_steps"] = session_->get(skips[0]).item<double>() - skipped;
-    for (const auto& [name, figure] : options.validation ? evaluate(*options.validation) : Logs())
-      progress.logs["val_" + name] = figure;
-    ++progress.epoch;
-    notify(&Callback::on_epoch);
-    history.push_back(progress.logs);
-  }
-  notify(&Callback::on_end);
-  return history;
+  return Fit(*this, batches, options).run();
 }
 
 Logs Trainer::evaluate(const data::Dataset& batches) {
@@ -187,11 +235,12 @@ Logs Trainer::evaluate(const data::Dataset& batches) {
                 each_of(model_.metrics, &Metric::update), false);
   // A callback may ask for this in the middle of an epoch, whose totals must then go on.
   std::vector<std::pair<Variable, Tensor>> totals;
-  for (const Variable& variable : in_step_ ? model_.inputs[0].graph().variables() : Variables()) {
+  for (const Variable& variable : in_epoch_ ? model_.inputs[0].graph().variables() : Variables()) {
     if (port_of(variable).node->get<VariableInfo>().options.holding == Holding::sync_on_read)
       totals.emplace_back(variable, session_->get(variable));
   }
-  Logs logs = run_pass(feeder, nullptr);
+  Pass pass;
+  Logs logs = run_pass(feeder, pass, nullptr);
   for (const auto& [variable, total] : totals) session_->set(variable, total);
   return logs;
 }
@@ -203,43 +252,10 @@ std::vector<Tensor> Trainer::predict(const data::Dataset& batches) {
     const std::vector<Tensor> outputs = feeder.run().first;
     for (std::size_t i = 0; i < outputs.size(); ++i) parts[i].push_back(outputs[i]);
   }
+  require(!parts[0].empty(), "the dataset has no batches");
   std::vector<Tensor> outputs;
   std::ranges::transform(parts, std::back_inserter(outputs), joined);
   return outputs;
-}
-
-Callback early_stopping(const EarlyStopping& options) {
-  require(options.patience >= 0 && options.min_delta >= 0,
-          "early stopping cannot have a negative patience or min_delta");
-  struct Best {
-    std::optional<double> score;
-    std::int64_t epoch = 0;
-    std::vector<std::pair<Variable, Tensor>> values;
-  };
-  const auto best = std::make_shared<Best>();
-  const auto on_epoch = [options, best](Progress& progress) {
-    if (!progress.logs.contains(options.monitor)) {
-      std::string names;
-      for (const auto& [name, figure] : progress.logs) names += " " + name;
-      fail("early stopping cannot monitor \"{}\"; the logs have:{}", options.monitor, names);
-    }
-    const double score = progress.logs[options.monitor] * (options.maximize ? 1 : -1);
-    if (std::isnan(score) || (best->score && score <= *best->score + options.min_delta)) {
-      progress.stop = progress.stop || progress.epoch - best->epoch >= options.patience;
-      return;
-    }
-    *best = {score, progress.epoch, {}};
-    for (const Variable& variable :
-         options.restore_best ? progress.model.loss.graph().variables() : Variables())
-      best->values.emplace_back(variable, progress.session.get(variable));
-  };
-  return {.on_begin = [best](Progress&) { *best = {}; },
-          .on_epoch = on_epoch,
-          .on_end =
-              [best](Progress& progress) {
-                for (const auto& [variable, value] : std::exchange(best->values, {}))
-                  progress.session.set(variable, value);
-              }};
 }
 
 }  // namespace freshet

@@ -1,12 +1,12 @@
 find_package(CLI11 REQUIRED)
 
-file(GLOB shared_sources CONFIGURE_DEPENDS models/*.cc support/*.cc)
+file(GLOB shared_sources CONFIGURE_DEPENDS support/*.cc)
 add_library(freshet_examples STATIC ${shared_sources})
 freshet_compile_options(freshet_examples)
 freshet_precompile(freshet_examples <fmt/format.h>)
-target_link_libraries(freshet_examples PUBLIC freshet::freshet fmt::fmt PRIVATE CLI11::CLI11)
-# Optimizing the parser of flags would take longer than the rest of this folder.
-set_source_files_properties(support/flags.cc PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
+target_link_libraries(freshet_examples PUBLIC freshet::models fmt::fmt PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
+# Optimizing the parsers of flags and JSON would take longer than the rest of this folder.
+set_source_files_properties(support/flags.cc support/image_model.cc PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
 
 file(GLOB programs CONFIGURE_DEPENDS *.cc)
 foreach(source ${programs})

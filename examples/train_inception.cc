@@ -1,71 +1,174 @@
-// Trains an Inception-style network on Fashion-MNIST, and prints its accuracy on the test images.
+// Trains or fine-tunes an image classifier and prints its accuracy, or classifies images with one.
 #include <fmt/format.h>
 
-#include "examples/models/image_model.h"
+#include <algorithm>
+#include <numeric>
+#include <sstream>
+
+#include "examples/support/image_sets.h"
 #include "examples/support/report.h"
 
 namespace fr = freshet;
 
 namespace {
 
-void train(const examples::Flags& flags, const examples::ImageModel& model,
-           std::int64_t test_images) {
-  const examples::ImageData data = examples::read_image_data(flags.data.front());
-  const fr::data::Dataset batches =
-      fr::data::Dataset::from_tensors({data.train.images, data.train.labels})
-          .shuffle(flags.seed)
-          .batch(flags.batch_size)
-          .prefetch();
-  const fr::data::Dataset tests =
-      fr::data::Dataset::from_tensors({data.test.images, data.test.labels}).take(test_images);
-  const std::int64_t steps = flags.total_steps(static_cast<double>(*batches.size()));
+struct Own {
+  examples::ImageModel model{"small"};
+  std::int64_t test_images = 1'000'000;
+  std::string pretrained;
+  std::vector<std::string> frozen;
+  std::string exported;
+  std::vector<std::string> to_predict;
+  std::string labels;
+};
+
+fr::Value input_for(fr::Graph& g, const examples::ImageModel& model) {
+  fr::Shape shape{-1};
+  shape.append(model.image);
+  return g.input("images", fr::u8, shape);
+}
+
+/// All but the last layer must be there. That one is taken too if it has as many classes.
+void start_from_pretrained(fr::Session& session, const Own& own) {
+  fr::import_weights(session, own.pretrained, {.exclude = {own.model.head()}, .strict = true});
+  examples::report("pretrained weights: " + fr::import_weights(session, own.pretrained).text());
+}
+
+void check_frozen(const fr::Graph& g, const std::vector<std::string>& scopes) {
+  for (const std::string& scope : scopes) {
+    const auto starts = [&](const fr::Variable& variable) {
+      return variable.name().starts_with(scope.substr(0, scope.size() - 1));
+    };
+    if (scope.ends_with('*') ? std::ranges::none_of(g.variables(), starts)
+                             : g.variables(scope).empty())
+      throw fr::Error(
+          fmt::format("--freeze: the model has no scope \"{}\"; --summary lists them", scope));
+  }
+}
+
+void train(const examples::Flags& flags, Own& own) {
+  const examples::ImageSets sets =
+      examples::read_image_sets(flags, own.test_images, !own.pretrained.empty(), own.model);
+  const std::int64_t steps = flags.total_steps(static_cast<double>(*sets.train.size()));
 
   fr::Graph g;
   const auto precision = fr::mixed_precision(g, flags.precision);
-  const fr::Value images = g.input("images", fr::u8, data.train.images.shape().with(0, -1));
-  const fr::Value labels = g.input("labels", fr::u8, {-1});
+  for (const std::string& scope : own.frozen) g.freeze(scope);
+  const fr::Value images = input_for(g, own.model);
+  const fr::Value labels = g.input("labels", fr::i32, {-1});
   const fr::Value training = g.input("training", fr::boolean, {});
-  const fr::Value logits = model.logits(images, data, training, flags.dropout);
+  const fr::Value logits = own.model.logits(images, training, flags.dropout);
   const fr::Value loss = fr::mean(fr::nn::softmax_cross_entropy(logits, labels));
+  check_frozen(g, own.frozen);
+  flags.show(loss);
   const fr::Op update =
       fr::Adam({.learning_rate = fr::schedule::cosine(flags.learning_rate, steps)}).minimize(loss);
+  const fr::Model network{
+      {images, labels}, training, loss, update, {fr::metrics::accuracy(labels, logits)}};
 
   fr::Session session(g, flags.session_options());
   std::int64_t parameters = 0;
   for (const fr::Variable& variable : g.trainable_variables())
     parameters += variable.shape().elements();
   examples::report(fmt::format("{} parameters, {} training images in {} classes, {}", parameters,
-                               data.train.labels.size(), data.classes,
+                               sets.train_images, own.model.classes.size(),
                                examples::describe(session)));
+  if (!own.pretrained.empty()) start_from_pretrained(session, own);
+  if (const auto first = sets.train.iterate()()) examples::report_traffic(session, network, *first);
 
-  const fr::Model network{
-      {images, labels}, training, loss, update, {fr::metrics::accuracy(labels, logits)}};
-  if (const auto first = batches.iterate()()) examples::report_traffic(session, network, *first);
   fr::Trainer trainer(session, network);
-  trainer.fit(
-      batches,
-      {.steps = steps, .callbacks = {fr::progress_bar({.unit = "images", .shows_epochs = false})}});
-  examples::report(fmt::format("testing on {} images", *tests.size()));
+  fr::FitOptions options =
+      flags.fit_options(steps, {.unit = "images", .shows_epochs = false}, own.model.metadata());
+  if (!flags.log_dir.empty()) options.validation = sets.test;
+  trainer.fit(sets.train, options);
+  if (!own.exported.empty()) fr::export_weights(session, own.exported);
+  examples::report(fmt::format("testing on {} images", sets.test_images));
   examples::report(
-      fmt::format("test accuracy: {:.4f}",
-                  trainer.evaluate(tests.batch(flags.batch_size).prefetch()).at("accuracy")));
+      fmt::format("test accuracy: {:.4f}", trainer.evaluate(sets.test).at("accuracy")));
+}
+
+std::vector<std::string> lines_of(const std::string& path) {
+  std::istringstream text(fr::data::to_utf8(fr::data::read_text(path)));
+  std::vector<std::string> lines;
+  for (std::string line; std::getline(text, line);) lines.push_back(line);
+  while (!lines.empty() && lines.back().empty()) lines.pop_back();
+  return lines;
+}
+
+/// The model that the checkpoint or the pretrained weights are of.
+void choose_model(const examples::Flags& flags, Own& own) {
+  if (!flags.checkpoint_dir.empty()) {
+    own.model = examples::ImageModel::from(flags.newest_checkpoint().metadata);
+  } else if (own.pretrained.empty()) {
+    throw fr::Error("--predict needs weights: give --checkpoint-dir or --pretrained");
+  } else if (const fr::TensorFile file = fr::read_safetensors(own.pretrained);
+             file.metadata.contains("image_model")) {
+    own.model = examples::ImageModel::from(file.metadata);
+  } else {
+    const auto bias = file.tensors.find(own.model.head() + ".bias");
+    if (bias == file.tensors.end())
+      throw fr::Error(fmt::format("\"{}\" has no {}.bias, so it is not of --model {}",
+                                  own.pretrained, own.model.head(), own.model.name));
+    own.model.fit_to_photos(examples::numbered(bias->second.size()));
+  }
+  if (own.labels.empty()) return;
+  const std::size_t count = std::exchange(own.model.classes, lines_of(own.labels)).size();
+  if (own.model.classes.size() != count)
+    throw fr::Error(fmt::format("\"{}\" has {} lines, but the model has {} classes", own.labels,
+                                own.model.classes.size(), count));
+}
+
+void predict(const examples::Flags& flags, Own& own) {
+  constexpr std::size_t kShown = 5;
+  choose_model(flags, own);
+  fr::Graph g;
+  const auto precision = fr::mixed_precision(g, flags.precision);
+  const fr::Value images = input_for(g, own.model);
+  const fr::Value chances = fr::softmax(own.model.logits(images, false, 0));
+  fr::Session session(g, flags.session_options());
+  if (flags.checkpoint_dir.empty()) {
+    fr::import_weights(session, own.pretrained, {.strict = true});
+  } else {
+    fr::Checkpoints(flags.checkpoint_dir).restore(session);
+  }
+  for (const std::string& path : own.to_predict) {
+    const fr::Tensor image = own.model.load(path).reshaped(images.shape().with(0, 1));
+    const std::vector<float> each = session.run({chances}, {{images, image}})[0].to_vector<float>();
+    std::vector<std::size_t> order(each.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, std::greater(), [&](std::size_t i) { return each[i]; });
+    examples::report(path);
+    for (const std::size_t i : std::span(order).first(std::min(kShown, order.size())))
+      examples::report(fmt::format("  {:.4f}  {}", each[i], own.model.classes[i]));
+  }
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
-  examples::ImageModel model{"small", examples::kSmallestImage};
-  std::int64_t test_images = 1'000'000;
-  std::vector<examples::ExtraFlag> extra = model.flags();
-  extra.push_back({"--test-images", "The most test images to use", &test_images});
+  Own own;
+  std::vector<examples::ExtraFlag> extra = own.model.flags();
+  extra.insert(
+      extra.end(),
+      {{"--test-images", "The most test images to use", &own.test_images},
+       {"--pretrained", "Start from these weights: a safetensors file of timm's, or a checkpoint",
+        &own.pretrained},
+       {"--freeze", "Scopes to leave as they are, such as features or 'Mixed_5*'", &own.frozen},
+       {"--export", "Write the trained weights to this file, for PyTorch", &own.exported},
+       {"--predict", "Do not train: classify these images, by --checkpoint-dir or --pretrained",
+        &own.to_predict},
+       {"--labels", "For --predict: a file with each class's name on a line", &own.labels}});
   return examples::run_program(
       {.name = "train_inception",
-       .description = "Trains an Inception-style network on Fashion-MNIST.",
-       .data_help = examples::kImageDataHelp,
+       .description = "Trains an Inception-style network on Fashion-MNIST, or on your photos.",
+       .data_help = "A folder with a folder of JPEG and PNG files for each class, or with MNIST's "
+                    "four IDX files",
        .defaults = examples::Flags{.data = {examples::kFashionMnist},
                                    .epochs = 1,
                                    .batch_size = 64,
                                    .learning_rate = 3e-3},
        .extra = extra},
-      argc, argv, [&](const examples::Flags& flags) { train(flags, model, test_images); });
+      argc, argv, [&](const examples::Flags& flags) {
+        (own.to_predict.empty() ? train : predict)(flags, own);
+      });
 }

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 #include <sys/resource.h>
 
-#include "examples/models/image_model.h"
+#include "examples/support/image_model.h"
 #include "examples/support/report.h"
 
 namespace fr = freshet;
@@ -32,8 +32,9 @@ fr::Tensor scrolling(const fr::Tensor& images, std::int64_t frames) {
   return clips;
 }
 
-void run(const examples::Flags& flags, const ClipFlags& clip) {
+void run(const examples::Flags& flags, ClipFlags& clip) {
   const examples::ImageData data = examples::read_image_data(flags.data.front());
+  clip.model.fit_to(data, false);
   const auto to_clips = [&](fr::data::Element batch) {
     return fr::data::Element{scrolling(batch[0], clip.frames), batch[1]};
   };
@@ -51,10 +52,11 @@ void run(const examples::Flags& flags, const ClipFlags& clip) {
   const fr::Value labels = g.input("labels", fr::u8, {-1});
   const fr::Value logits = fr::map_fn(
       [&](const fr::Value& frame) {
-        return clip.model.logits(frame, data, !clip.inference, flags.dropout);
+        return clip.model.logits(frame, !clip.inference, flags.dropout);
       },
       frames, {.recompute = !clip.keep_activations});
   const fr::Value loss = fr::mean(fr::nn::softmax_cross_entropy(fr::mean(logits, 0), labels));
+  flags.show(loss);
   fr::Op update = loss;
   if (!clip.inference)
     update = fr::Adam({.learning_rate = fr::schedule::cosine(flags.learning_rate, steps)})
@@ -63,7 +65,7 @@ void run(const examples::Flags& flags, const ClipFlags& clip) {
   fr::Session session(g, flags.session_options());
   fr::Trainer(session, {.inputs = {frames, labels}, .loss = loss, .train = update})
       .fit(batches,
-           {.steps = steps, .callbacks = {fr::progress_bar({"frames", clip.frames, false})}});
+           flags.fit_options(steps, {"frames", clip.frames, false}, clip.model.metadata()));
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
   examples::report(fmt::format("peak memory: {:.1f} MiB of tensors, {} MiB for the process",

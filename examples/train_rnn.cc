@@ -26,6 +26,11 @@ struct Lengths {
   std::int64_t sample = 400;
 };
 
+struct Sampling {
+  std::string prompt;
+  bool only = false;
+};
+
 /// The [time, streams] characters from `position` on, in streams that start `spacing` apart.
 /// The text is read as a ring.
 fr::Tensor window(Text text, std::int64_t position, std::int64_t time, std::int64_t streams,
@@ -81,7 +86,32 @@ double bits_per_character(fr::Graph& g, fr::Session& session, const examples::La
   return total / static_cast<double>(count) / std::numbers::ln2;
 }
 
-void train(const examples::Flags& flags, const Lengths& lengths) {
+/// Text to follow the prompt, or without one, a new line.
+fr::Value continuation(fr::Graph& g, const examples::Corpus& corpus, const Lengths& lengths,
+                       const std::string& prompt) {
+  const examples::LanguageModel model{.vocabulary = std::ssize(corpus.alphabet)};
+  return model.sample(
+      g.constant(corpus.encode(fr::data::from_utf8(prompt.empty() ? "\n" : prompt))),
+      lengths.sample, kTemperature);
+}
+
+void sample_from_checkpoint(const examples::Flags& flags, const Lengths& lengths,
+                            const std::string& prompt) {
+  if (flags.checkpoint_dir.empty()) throw fr::Error("--sample needs --checkpoint-dir");
+  const fr::TensorFile saved = flags.newest_checkpoint();
+  if (!saved.metadata.contains("alphabet"))
+    throw fr::Error("that checkpoint is not of a character model");
+  const examples::Corpus corpus{fr::data::from_utf8(saved.metadata.at("alphabet")), {}};
+  fr::Graph g;
+  const fr::Value sample = continuation(g, corpus, lengths, prompt);
+  fr::Session session(g, flags.session_options());
+  // Only the variables are taken, so that --seed decides what is drawn.
+  for (const fr::Variable& variable : g.variables())
+    session.set(variable, saved.tensors.at(variable.name()));
+  examples::report(prompt + corpus.decode(session.run({sample})[0].to_vector<std::int32_t>()));
+}
+
+void train(const examples::Flags& flags, const Lengths& lengths, const std::string& prompt) {
   const examples::Corpus corpus = examples::read_corpus(flags.data);
   const Text all = corpus.ids;
   const std::int64_t held_out = std::ssize(all) / kHeldOutOneIn;
@@ -103,10 +133,11 @@ void train(const examples::Flags& flags, const Lengths& lengths) {
   const auto [losses, carry] =
       read_window(model, tokens, "training", flags.batch_size, flags.dropout);
   const fr::Value loss = fr::mean(losses);
+  flags.show(loss);
   const fr::Op update =
       fr::Adam({.learning_rate = fr::schedule::cosine(flags.learning_rate, steps), .clip_norm = 1})
           .minimize(loss);
-  const fr::Value sample = model.sample(g.constant(all.back()), lengths.sample, kTemperature);
+  const fr::Value sample = continuation(g, corpus, lengths, prompt);
 
   fr::Session session(g, flags.session_options());
   examples::report(fmt::format("{} characters of {} kinds, the last {} held out, {}", all.size(),
@@ -120,10 +151,12 @@ void train(const examples::Flags& flags, const Lengths& lengths) {
   const fr::Model network{.inputs = {tokens}, .loss = loss, .train = fr::group({update, carry})};
   examples::report_traffic(session, network, batch(0));
   fr::Trainer(session, network)
-      .fit(fr::data::Dataset::generate(batch, steps),
-           {.callbacks = {fr::progress_bar({"characters", lengths.sequence, false})}});
+      .fit(fr::data::Dataset::generate(batch),
+           flags.fit_options(steps, {"characters", lengths.sequence, false},
+                             {{"alphabet", fr::data::to_utf8(corpus.alphabet)}}));
 
-  examples::report("sample:\n" + corpus.decode(session.run({sample})[0].to_vector<std::int32_t>()));
+  examples::report("sample:\n" + prompt +
+                   corpus.decode(session.run({sample})[0].to_vector<std::int32_t>()));
   examples::report(fmt::format(
       "validation bits per character: {:.3f}",
       bits_per_character(g, session, model, all.last(held_out + 1), flags, lengths.sequence)));
@@ -133,6 +166,7 @@ void train(const examples::Flags& flags, const Lengths& lengths) {
 
 int main(int argc, char** argv) {
   Lengths lengths;
+  Sampling sampling;
   return examples::run_program(
       {.name = "train_rnn",
        .description = "Trains a character LSTM on text. The last 5% is held out.",
@@ -144,6 +178,11 @@ int main(int argc, char** argv) {
                                    .learning_rate = 5e-3},
        .extra = {{"--sequence-length", "Characters that a step reads in each stream",
                   &lengths.sequence},
-                 {"--sample-length", "Characters to draw at the end", &lengths.sample}}},
-      argc, argv, [&](const examples::Flags& flags) { train(flags, lengths); });
+                 {"--sample-length", "Characters to draw at the end", &lengths.sample},
+                 {"--prompt", "The text that the sample continues", &sampling.prompt},
+                 {"--sample", "Do not train: only draw a sample, by --checkpoint-dir",
+                  &sampling.only}}},
+      argc, argv, [&](const examples::Flags& flags) {
+        (sampling.only ? sample_from_checkpoint : train)(flags, lengths, sampling.prompt);
+      });
 }

@@ -48,6 +48,9 @@ class Replication {
   virtual bool is_ordered() const = 0;
   /// Before a run commits: throws unless every process has come to its end, with that fingerprint.
   virtual void agree(std::uint64_t fingerprint, const Limits& limits) = 0;
+  virtual bool is_first_process() const = 0;
+  /// The largest number that any process gives.
+  virtual std::int64_t largest_of_all(std::int64_t number) = 0;
   /// A run that the other processes take part in has failed.
   virtual void note_failure() = 0;
 };

@@ -145,7 +145,7 @@ Tensor Session::get(const Variable& variable) {
   if (!state().is_replicated() ||
       port.node->get<VariableInfo>().options.holding == Holding::mirrored)
     return get(variable, 0);
-  return state().run(*state().plan_for({{port}, {}, {}}, {}), {}, {})[0];
+  return state().snapshot({port.node})[0];
 }
 
 Tensor Session::get(const Variable& variable, int replica) {
@@ -157,7 +157,7 @@ void Session::set(const Variable& variable, const Tensor& value) {
   Tensor fitted = value;
   require(fit(fitted, port.type()), "cannot set the variable \"{}\", which is {}, to {}",
           variable.name(), port.type(), Type{value.dtype(), value.shape()});
-  state().set(*port.node, fitted);
+  state().set({{port.node, fitted}});
 }
 
 MemoryStats Session::memory(std::string_view device) const {

@@ -264,22 +264,37 @@ Tensor SessionState::get(const Node& variable, int replica) {
   return landed(value, devices_.host());
 }
 
-void SessionState::set(const Node& variable, const Tensor& value) {
-  const int first = variable.get<VariableInfo>().index * replicas_;
-  initialize(first + 1, Limits(kUnlimited));
-  std::vector<Tensor> parts =
-      is_replicated() ? replication_->share_out(variable, value) : std::vector{value};
-  for (int replica = 0; replica < replicas_; ++replica) {
-    Device& device =
-        devices_.get(is_replicated() ? replication_->devices()[replica] : *variable.device);
-    parts[replica] = copy_to(memory_of_variable(variable.types.front(), device), parts[replica]);
+std::vector<Tensor> SessionState::snapshot(const std::vector<Node*>& variables) {
+  PlanRequest request;
+  for (Node* variable : variables) request.fetches.push_back({variable});
+  return run(*plan_for(request, {}), {}, kUnlimited);
+}
+
+void SessionState::set(const std::vector<std::pair<const Node*, Tensor>>& values,
+                       std::optional<RandomState> random) {
+  std::vector<std::pair<int, Tensor>> held;
+  for (const auto& [variable, value] : values) {
+    const int first = variable->get<VariableInfo>().index * replicas_;
+    initialize(first + 1, Limits(kUnlimited));
+    const std::vector<Tensor> parts =
+        is_replicated() ? replication_->share_out(*variable, value) : std::vector{value};
+    for (int replica = 0; replica < replicas_; ++replica) {
+      Device& device =
+          devices_.get(is_replicated() ? replication_->devices()[replica] : *variable->device);
+      held.emplace_back(
+          first + replica,
+          copy_to(memory_of_variable(variable->types.front(), device), parts[replica]));
+    }
   }
   const std::scoped_lock turn(writing_);
   const std::scoped_lock lock(values_mutex_);
-  for (int replica = 0; replica < replicas_; ++replica) {
-    values_[first + replica] = parts[replica];
-    failed_.erase(first + replica);
+  for (auto& [index, tensor] : held) {
+    values_[index] = std::move(tensor);
+    failed_.erase(index);
   }
+  if (!random) return;
+  seed_ = random->seed;
+  random_steps_ = random->steps;
 }
 
 }  // namespace freshet::internal

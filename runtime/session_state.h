@@ -54,6 +54,16 @@ struct CachedPlan {
   }
 };
 
+struct RandomState {
+  std::uint64_t seed;
+  /// The runs that have drawn random bits.
+  std::uint64_t steps;
+};
+
+struct SessionAccess {
+  static SessionState& state(const Session& session) { return session.state(); }
+};
+
 /// Locks are taken in this order: initializing, the graph's or writing, values.
 class SessionState {
  public:
@@ -74,7 +84,19 @@ class SessionState {
   void note_refusal() { ++refusals_; }
   /// What that replica holds.
   Tensor get(const Node& variable, int replica);
-  void set(const Node& variable, const Tensor& value);
+  /// The variables' values at one moment, however replicas hold them.
+  std::vector<Tensor> snapshot(const std::vector<Node*>& variables);
+  /// Sets all or nothing. The values are of the variables' types.
+  void set(const std::vector<std::pair<const Node*, Tensor>>& values,
+           std::optional<RandomState> random = {});
+  RandomState random_state() const { return {seed_, random_steps_}; }
+  bool is_first_process() const {
+    return replication_ == nullptr || replication_->is_first_process();
+  }
+  /// The largest that any process gives. All must call it.
+  std::int64_t largest_of_all(std::int64_t number) {
+    return replication_ != nullptr ? replication_->largest_of_all(number) : number;
+  }
 
  private:
   using Key = std::vector<std::int64_t>;
@@ -93,7 +115,7 @@ class SessionState {
 
   std::shared_ptr<GraphState> graph_;
   int threads_;
-  std::uint64_t seed_;
+  std::atomic<std::uint64_t> seed_;
   double task_grain_;
   Passes passes_;
   std::optional<Trace> trace_;

@@ -2,8 +2,11 @@ find_package(benchmark)
 if(benchmark_FOUND)
   freshet_program(freshet_bench benchmarks/freshet_bench.cc)
   target_link_libraries(freshet_bench PRIVATE freshet_examples benchmark::benchmark)
-  freshet_program(dump_step benchmarks/dump_step.cc)
-  target_link_libraries(dump_step PRIVATE freshet_examples)
+  foreach(name dump_logits dump_step)
+    freshet_program(${name} benchmarks/${name}.cc)
+    target_link_libraries(${name} PRIVATE freshet_examples)
+    target_precompile_headers(${name} REUSE_FROM freshet_examples)
+  endforeach()
 endif()
 
 find_package(GTest)
@@ -16,10 +19,10 @@ include(GoogleTest)
 # Test code builds twice as fast at -O1, and its time goes to the library anyway.
 add_compile_options($<$<CONFIG:Release>:-O1>)
 
-add_library(freshet_test_support STATIC programs.cc support.cc)
+add_library(freshet_test_support STATIC image_files.cc programs.cc support.cc)
 freshet_compile_options(freshet_test_support)
 freshet_precompile(freshet_test_support <gtest/gtest.h> <random> <thread>)
-target_link_libraries(freshet_test_support PUBLIC freshet_examples GTest::gtest PRIVATE ZLIB::ZLIB)
+target_link_libraries(freshet_test_support PUBLIC freshet_examples GTest::gtest PRIVATE ZLIB::ZLIB JPEG::JPEG PNG::PNG)
 
 # Tests as objects, which several programs can link.
 function(freshet_cases name)
@@ -58,8 +61,14 @@ target_compile_options(docs_cases PRIVATE -Wno-unused-variable)
 target_compile_definitions(ops_cases PRIVATE FRESHET_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
   $<$<BOOL:${FRESHET_WITH_CUDA}>:FRESHET_WITH_CUDA>)
 target_link_libraries(ops_cases PRIVATE hwy::hwy)
+target_compile_definitions(runtime_cases PRIVATE FRESHET_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(runtime_cases PRIVATE nlohmann_json::nlohmann_json)
 add_dependencies(examples_tests train_inception train_on_clips train_rnn sine tabular)
+
+if(FRESHET_INSTALL AND PROJECT_IS_TOP_LEVEL)
+  add_test(NAME package COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/package/check.sh ${PROJECT_BINARY_DIR} ${CMAKE_CXX_COMPILER})
+  set_tests_properties(package PROPERTIES LABELS package TIMEOUT 900 ENVIRONMENT CUDA_VISIBLE_DEVICES=)
+endif()
 
 if(FRESHET_WITH_MPI)
   # Programs that the tests of several processes start under mpirun.

@@ -63,3 +63,11 @@ std::vector<std::pair<std::string, std::string>> small_trainings(const Temporary
            folder.write("a.txt", text),
        "bits per character: "}};
 }
+
+testing::AssertionResult refuses(const std::string& arguments,
+                                 std::initializer_list<std::string> parts) {
+  const Outcome outcome = run(arguments);
+  if (outcome.status <= 0)
+    return testing::AssertionFailure() << "status " << outcome.status << ": " << outcome.output;
+  return fails_with([&] { throw fr::Error(outcome.output); }, parts);
+}

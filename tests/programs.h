@@ -18,6 +18,10 @@ struct Outcome {
 /// Runs a program from the folder of this one. `launcher` goes before it on the command line.
 Outcome run(const std::string& arguments, const std::string& launcher = {});
 
+/// Whether the program fails with all of `parts` in its output.
+testing::AssertionResult refuses(const std::string& arguments,
+                                 std::initializer_list<std::string> parts);
+
 /// A launcher for that many processes, which talk over loopback; empty without MPI.
 std::string on_ranks(int count);
 /// The losses that a trainer prints, and its last figure.

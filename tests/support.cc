@@ -120,3 +120,8 @@ std::string gzipped(const std::string& contents) {
   std::ifstream(path, std::ios::binary).read(zipped.data(), std::ssize(zipped));
   return zipped;
 }
+
+std::string contents_of(const std::string& path) {
+  std::ifstream file(path, std::ios::binary);
+  return {std::istreambuf_iterator<char>(file), {}};
+}

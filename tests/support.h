@@ -63,6 +63,8 @@ class TemporaryFolder {
   std::string path_;
 };
 
+std::string contents_of(const std::string& path);
+
 /// An IDX file's contents, and a file's contents gzipped.
 std::string idx_file(char type, const std::vector<std::uint32_t>& sizes, const std::string& data);
 std::string gzipped(const std::string& contents);

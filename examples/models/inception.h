@@ -16,5 +16,7 @@ Classifier inception_small;
 Classifier inception_v3;
 Classifier inception_v4;
 constexpr std::int64_t kSmallestImage = 75;
+/// For comparison, and likewise with timm's scope names.
+Classifier resnet18;
 
 }  // namespace examples

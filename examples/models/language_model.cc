@@ -38,16 +38,18 @@ fr::nn::Recurrent LanguageModel::predict(const fr::Value& tokens, const fr::Valu
   return {logits(*this, all.output), all.state};
 }
 
-fr::Value LanguageModel::sample(const fr::Value& first, const fr::Size& length,
+fr::Value LanguageModel::sample(const fr::Value& prompt, const fr::Size& length,
                                 double temperature) const {
-  const auto shared = first.graph().scope("model", fr::Reuse::automatic);
+  const fr::Value tokens = fr::reshape(fr::cast(prompt, fr::i64), {-1, 1});
+  fr::Values initial =
+      predict(fr::slice(tokens, 0, {.end = -1}), zero_state(prompt.graph(), 1)).state;
+  initial.push_back(fr::reshape(fr::slice(tokens, 0, {.begin = -1}), {1}));
+  const auto shared = prompt.graph().scope("model", fr::Reuse::automatic);
   const auto draw = [&](const fr::Values& state, const fr::Values& /*rows*/) {
     const fr::nn::Recurrent next = cell(embed(*this, state[2]), {state[0], state[1]});
     const fr::Value token = fr::random_categorical(logits(*this, next.output) / temperature);
     return fr::Scanned{{next.state[0], next.state[1], token}, {token}};
   };
-  fr::Values initial = zero_state(first.graph(), 1);
-  initial.push_back(fr::reshape(fr::cast(first, fr::i64), {1}));
   return fr::squeeze(fr::scan(draw, {}, initial, {.length = length}).outputs[0], 1);
 }
 

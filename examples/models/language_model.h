@@ -15,8 +15,9 @@ struct LanguageModel {
   /// Dropout is applied to the cell's outputs.
   freshet::nn::Recurrent predict(const freshet::Value& tokens, const freshet::Values& state,
                                  double dropout = 0) const;
-  /// `length` tokens that follow the scalar `first`, each drawn from the model's prediction.
-  freshet::Value sample(const freshet::Value& first, const freshet::Size& length,
+  /// `length` tokens that follow `prompt`, a token or a vector of some, each drawn from the model's
+  /// prediction.
+  freshet::Value sample(const freshet::Value& prompt, const freshet::Size& length,
                         double temperature) const;
 };
 

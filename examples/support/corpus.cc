@@ -43,6 +43,18 @@ std::vector<std::string> default_texts() {
   return paths;
 }
 
+std::vector<std::int32_t> Corpus::encode(std::u32string_view text) const {
+  std::vector<std::int32_t> result;
+  result.reserve(text.size());
+  for (const char32_t c : text) {
+    const auto found = std::ranges::lower_bound(alphabet, c);
+    if (found == alphabet.end() || *found != c)
+      throw fr::Error(fmt::format("the model's text had no \"{}\"", fr::data::to_utf8({&c, 1})));
+    result.push_back(static_cast<std::int32_t>(found - alphabet.begin()));
+  }
+  return result;
+}
+
 std::string Corpus::decode(std::span<const std::int32_t> text) const {
   std::u32string characters;
   for (const std::int32_t id : text) characters.push_back(alphabet.at(id));
@@ -62,11 +74,7 @@ Corpus read_corpus(const std::vector<std::string>& paths) {
   }
   const std::set<char32_t> distinct(text.begin(), text.end());
   Corpus corpus{{distinct.begin(), distinct.end()}, {}};
-  corpus.ids.reserve(text.size());
-  for (const char32_t c : text) {
-    corpus.ids.push_back(static_cast<std::int32_t>(std::ranges::lower_bound(corpus.alphabet, c) -
-                                                   corpus.alphabet.begin()));
-  }
+  corpus.ids = corpus.encode(text);
   return corpus;
 }
 

@@ -16,6 +16,8 @@ struct Corpus {
   std::u32string alphabet;
   std::vector<std::int32_t> ids;
 
+  /// An error for a character that is not in the alphabet.
+  std::vector<std::int32_t> encode(std::u32string_view text) const;
   std::string decode(std::span<const std::int32_t> text) const;
 };
 

@@ -2,11 +2,14 @@
 #include "examples/support/flags.h"
 
 #include <fmt/format.h>
+#include <freshet/inspect.h>
 #include <freshet/mirrored.h>
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <climits>
 #include <cmath>
+#include <fstream>
 
 namespace examples {
 namespace {
@@ -26,9 +29,13 @@ CLI::Validator positive() {
 
 void add_extra(CLI::App& app, const ExtraFlag& flag) {
   if (auto* const* number = std::get_if<std::int64_t*>(&flag.value)) {
-    app.add_option(flag.name, **number, flag.help)->check(positive());
+    CLI::Option* option = app.add_option(flag.name, **number, flag.help)->check(positive());
+    if (**number == 0) option->default_str("");
   } else if (auto* const* choice = std::get_if<std::string*>(&flag.value)) {
-    app.add_option(flag.name, **choice, flag.help)->check(CLI::IsMember(flag.choices));
+    CLI::Option* option = app.add_option(flag.name, **choice, flag.help);
+    if (!flag.choices.empty()) option->check(CLI::IsMember(flag.choices));
+  } else if (auto* const* list = std::get_if<std::vector<std::string>*>(&flag.value)) {
+    app.add_option(flag.name, **list, flag.help)->default_str("");
   } else {
     app.add_flag(flag.name, *std::get<bool*>(flag.value), flag.help);
   }
@@ -40,7 +47,12 @@ void run_traced(Flags flags, const std::string& path,
   if (freshet::process_rank() > 0) return body(flags);
   const freshet::Trace& trace = flags.trace.emplace();
   trace.write(path);  // a bad path should not wait for the end of training
-  body(flags);
+  try {
+    body(flags);
+  } catch (const freshet::Interrupted&) {
+    trace.write(path);
+    throw;
+  }
   trace.write(path);
   fmt::print("{}", trace.summary());
 }
@@ -54,6 +66,48 @@ freshet::SessionOptions Flags::session_options() const {
           .tf32 = tf32,
           .deterministic = deterministic,
           .trace = trace};
+}
+
+freshet::FitOptions Flags::fit_options(std::int64_t total_steps,
+                                       const freshet::ProgressBarOptions& bar,
+                                       const std::map<std::string, std::string>& metadata) const {
+  freshet::FitOptions options{.steps = total_steps, .callbacks = {freshet::progress_bar(bar)}};
+  if (!log_dir.empty()) options.callbacks.push_back(freshet::tensorboard(log_dir));
+  if (checkpoint_dir.empty()) return options;
+  const auto saved = freshet::Checkpoints(checkpoint_dir).read();
+  for (const auto& [key, text] : metadata) {
+    if (saved && (!saved->metadata.contains(key) || saved->metadata.at(key) != text))
+      throw freshet::Error(
+          fmt::format("cannot resume from \"{}\": its {} is not that of these flags and data; give "
+                      "another folder",
+                      checkpoint_dir, key));
+  }
+  options.checkpoints = {
+      .folder = checkpoint_dir,
+      .every = std::chrono::minutes(1),
+      .every_steps = checkpoint_every,
+      .keep = static_cast<int>(std::min<std::int64_t>(keep_checkpoints, INT_MAX)),
+      .metadata = metadata};
+  return options;
+}
+
+freshet::TensorFile Flags::newest_checkpoint() const {
+  std::optional<freshet::TensorFile> saved = freshet::Checkpoints(checkpoint_dir).read();
+  if (!saved) throw freshet::Error(fmt::format("there is no checkpoint in \"{}\"", checkpoint_dir));
+  return std::move(*saved);
+}
+
+void Flags::show(const freshet::Value& loss) const {
+  if (freshet::process_rank() > 0) return;
+  if (summary) fmt::print("{}", freshet::summary(loss.graph()));
+  if (drawing.empty()) return;
+  std::ofstream file(drawing);
+  if (!(file << freshet::to_dot(loss.graph(), {.ops = {loss},
+                                               .scope_depth = static_cast<int>(
+                                                   std::min<std::int64_t>(drawing_depth, INT_MAX))})
+             << std::flush))
+    throw freshet::Error(
+        fmt::format("cannot write \"{}\": {}", drawing, std::generic_category().message(errno)));
 }
 
 std::int64_t Flags::total_steps(double steps_per_epoch) const {
@@ -99,7 +153,18 @@ int run_program(const Program& program, int argc, char** argv,
              "--trace", trace_path,
              "Write a timeline for Perfetto to this file, and print each op's time and memory")
           ->type_name("FILE");
-  for (const ExtraFlag& flag : program.extra) add_extra(app, flag);
+  const std::vector<ExtraFlag> common{
+      {"--checkpoint-dir", "Save here every minute, at the end and on Ctrl-C, and resume from here",
+       &flags.checkpoint_dir},
+      {"--checkpoint-every", "Save after this many steps instead", &flags.checkpoint_every},
+      {"--keep-checkpoints", "How many of the last to keep", &flags.keep_checkpoints},
+      {"--log-dir", "Write events for TensorBoard here", &flags.log_dir},
+      {"--draw", "Write the model to this file, for Graphviz", &flags.drawing},
+      {"--draw-depth", "Draw the scopes of this depth as boxes", &flags.drawing_depth},
+      {"--summary", "Print a table of the model's variables", &flags.summary}};
+  for (const auto* list : {&common, &program.extra}) {
+    for (const ExtraFlag& flag : *list) add_extra(app, flag);
+  }
   try {
     app.parse(argc, argv);
     // Giving either one replaces the default length, whichever of the two that is.
@@ -114,6 +179,9 @@ int run_program(const Program& program, int argc, char** argv,
     return 0;
   } catch (const CLI::ParseError& error) {
     return app.exit(error);
+  } catch (const freshet::Interrupted& interruption) {
+    fmt::print(stderr, "{}: {}\n", program.name, interruption.what());
+    return 128 + interruption.signal();
   } catch (const std::exception& error) {
     fmt::print(stderr, "{}: {}\n", program.name, error.what());
     return 1;

@@ -1,7 +1,7 @@
 // The command line that the trainers share.
 #pragma once
 
-#include <freshet/session.h>
+#include <freshet/trainer.h>
 
 #include <cstdint>
 #include <functional>
@@ -29,16 +29,31 @@ struct Flags {
   /// Set by --trace.
   std::optional<freshet::Trace> trace{};
 
+  std::string checkpoint_dir{};
+  std::int64_t checkpoint_every = 0;
+  std::int64_t keep_checkpoints = 3;
+  std::string log_dir{};
+  std::string drawing{};
+  std::int64_t drawing_depth = 0;
+  bool summary = false;
+
   freshet::SessionOptions session_options() const;
+  /// `metadata` describes the model. It is an error if the folder has a checkpoint of another.
+  freshet::FitOptions fit_options(std::int64_t total_steps, const freshet::ProgressBarOptions& bar,
+                                  const std::map<std::string, std::string>& metadata) const;
+  /// An error if there is none.
+  freshet::TensorFile newest_checkpoint() const;
+  /// Prints the summary and draws the model, if either is asked for.
+  void show(const freshet::Value& loss) const;
   /// The steps to take: `steps` or `epochs`, whichever ends first.
   std::int64_t total_steps(double steps_per_epoch) const;
 };
 
-/// A flag of one program's own: a positive number, a switch, or one of `choices`.
+/// A flag of one program's own: a positive number, a switch, a text, one of `choices`, or a list.
 struct ExtraFlag {
   std::string name;
   std::string help;
-  std::variant<std::int64_t*, bool*, std::string*> value;
+  std::variant<std::int64_t*, bool*, std::string*, std::vector<std::string>*> value;
   std::vector<std::string> choices{};
 };
 

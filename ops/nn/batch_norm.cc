@@ -1,4 +1,5 @@
 // Batch norm. Its updates are ordinary writes, registered with `Graph::add_update`.
+#include "core/scopes.h"
 #include "ops/elementwise.h"
 #include "ops/nn/layer.h"
 
@@ -111,6 +112,7 @@ Value nn::batch_norm(const Arg& x, const Training& training, const BatchNormOpti
         options.decay);
   check(options.epsilon >= 0, "epsilon cannot be {}", options.epsilon);
   const Value wide = cast(x, state_dtype(x.dtype()));
+  const bool frozen = options.frozen || is_frozen(graph_of(graph), *graph_of(graph).context.scope);
   const auto parameter = [&](bool present, std::string_view name, const Initializer& initializer,
                              int otherwise) {
     if (!present) return full(graph, channels, otherwise, wide.dtype());
@@ -144,7 +146,7 @@ Value nn::batch_norm(const Arg& x, const Training& training, const BatchNormOpti
     const Value scale = gamma / sqrt(statistics.variance + options.epsilon);
     return elementwise(Elementwise::affine, {wide, statistics.mean, scale, beta});
   };
-  return cast(by_mode(options.frozen ? false : training, from_batch, from_statistics), x.dtype());
+  return cast(by_mode(frozen ? false : training, from_batch, from_statistics), x.dtype());
 }
 
 }  // namespace freshet

@@ -82,10 +82,22 @@ class Prefetcher {
 
 }  // namespace
 
-Dataset::Dataset(std::function<Iterator(std::uint64_t)> start, Count size)
-    : start_(std::move(start)), size_(size) {
-  require(start_ != nullptr, "a dataset needs a function that starts a pass");
+Dataset::Dataset(Count size, Start start) : start_(std::move(start)), size_(size) {
   require(size.value_or(0) >= 0, "a dataset cannot have {} elements", size.value_or(0));
+}
+
+Dataset::Dataset(std::function<Iterator(std::uint64_t)> start, Count size)
+    : Dataset(size, [start](std::uint64_t pass, std::int64_t first) {
+        Iterator next = shared(start(pass));
+        while (first > 0 && next()) --first;
+        return next;
+      }) {
+  require(start != nullptr, "a dataset needs a function that starts a pass");
+}
+
+Iterator Dataset::iterate(std::uint64_t pass, std::int64_t first) const {
+  require(first >= 0, "a pass cannot begin at element {}", first);
+  return start_(pass, first);
 }
 
 Dataset Dataset::from_tensors(std::vector<Tensor> columns) {
@@ -108,24 +120,27 @@ Dataset Dataset::from_tensors(std::vector<Tensor> columns) {
 
 Dataset Dataset::generate(std::function<Element(std::int64_t)> make, Count size) {
   require(make != nullptr, "a dataset needs a function that makes its elements");
-  return Dataset(
-      [make, size](std::uint64_t) {
-        return shared(
-            [make, size, i = std::int64_t{0}]() mutable { return i == size ? Next() : make(i++); });
-      },
-      size);
+  return {size, [make, size](std::uint64_t, std::int64_t first) {
+            return shared([make, size, i = first]() mutable {
+              return size && i >= *size ? Next() : make(i++);
+            });
+          }};
 }
 
 Dataset Dataset::map(std::function<Element(Element)> function) const {
   require(function != nullptr, "map needs a function");
-  return Dataset(
-      [*this, function](std::uint64_t pass) {
-        return shared([next = iterate(pass), function] {
-          Next element = next();
-          return element ? Next(function(std::move(*element))) : Next();
-        });
-      },
-      size_);
+  return map_with_key(
+      [function](Element element, std::uint64_t) { return function(std::move(element)); });
+}
+
+Dataset Dataset::map_with_key(std::function<Element(Element, std::uint64_t)> function) const {
+  require(function != nullptr, "map needs a function");
+  return {size_, [*this, function](std::uint64_t pass, std::int64_t first) {
+            return shared([next = iterate(pass, first), function, pass, i = first]() mutable {
+              Next element = next();
+              return element ? Next(function(std::move(*element), mix(pass, i++))) : Next();
+            });
+          }};
 }
 
 Dataset Dataset::shuffle(std::uint64_t seed, Count buffer) const {
@@ -181,12 +196,11 @@ Dataset Dataset::batch(std::int64_t size, bool drop_remainder) const {
 }
 
 Dataset Dataset::prefetch() const {
-  return Dataset(
-      [*this](std::uint64_t pass) {
-        return shared(
-            [ahead = std::make_shared<Prefetcher>(iterate(pass))] { return ahead->next(); });
-      },
-      size_);
+  return {size_, [*this](std::uint64_t pass, std::int64_t first) {
+            return shared([ahead = std::make_shared<Prefetcher>(iterate(pass, first))] {
+              return ahead->next();
+            });
+          }};
 }
 
 Dataset Dataset::take(std::int64_t count) const {

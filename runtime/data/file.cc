@@ -40,4 +40,14 @@ std::string InputFile::read(std::size_t limit) {
   return bytes;
 }
 
+Tensor InputFile::read_rest(const Stored& stored, const Shape& shape) {
+  const std::size_t size = shape.elements() * stored.size;
+  const std::string bytes = read(size + 1);
+  if (bytes.size() < size)
+    fail("it is cut short: its shape {} needs {} bytes of data, and it has {}", shape, size,
+         bytes.size());
+  if (bytes.size() > size) fail("it has more data than its shape {} holds", shape);
+  return stored.decode(bytes, shape);
+}
+
 }  // namespace freshet::internal

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "core/message.h"
+#include "runtime/data/stored.h"
 
 struct gzFile_s;
 
@@ -17,6 +18,9 @@ class InputFile {
 
   /// Up to `limit` bytes; fewer only at the end. Memory grows with what is there, not with `limit`.
   std::string read(std::size_t limit);
+
+  /// All that is left, which must be as much as the shape needs.
+  Tensor read_rest(const Stored& stored, const Shape& shape);
 
   template <class... Args>
   [[noreturn]] void fail(std::string_view pattern, const Args&... args) const {

@@ -2,9 +2,9 @@
 #include <freshet/data.h>
 
 #include <algorithm>
-#include <bit>
 #include <limits>
 
+#include "core/utf8.h"
 #include "runtime/data/file.h"
 
 namespace freshet::data {
@@ -13,30 +13,12 @@ using namespace internal;
 
 namespace {
 
-constexpr char32_t kInvalid = 0xffffffff;
 constexpr char32_t kByteOrderMark = 0xfeff;
 
-constexpr bool is_character(char32_t c) { return c < 0xd800 || (c >= 0xe000 && c <= 0x10ffff); }
-
-/// Each takes one character from the front of `bytes`.
-char32_t take_utf8(std::string_view& bytes) {
-  const auto lead = static_cast<unsigned char>(bytes[0]);
-  const auto ones = static_cast<std::size_t>(std::countl_one(lead));
-  const std::size_t length = std::max<std::size_t>(ones, 1);
-  if (ones == 1 || length > std::min<std::size_t>(4, bytes.size())) return kInvalid;
-  char32_t c = lead & (0x7fU >> ones);
-  for (const unsigned char byte : bytes.substr(1, length - 1)) {
-    if (std::countl_one(byte) != 1) return kInvalid;
-    c = (c << 6U) | (byte & 0x3fU);
-  }
-  bytes.remove_prefix(length);
-  constexpr std::array<char32_t, 5> kShortest{0, 0, 0x80, 0x800, 0x10000};
-  return c >= kShortest.at(length) ? c : kInvalid;
-}
-
+/// Takes one character from the front of `bytes`.
 char32_t take_utf16(std::string_view& bytes, bool big_endian) {
   const auto take_unit = [&]() -> char32_t {
-    if (bytes.size() < 2) return kInvalid;
+    if (bytes.size() < 2) return kNoCharacter;
     const char32_t high = static_cast<unsigned char>(bytes[big_endian ? 0 : 1]);
     const char32_t low = static_cast<unsigned char>(bytes[big_endian ? 1 : 0]);
     bytes.remove_prefix(2);
@@ -47,7 +29,7 @@ char32_t take_utf16(std::string_view& bytes, bool big_endian) {
   const char32_t second = take_unit();
   return second >= 0xdc00 && second < 0xe000
              ? 0x10000 + ((first - 0xd800) << 10U) + (second - 0xdc00)
-             : kInvalid;
+             : kNoCharacter;
 }
 
 }  // namespace
@@ -76,6 +58,14 @@ std::u32string read_text(const std::string& path) {
     previous = c;
   }
   return text;
+}
+
+std::u32string from_utf8(std::string_view text) {
+  std::u32string characters;
+  for (std::string_view rest = text; !rest.empty();) characters += take_utf8(rest);
+  if (characters.find(kNoCharacter) != std::u32string::npos)
+    internal::fail("\"{}\" is not valid UTF-8", valid_utf8(text));
+  return characters;
 }
 
 std::string to_utf8(std::u32string_view text) {

@@ -8,14 +8,6 @@
 
 namespace {
 
-testing::AssertionResult refuses(const std::string& arguments,
-                                 std::initializer_list<std::string> parts) {
-  const Outcome outcome = run(arguments);
-  if (outcome.status <= 0)
-    return testing::AssertionFailure() << "status " << outcome.status << ": " << outcome.output;
-  return fails_with([&] { throw fr::Error(outcome.output); }, parts);
-}
-
 TEST(Trainers, ListTheirFlagsAndRefuseBadOnes) {
   for (const std::string program : {"train_inception", "train_rnn"}) {
     const Outcome help = run(program + " --help");

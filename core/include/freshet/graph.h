@@ -118,6 +118,10 @@ class Graph {
   /// Makes every node built meanwhile run after `ops`, whatever frames they are in.
   ScopeGuard control_dependencies(const Ops& ops, Site site = {});
 
+  /// Makes the variables that are yet to be created in a scope untrainable, and its norms use their
+  /// moving statistics. A `*` at the end stands for any rest of a name, as in "Mixed_5*".
+  void freeze(std::string_view scope_pattern, Site site = {});
+
   /// The variables in or under a scope, oldest first.
   Variables variables(std::string_view scope_prefix = {}) const;
   Variables trainable_variables(std::string_view scope_prefix = {}) const;

@@ -2,10 +2,15 @@
 #pragma once
 
 #include <freshet/array.h>
+#include <freshet/checkpoint.h>
 #include <freshet/control_flow.h>
+#include <freshet/csv.h>
 #include <freshet/data.h>
+#include <freshet/events.h>
 #include <freshet/gradients.h>
 #include <freshet/graph.h>
+#include <freshet/images.h>
+#include <freshet/inspect.h>
 #include <freshet/math.h>
 #include <freshet/metrics.h>
 #include <freshet/mirrored.h>
@@ -17,4 +22,5 @@
 #include <freshet/scan.h>
 #include <freshet/session.h>
 #include <freshet/spatial.h>
+#include <freshet/trace.h>
 #include <freshet/trainer.h>

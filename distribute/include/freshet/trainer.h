@@ -1,6 +1,7 @@
 // The usual loops around a model's steps, on however many replicas its session has.
 #pragma once
 
+#include <freshet/checkpoint.h>
 #include <freshet/data.h>
 #include <freshet/metrics.h>
 #include <freshet/session.h>
@@ -8,6 +9,9 @@
 #include <map>
 
 namespace freshet {
+namespace internal {
+struct Pass;
+}
 
 struct Model {
   /// They are fed a dataset's columns, in order.
@@ -42,6 +46,11 @@ struct Progress {
   Logs logs{};
   /// Set it to end training.
   bool stop = false;
+  /// Whether it began from a checkpoint.
+  bool resumed = false;
+  /// It goes into each checkpoint and comes back on resuming, so a callback can keep its state
+  /// here.
+  TensorFile saved{};
 };
 
 struct Callback {
@@ -72,6 +81,30 @@ struct EarlyStopping {
 };
 Callback early_stopping(const EarlyStopping& options = {});
 
+/// Writes each step's loss and each epoch's logs for TensorBoard, from the first process.
+Callback tensorboard(const std::string& folder);
+
+struct CheckpointOptions {
+  std::string folder;
+  /// It saves at the end, and after this much time or, if that is above 0, this many steps.
+  std::chrono::duration<double> every = std::chrono::minutes(5);
+  std::int64_t every_steps = 0;
+  int keep = 3;
+  /// Whether SIGINT and SIGTERM make it save and throw Interrupted.
+  bool on_signals = true;
+  /// What to store beside the variables, such as the names of the classes.
+  std::map<std::string, std::string> metadata{};
+};
+
+class Interrupted : public Error {
+ public:
+  Interrupted(const std::string& what, int signal) : Error(what), signal_(signal) {}
+  int signal() const { return signal_; }
+
+ private:
+  int signal_;
+};
+
 struct FitOptions {
   /// Training ends at whichever limit comes first; with neither, after one epoch.
   std::optional<std::int64_t> epochs{};
@@ -79,6 +112,9 @@ struct FitOptions {
   /// It is evaluated after each epoch.
   std::optional<data::Dataset> validation{};
   std::vector<Callback> callbacks{};
+  /// If the folder has one, training goes on from there as if it had never stopped, and `epochs`
+  /// and `steps` count what came before.
+  std::optional<CheckpointOptions> checkpoints{};
 };
 
 /// Datasets give batches here. The session must outlive it.
@@ -96,14 +132,17 @@ class Trainer {
  private:
   class Feeder;
 
-  Logs run_pass(Feeder& feeder,
+  class Fit;
+
+  /// Goes on with the pass, or begins it if it has taken no batch.
+  Logs run_pass(Feeder& feeder, internal::Pass& pass,
                 const std::function<bool(double loss, std::int64_t examples)>& goes_on);
 
   Session* session_;
   Model model_;
   /// Passes begun, so that a second `fit` shuffles anew.
-  std::uint64_t passes_ = 0;
-  bool in_step_ = false;
+  std::int64_t passes_ = 0;
+  bool in_epoch_ = false;
 };
 
 }  // namespace freshet

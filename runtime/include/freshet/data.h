@@ -14,9 +14,13 @@ namespace freshet::data {
 /// An IDX file, as MNIST uses, gzipped or not. Its 8- and 16-bit signed integers become i32.
 Tensor read_idx(const std::string& path);
 
+/// A NumPy .npy file, gzipped or not. 8- and 16-bit integers other than u8 become i32, and u32 i64.
+Tensor read_npy(const std::string& path);
+
 /// The characters of a text file, gzipped or not: UTF-8, or UTF-16 with a byte-order mark.
 /// The mark is dropped, and every kind of line ending becomes "\n".
 std::u32string read_text(const std::string& path);
+std::u32string from_utf8(std::string_view text);
 std::string to_utf8(std::u32string_view text);
 
 /// One example or batch: a tensor for each column, such as an image and its label.
@@ -36,12 +40,16 @@ class Dataset {
   static Dataset generate(std::function<Element(std::int64_t)> make,
                           std::optional<std::int64_t> size = {});
 
-  /// Begins a pass. Shuffles depend on its number and their seeds alone.
-  Iterator iterate(std::uint64_t pass = 0) const { return start_(pass); }
+  /// Begins a pass, at its element `first`. Shuffles depend on its number and their seeds alone.
+  /// The `map`s at the end of a recipe are not called for the elements before the first.
+  Iterator iterate(std::uint64_t pass = 0, std::int64_t first = 0) const;
   /// Nothing if it is endless or not known.
   std::optional<std::int64_t> size() const { return size_; }
 
   Dataset map(std::function<Element(Element)> function) const;
+  /// For random changes that can be repeated: `key` is a hash of the pass and the element's
+  /// position.
+  Dataset map_with_key(std::function<Element(Element, std::uint64_t key)> function) const;
   /// Draws each element from the next `buffer`; by default from all, whose number must be known.
   Dataset shuffle(std::uint64_t seed, std::optional<std::int64_t> buffer = {}) const;
   /// That many passes as one, or without end.
@@ -59,7 +67,10 @@ class Dataset {
   std::pair<Dataset, Dataset> split(double fraction) const;
 
  private:
-  std::function<Iterator(std::uint64_t)> start_;
+  using Start = std::function<Iterator(std::uint64_t pass, std::int64_t first)>;
+  Dataset(std::optional<std::int64_t> size, Start start);
+
+  Start start_;
   std::optional<std::int64_t> size_;
 };
 

@@ -14,6 +14,7 @@
 namespace freshet {
 namespace internal {
 class SessionState;
+struct SessionAccess;
 struct PreparedStep;
 struct CachedPlan;
 class Replication;
@@ -196,6 +197,7 @@ class Session {
   int replicas() const;
 
  private:
+  friend struct internal::SessionAccess;
   internal::SessionState& state() const;
 
   std::shared_ptr<internal::SessionState> state_;

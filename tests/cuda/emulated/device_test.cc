@@ -144,8 +144,11 @@ TEST(Emulated, LargeBranchesOverlapAndAChainStaysOnOneStream) {
   const emulator::With dry({.dry = true});
   fr::Session session(g, {.threads = 1});
   session.run({branches, chain});
-  EXPECT_GE(count_during("overlap", [&] { session.run({branches}); }),
-            6);  // two branches of three kernels
+  fr::Session unfused(g, {.threads = 1, .passes = fr::Passes::none()});
+  unfused.run({branches});
+  // Two branches of three kernels or more; fused, only each convolution's two are their own.
+  EXPECT_GE(count_during("overlap", [&] { unfused.run({branches}); }), 6);
+  EXPECT_GE(count_during("overlap", [&] { session.run({branches}); }), 4);
   EXPECT_EQ(count_during("overlap", [&] { session.run({chain}); }), 0);
 }
 

@@ -1,0 +1,30 @@
+# Installing the libraries, their package configuration and the trainers; and CPack's archive.
+include(CMakePackageConfigHelpers)
+
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/freshet)
+set(libraries freshet)
+foreach(folder core runtime ops autodiff distribute)
+  list(APPEND libraries freshet_${folder})
+  install(DIRECTORY ${folder}/include/freshet TYPE INCLUDE)
+endforeach()
+install(TARGETS ${libraries} EXPORT freshet INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+set(models_root ${CMAKE_INSTALL_INCLUDEDIR}/freshet-models)
+install(TARGETS freshet_models EXPORT freshet INCLUDES DESTINATION ${models_root})
+install(DIRECTORY examples/models DESTINATION ${models_root}/examples FILES_MATCHING PATTERN *.h)
+if(TARGET train_inception)
+  set_target_properties(train_inception train_rnn train_on_clips PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  install(TARGETS train_inception train_rnn train_on_clips)
+endif()
+install(DIRECTORY docs/ DESTINATION ${CMAKE_INSTALL_DOCDIR})
+install(EXPORT freshet NAMESPACE freshet:: FILE freshet-targets.cmake DESTINATION ${package_folder})
+
+configure_package_config_file(cmake/freshet-config.cmake.in freshet-config.cmake INSTALL_DESTINATION ${package_folder})
+write_basic_package_version_file(freshet-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${PROJECT_BINARY_DIR}/freshet-config.cmake ${PROJECT_BINARY_DIR}/freshet-config-version.cmake
+  DESTINATION ${package_folder})
+
+if(PROJECT_IS_TOP_LEVEL)
+  set(CPACK_GENERATOR TGZ)
+  set(CPACK_PACKAGE_FILE_NAME freshet-${PROJECT_VERSION}-${CMAKE_SYSTEM_NAME}-${CMAKE_SYSTEM_PROCESSOR})
+  include(CPack)
+endif()

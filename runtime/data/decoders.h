@@ -1,0 +1,29 @@
+// Decoding image files.
+#pragma once
+
+#include <freshet/tensor.h>
+
+#include <string>
+#include <string_view>
+
+namespace freshet::internal {
+
+constexpr std::int64_t kMostPixels = 250'000'000;
+
+struct Decoded {
+  /// RGB, as it is stored.
+  Tensor pixels;
+  /// The TIFF structure of its EXIF data, if it has any.
+  std::string exif{};
+};
+
+/// Both throw an Error with the cause alone. A JPEG may come out smaller, which is faster, with
+/// sides of at least `least_side` if that is above 0.
+Decoded decode_jpeg(std::string_view bytes, std::int64_t least_side);
+Decoded decode_png(std::string_view bytes);
+
+void require_pixels(std::int64_t height, std::int64_t width);
+/// Uninitialized.
+Tensor new_image(std::int64_t height, std::int64_t width, std::int64_t channels);
+
+}  // namespace freshet::internal

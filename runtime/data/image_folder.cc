@@ -1,0 +1,157 @@
+// Folders of images by class.
+#include <freshet/images.h>
+
+#include <algorithm>
+#include <cmath>
+#include <filesystem>
+#include <set>
+
+#include "core/hash.h"
+#include "core/message.h"
+#include "core/storage.h"
+#include "runtime/cpu/thread_pool.h"
+
+namespace freshet::data {
+
+using namespace internal;
+namespace fs = std::filesystem;
+
+namespace {
+
+bool is_hidden(const fs::path& path) {
+  const std::string name = path.filename();
+  return name.starts_with('.') || name == "__MACOSX" || name == "@eaDir";
+}
+
+std::set<fs::path> visible_in(const fs::path& folder) {
+  std::set<fs::path> paths;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    if (!is_hidden(entry.path())) paths.insert(entry.path());
+  }
+  return paths;
+}
+
+bool has_extension(const fs::path& path, std::initializer_list<std::string_view> extensions) {
+  std::string extension = path.extension();
+  for (char& c : extension) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return std::ranges::count(extensions, extension) > 0;
+}
+
+class Scanner {
+ public:
+  /// Its images, at any depth. A folder that links lead to twice counts once.
+  std::vector<std::string> images_in(const fs::path& folder) {
+    std::vector<std::string> images;
+    std::set<fs::path> seen;
+    for (std::vector open{folder}; !open.empty();) {
+      const fs::path path = open.back();
+      open.pop_back();
+      if (!fs::is_directory(path)) {
+        if (is_readable(path)) images.push_back(path);
+      } else if (seen.insert(fs::canonical(path)).second) {
+        const std::set<fs::path> inner = visible_in(path);
+        open.insert(open.end(), inner.rbegin(), inner.rend());
+      }
+    }
+    return images;
+  }
+
+  bool is_readable(const fs::path& path) {
+    if (has_extension(path, {".avif", ".bmp", ".gif", ".heic", ".heif", ".tif", ".tiff", ".webp"}))
+      passed_over.push_back(path);
+    return has_extension(path, {".jpg", ".jpeg", ".jpe", ".jfif", ".png"});
+  }
+
+  std::vector<std::string> passed_over;
+};
+
+void add_class(ImageFolder& folder, const fs::path& path, const std::vector<std::string>& images,
+               bool is_open) {
+  const std::string name = path.filename();
+  require(!images.empty() || !is_open, "cannot use \"{}\" as a class: it has no JPEG or PNG files",
+          path.string());
+  if (is_open) folder.classes.push_back(name);
+  const auto label = std::ranges::find(folder.classes, name) - folder.classes.begin();
+  require(label < std::ssize(folder.classes), "cannot use \"{}\": there is no class of that name",
+          path.string());
+  folder.paths.insert(folder.paths.end(), images.begin(), images.end());
+  folder.labels.resize(folder.paths.size(), static_cast<std::int32_t>(label));
+}
+
+}  // namespace
+
+ImageFolder ImageFolder::scan(const std::string& root,
+                              const std::vector<std::string>& classes) try {
+  ImageFolder folder{classes, {}, {}};
+  Scanner scanner;
+  for (const fs::path& path : visible_in(root)) {
+    if (fs::is_directory(path)) {
+      add_class(folder, path, scanner.images_in(path), classes.empty());
+    } else if (scanner.is_readable(path)) {
+      scanner.passed_over.push_back(path);
+    }
+  }
+  require(!folder.paths.empty(),
+          "cannot use \"{}\": it needs a folder of JPEG or PNG files for each class", root);
+  if (!scanner.passed_over.empty())
+    warn(
+        message("{} images, such as \"{}\", are left out: they are not JPEG or PNG files in a "
+                "class's folder",
+                scanner.passed_over.size(), scanner.passed_over[0]));
+  return folder;
+} catch (const fs::filesystem_error& error) {
+  fail("cannot read \"{}\": {}", error.path1().string(), error.code().message());
+}
+
+std::pair<ImageFolder, ImageFolder> ImageFolder::split(double fraction) const {
+  require(fraction > 0 && fraction < 1, "the fraction to hold out must be between 0 and 1, not {}",
+          fraction);
+  require(labels.size() == paths.size(), "there are {} labels for {} images", labels.size(),
+          paths.size());
+  std::map<std::int32_t, std::set<std::pair<std::uint64_t, std::size_t>>> by_class;
+  for (std::size_t i = 0; i < paths.size(); ++i) {
+    std::uint64_t hash = 0;
+    for (const unsigned char c : fs::path(paths[i]).filename().string()) hash = mix(hash, c);
+    by_class[labels[i]].emplace(hash, i);
+  }
+  std::array<ImageFolder, 2> parts{{{classes, {}, {}}, {classes, {}, {}}}};
+  for (const auto& [label, files] : by_class) {
+    const std::int64_t count = std::ssize(files);
+    std::int64_t held = std::min(
+        std::max<std::int64_t>(std::llround(fraction * static_cast<double>(count)), 1), count - 1);
+    for (const auto& [hash, i] : files) {
+      ImageFolder& part = parts.at(held-- > 0 ? 1 : 0);
+      part.paths.push_back(paths[i]);
+      part.labels.push_back(label);
+    }
+  }
+  require(!parts[1].paths.empty(), "no images can be held out, since no class has two");
+  return {parts[0], parts[1]};
+}
+
+Dataset ImageFolder::batches(std::int64_t size, const ImageOptions& options) const {
+  require(labels.size() == paths.size(), "there are {} labels for {} images", labels.size(),
+          paths.size());
+  require(options.threads >= 0, "images cannot be decoded by {} threads", options.threads);
+  const auto files = std::make_shared<const ImageFolder>(*this);
+  Dataset numbers = Dataset::generate([](std::int64_t i) { return Element{i}; }, std::ssize(paths));
+  if (options.shuffle) numbers = numbers.shuffle(options.seed);
+  const auto decode = [files, options](Element batch, std::uint64_t key) {
+    const std::span<const std::int64_t> chosen = batch[0].data<std::int64_t>();
+    const Tensor images = uninitialized(u8, {std::ssize(chosen), options.height, options.width, 3});
+    std::vector<std::int32_t> classes(chosen.size());
+    ThreadPool(options.threads > 0 ? options.threads : hardware_threads())
+        .parallel_for(std::ssize(chosen), 1, [&](std::int64_t i, std::int64_t last) {
+          for (ImageOptions own = options; i < last; ++i) {
+            own.seed = mix(mix(options.seed, key), i);
+            const Tensor image = load_image(files->paths[chosen[i]], own);
+            std::ranges::copy(image.bytes(), raw<std::byte>(images) + (i * image.size()));
+            classes[i] = files->labels[chosen[i]];
+          }
+        });
+    return Element{images, classes};
+  };
+  return numbers.batch(size).map_with_key(decode).prefetch();
+}
+
+}  // namespace freshet::data

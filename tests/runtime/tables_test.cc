@@ -1,0 +1,101 @@
+// NPY files, and CSV files as people save them.
+#include "tests/support.h"
+
+namespace {
+
+using fr::data::Table;
+
+std::string npy(const std::string& header, const std::string& data) {
+  return std::string("\x93NUMPY\1\0", 8) + static_cast<char>(header.size()) + '\0' + header + data;
+}
+
+TEST(Npy, ReadsEitherByteOrderAndEitherLayout) {
+  const TemporaryFolder folder;
+  const auto read = [&](const std::string& contents) {
+    return fr::data::read_npy(folder.write("a.npy", contents));
+  };
+  const fr::Tensor by_column =
+      read(npy("{'descr': '|i1', 'fortran_order': True, 'shape': (2, 3), }\n", "\1\4\2\5\3\xfa"));
+  EXPECT_EQ(by_column.shape(), fr::Shape({2, 3}));
+  EXPECT_TRUE(near(by_column, {1, 2, 3, 4, 5, -6}, 0));
+  const std::string big =
+      npy("{'shape': (), 'descr': '>f4', 'fortran_order': False}", std::string("\x3f\xc0\0\0", 4));
+  EXPECT_TRUE(near(read(gzipped(big)), {1.5}, 0));
+  const auto of = [](const std::string& type, const std::string& shape) {
+    return npy("{'descr': " + type + ", 'fortran_order': False, 'shape': " + shape + "}", "abcd");
+  };
+  EXPECT_TRUE(near(read(of("'<u2'", "(2,)")), {0x6261, 0x6463}, 0));
+  for (const auto& [contents, cause] : std::vector<std::pair<std::string, std::string>>{
+           {"PK\3\4abcd", ".npz"},
+           {of("'|O'", "(1,)"), "'|O'"},
+           {of("[('a', '<i4')]", "(1,)"), "records"},
+           {of("'<f4'", "(100000000000,)"), "cut short"},
+           {of("'|u1'", "(3,)"), "more data"},
+           {of("'|u1'", "(-4,)"), "tuple of sizes"},
+           {of("'|u1'", "(4"), "tuple of sizes"}})
+    EXPECT_TRUE(fails_with([&] { read(contents); }, {"a.npy", cause}));
+}
+
+class Csv : public testing::Test {
+ protected:
+  Table table(const std::string& contents, const fr::data::CsvOptions& options = {}) const {
+    return Table(folder.write("a.csv", contents), options);
+  }
+
+  TemporaryFolder folder;
+};
+
+TEST_F(Csv, ReadsAlikeHoweverItWasSaved) {
+  for (const std::string contents :
+       {"size,cost,kind\n1.5,1200,a b\n-2,3.25,c\n",
+        "\xef\xbb\xbfsize,cost,kind\r\n1.5,1200,a b\r\n-2,3.25,c",
+        "size;cost;kind\n1,5;1.200;a b\n-2;3,25;c\n",
+        "sep=;\nsize;cost;kind;\n1,5;1 200;a b;\n\u22122;3,25;c;\n",
+        "\"size\",\"cost\",\"kind\"\n\"1.5\",\"1,200\",\"a b\"\n\"-2\",\"3.25\",\"c\"\n",
+        "size,cost,kind\n\"1,5\",1200,a b\n-2,\"3,25\",c\n",
+        "size\tcost\tkind\n\n 1.5 \t1.2e3\ta b\n\t\t\n-2\t+3.25\t c\n\n",
+        "Sales, by size\nExported on,2024-01-02\n\nsize, cost, kind\n1.5, 1200, \"a b\"\n-2, 3.25, "
+        "c\n",
+        "Sales;;\n;;\nsize;cost;kind\n1.5;1200;a b\n-2;3.25;c\n;;\n"}) {
+    SCOPED_TRACE(contents);
+    const Table read = table(contents);
+    EXPECT_EQ(read.columns(), (std::vector<std::string>{"size", "cost", "kind"}));
+    EXPECT_TRUE(near(read.numbers({"cost", "size"}), {1200, 1.5, 3.25, -2}, 0));
+    EXPECT_EQ(read.classes("kind").names, (std::vector<std::string>{"a b", "c"}));
+  }
+}
+
+TEST_F(Csv, TakesQuotedTextAndTablesWithNoHeader) {
+  EXPECT_EQ(table("a,b\n1,\"x,\"\"y\"\"\nz\"\n").texts("b")[0], "x,\"y\"\nz");
+  const Table plain = table("5.1,10,setosa\n4.9,9,virginica\n4.7,10.0,setosa\n");
+  EXPECT_TRUE(near(plain.numbers({"1"}, fr::f64), {5.1, 4.9, 4.7}, 0));
+  EXPECT_TRUE(near(plain.classes("2").labels, {1, 0, 1}, 0));
+  EXPECT_EQ(table("town,2023,2024\n1,5,6\n").columns()[1], "2023");
+}
+
+TEST_F(Csv, SaysWhereAndWhyWhenItCannotBeSure) {
+  for (const auto& [contents, cause] : std::vector<std::pair<std::string, std::string>>{
+           {"", "no rows"},
+           {"a,b\n", "a header and no rows"},
+           {"a;b\n1,234;2\n", "line 2, column \"a\": \"1,234\" may have a decimal mark"},
+           {"a;b\n1;2\n1.234;2\n", "line 3, column \"a\": \"1.234\" may have"},
+           {"a;b\n1,5;2\n1.5;2\n", "line 3, column \"a\": \"1.5\" has another decimal mark"},
+           {"a,b\n1,2\n3,4\n1,5,2\n", "line 4 has 3 cells"},
+           {"a,b\n1,\"x\ny\"\n,2\n", "line 4, column \"a\": \"\" is no value"},
+           {"a,b\n5%,1\n", "\"5%\" is not a number"},
+           {"a,b\n1e39,1\n", "too large"},
+           {"a,b\n1,\"2\n3,4\n", "opens on line 2"},
+           {"a,b\n1,2\na,b\n3,4\n", "line 3 repeats the header"},
+           {"b,a\nx,2\nTotal,2\n", "line 3 looks like a row of totals"},
+           {"0,1,2\n5,6,7\n", "may be a header"},
+           {"a,a\n1,2\n", "2 columns called \"a\""},
+           {"a,b\n1,\xe9\n", "line 2 is not valid UTF-8"}})
+    EXPECT_TRUE(fails_with([&] { table(contents).numbers({"a"}); }, {"a.csv", cause}));
+  EXPECT_TRUE(
+      fails_with([&] { table("a,b\n1,Yes\n2,yes\n").classes("b"); }, {"line 3", "only in case"}));
+  EXPECT_TRUE(near(table("a;b\n1,234;NA\nsum;1\n", {.decimal = ',', .skip_last = 1, .missing = -1})
+                       .numbers({"a", "b"}, fr::f64),
+                   {1.234, -1}, 0));
+}
+
+}  // namespace
