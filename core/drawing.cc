@@ -38,6 +38,23 @@ std::vector<std::string> path_of(std::string_view scope) {
   return path;
 }
 
+std::vector<Frame*> frames_of(const Node& node) {
+  const auto* construct = std::any_cast<Construct>(&node.attributes);
+  return construct != nullptr ? construct->frames : std::vector<Frame*>();
+}
+
+const char* kind_of(const Frame& frame) {
+  if (frame.kind == Frame::Kind::loop) return "loop";
+  if (frame.always_taken) return "recompute";
+  return frames_of(*frame.owner).front() == &frame ? "if true" : "if false";
+}
+
+/// Whether it gives its input and waits for nothing else, so that an edge can pass it by.
+bool only_passes_on(const Node& node) {
+  return (node.role == Role::read || node.role == Role::identity) && node.inputs.size() == 1 &&
+         node.after == nullptr && node.controls.empty();
+}
+
 class Drawing {
  public:
   Drawing(const GraphState& graph, std::vector<bool> shown, int depth)
@@ -74,7 +91,7 @@ class Drawing {
   }
 
   static bool is_clutter(const Node& node) {
-    return node.role == Role::read ||
+    return only_passes_on(node) ||
            (!node.types.empty() && node.types[0].dtype == DType::none &&
             node.types[0].list_depth == 0) ||
            (node.role == Role::constant && node.types[0].shape.rank() == 0);
@@ -110,22 +127,15 @@ class Drawing {
       }
       box_[node->id] = node->id;
       home->nodes += message("n{} [{}]\n", node->id, attributes_of(*node));
-      if (node->role != Role::loop && node->role != Role::branch) continue;
-      for (const Frame* inner : node->get<Construct>().frames) {
-        const bool is_first = inner == node->get<Construct>().frames.front();
-        const char* kind = node->role == Role::loop ? "loop"
-                           : inner->always_taken    ? "recompute"
-                           : is_first               ? "if true"
-                                                    : "if false";
-        place(*inner, home->inner.emplace_back(Cluster{.label = kind, .is_frame = true}), path);
-      }
+      for (const Frame* inner : frames_of(*node))
+        place(*inner, home->inner.emplace_back(Cluster{.label = kind_of(*inner), .is_frame = true}),
+              path);
     }
   }
 
   void close(const Node& node, int box) {
     box_[node.id] = box;
-    if (node.role != Role::loop && node.role != Role::branch) return;
-    for (const Frame* frame : node.get<Construct>().frames) {
+    for (const Frame* frame : frames_of(node)) {
       for (const Node* inner : frame->nodes) {
         if (shown_[inner->id] && !is_clutter(*inner)) close(*inner, box);
       }
@@ -149,7 +159,7 @@ class Drawing {
   }
 
   void edge(const Node* from, const Node& to, const std::string& style) {
-    if (from != nullptr && from->role == Role::read) from = from->inputs[0].node;
+    while (from != nullptr && only_passes_on(*from)) from = from->inputs[0].node;
     if (from == nullptr || box_[from->id] < 0 || box_[from->id] == box_[to.id]) return;
     const std::string line = message("n{} -> n{}{}\n", box_[from->id], box_[to.id], style);
     if (edges_.insert(line).second) out_ += line;

@@ -11,46 +11,66 @@ namespace freshet {
 
 using namespace internal;
 
-// The best epoch is kept in what checkpoints save, so that a resumed fit ends as a whole one would.
-Callback early_stopping(const EarlyStopping& options) {
-  require(options.patience >= 0 && options.min_delta >= 0,
-          "early stopping cannot have a negative patience or min_delta");
-  const std::string prefix = message("early_stopping:{}:", options.monitor);
-  const auto stop_if_spent = [=](Progress& progress) {
-    const auto best = progress.saved.tensors.find(prefix + "epoch");
-    const std::int64_t since =
-        progress.epoch -
-        (best != progress.saved.tensors.end() ? best->second.item<std::int64_t>() : 0);
+namespace {
+
+/// The best epoch is kept in what checkpoints save, so that a resumed fit ends as a whole one
+/// would.
+struct BestEpoch {
+  std::string key(const std::string& name) const {
+    return message("early_stopping:{}:{}", options.monitor, name);
+  }
+
+  const Tensor* find(const Progress& progress, const std::string& name) const {
+    const auto found = progress.saved.tensors.find(key(name));
+    return found != progress.saved.tensors.end() ? &found->second : nullptr;
+  }
+
+  void stop_if_spent(Progress& progress) const {
+    const Tensor* best = find(progress, "epoch");
+    const std::int64_t since = progress.epoch - (best != nullptr ? best->item<std::int64_t>() : 0);
     progress.stop = progress.stop || (since > 0 && since >= options.patience);
-  };
-  const auto on_epoch = [=](Progress& progress) {
+  }
+
+  void judge(Progress& progress) const {
     if (!progress.logs.contains(options.monitor)) {
       std::string names;
       for (const auto& [name, figure] : progress.logs) names += " " + name;
       fail("early stopping cannot monitor \"{}\"; the logs have:{}", options.monitor, names);
     }
-    std::map<std::string, Tensor>& saved = progress.saved.tensors;
     const double score = progress.logs[options.monitor] * (options.maximize ? 1 : -1);
-    const auto best = saved.find(prefix + "score");
-    if (std::isnan(score) ||
-        (best != saved.end() && score <= best->second.item<double>() + options.min_delta))
+    const Tensor* best = find(progress, "score");
+    if (std::isnan(score) || (best != nullptr && score <= best->item<double>() + options.min_delta))
       return stop_if_spent(progress);
-    saved[prefix + "score"] = score;
-    saved[prefix + "epoch"] = progress.epoch;
+    std::map<std::string, Tensor>& saved = progress.saved.tensors;
+    saved[key("score")] = score;
+    saved[key("epoch")] = progress.epoch;
     for (const Variable& variable :
          options.restore_best ? progress.model.loss.graph().variables() : Variables())
-      saved[prefix + "/" + variable.name()] = progress.session.get(variable);
-  };
-  const auto on_end = [=](Progress& progress) {
+      saved[key("/" + variable.name())] = progress.session.get(variable);
+  }
+
+  void restore(Progress& progress) const {
     for (const Variable& variable : progress.model.loss.graph().variables()) {
-      const auto best = progress.saved.tensors.find(prefix + "/" + variable.name());
-      if (best != progress.saved.tensors.end()) progress.session.set(variable, best->second);
+      if (const Tensor* best = find(progress, "/" + variable.name()))
+        progress.session.set(variable, *best);
     }
-  };
-  const auto on_begin = [=](Progress& progress) {
-    if (progress.saved.tensors.contains(prefix + "epoch")) stop_if_spent(progress);
-  };
-  return {.on_begin = on_begin, .on_epoch = on_epoch, .on_end = on_end};
+  }
+
+  EarlyStopping options;
+};
+
+}  // namespace
+
+Callback early_stopping(const EarlyStopping& options) {
+  require(options.patience >= 0 && options.min_delta >= 0,
+          "early stopping cannot have a negative patience or min_delta");
+  const BestEpoch best{options};
+  return {.on_begin =
+              [best](Progress& progress) {
+                if (best.find(progress, "epoch") != nullptr) best.stop_if_spent(progress);
+              },
+          .on_epoch = [best](Progress& progress) { best.judge(progress); },
+          .on_end = [best](Progress& progress) { best.restore(progress); }};
 }
 
 Callback tensorboard(const std::string& folder) {

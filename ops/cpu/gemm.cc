@@ -364,21 +364,14 @@ void copy_band(const Patches& patches, const float* source, const Windows<kChunk
   }
 }
 
-struct Range2 {
+struct Interval {
   Index first;
   Index last;
 };
 
-/// Part `index` of `parts`, in whole units.
-Range2 share(Index size, Index unit, Index index, Index parts) {
-  const Index units = ceil_div(size, unit);
-  return {std::min(units * index / parts * unit, size),
-          std::min(units * (index + 1) / parts * unit, size)};
-}
-
 void multiply_transposed_part(const KernelContext& c, const Patches& patches, const float* source,
-                              const float* right, Index columns, Range2 rows, Range2 depth,
-                              Range2 wanted, float* out) {
+                              const float* right, Index columns, Interval rows, Interval depth,
+                              Interval wanted, float* out) {
   const Index width = block_width(wanted.last - wanted.first,
                                   ceil_div((wanted.last - wanted.first) * kChunk, kBlockOfB));
   const Tensor scratch = c.allocate(f32, {kChunk, width + kBand});
@@ -416,38 +409,57 @@ void multiply_transposed_part(const KernelContext& c, const Patches& patches, co
   }
 }
 
+/// The side of the transposed product that threads share, and in how many parts.
+struct Sharing {
+  enum class Side : std::uint8_t { rows, depth, columns };
+
+  Sharing(const KernelContext& c, Index rows, Index depth, Index columns)
+      : side(depth >= columns ? Side::depth : Side::columns),
+        parts(parts_for(c, rows, depth, columns)) {
+    const Index longer = std::max(depth, columns);
+    if (rows > 2 * std::max(longer, kChunk)) {
+      side = Side::rows;
+      parts = std::min(parts, rows / kChunk);
+      return;
+    }
+    parts = std::min(parts, ceil_div(longer, side == Side::depth ? kRows : kPanel));
+    // Wide parts are cut again, so that a thread that comes late from another node can still help.
+    constexpr Index kWidePart = 128;
+    if (parts > 1) parts *= std::clamp<Index>(longer / (parts * kWidePart), 1, 4);
+  }
+
+  /// A part's share of one side, in whole units.
+  Interval of(Side wanted, Index size, Index unit, Index part) const {
+    if (wanted != side) return {0, size};
+    const Index units = ceil_div(size, unit);
+    return {std::min(units * part / parts * unit, size),
+            std::min(units * (part + 1) / parts * unit, size)};
+  }
+
+  Side side;
+  Index parts;
+};
+
 void multiply_transposed(const KernelContext& c, const Patches& patches, const float* source,
                          const float* right, Index columns, float* out) {
-  const Index rows = patches.rows();
-  const Index depth = patches.depth();
-  const Index size = depth * columns;
-  // Threads share the longest side. If that is the rows, their sums are then added up in order.
-  const bool by_rows = rows > 2 * std::max(depth, columns) && rows > 2 * kChunk;
-  const bool by_depth = !by_rows && depth >= columns;
-  const Index most = by_rows    ? rows / kChunk
-                     : by_depth ? ceil_div(depth, kRows)
-                                : ceil_div(columns, kPanel);
-  // Wide parts are cut again, so that a thread that comes late from another node can still help.
-  constexpr Index kWidePart = 128;
-  const Index threads = std::min(parts_for(c, rows, depth, columns), most);
-  const Index parts =
-      by_rows || threads == 1
-          ? threads
-          : threads * std::clamp<Index>(std::max(depth, columns) / (threads * kWidePart), 1, 4);
-  const Tensor others = c.allocate(f32, {by_rows ? parts - 1 : 0, size});
-  c.parallel_for(parts, 1, [&](Index part, Index last) {
+  using Side = Sharing::Side;
+  const Index size = patches.depth() * columns;
+  const Sharing sharing(c, patches.rows(), patches.depth(), columns);
+  // Parts of the rows each have a sum of their own, and those are added up in order.
+  const Index sums = sharing.side == Side::rows ? sharing.parts - 1 : 0;
+  const Tensor others = c.allocate(f32, {sums, size});
+  c.parallel_for(sharing.parts, 1, [&](Index part, Index last) {
     for (; part < last; ++part) {
       multiply_transposed_part(
-          c, patches, source, right, columns,
-          by_rows ? share(rows, 1, part, parts) : Range2{0, rows},
-          by_depth ? share(depth, kRows, part, parts) : Range2{0, depth},
-          by_rows || by_depth ? Range2{0, columns} : share(columns, kPanel, part, parts),
-          by_rows && part > 0 ? raw<float>(others) + ((part - 1) * size) : out);
+          c, patches, source, right, columns, sharing.of(Side::rows, patches.rows(), 1, part),
+          sharing.of(Side::depth, patches.depth(), kRows, part),
+          sharing.of(Side::columns, columns, kPanel, part),
+          sums > 0 && part > 0 ? raw<float>(others) + ((part - 1) * size) : out);
     }
   });
-  c.parallel_for(others.size() > 0 ? size : 0, kGrain, [&](Index first, Index last) {
-    for (Index part = 0; part < parts - 1; ++part) {
-      const float* other = raw<float>(others) + (part * size);
+  c.parallel_for(sums > 0 ? size : 0, kGrain, [&](Index first, Index last) {
+    for (Index sum = 0; sum < sums; ++sum) {
+      const float* other = raw<float>(others) + (sum * size);
       for (Index i = first; i < last; ++i) out[i] += other[i];
     }
   });

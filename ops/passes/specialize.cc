@@ -237,11 +237,10 @@ class Specializer {
     Ports values = inputs_of(exit, {});
     values.erase(values.begin());
     editor_.stand_in_for(exit);
-    Port made;
-    if (exit.role == Role::merge) made = add_merge(out_, frame->owner, values);
-    if (exit.role == Role::last) made = add_last(out_, values[0]);
-    if (exit.role == Role::collect)
-      made = add_collect(out_, frame, values[0], exit.get<Collect>().reversed);
+    const Port made = exit.role == Role::merge ? add_merge(out_, frame->owner, values)
+                      : exit.role == Role::last
+                          ? add_last(out_, values[0])
+                          : add_collect(out_, frame, values[0], exit.get<Collect>().reversed);
     made.node->device = exit.device;
     copies_[exit.id] = made;
   }

@@ -1,6 +1,7 @@
 // NumPy's .npy format: a magic string, a version, and a Python dict that describes the elements.
 #include <freshet/data.h>
 
+#include <algorithm>
 #include <charconv>
 #include <numeric>
 

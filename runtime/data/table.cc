@@ -35,40 +35,45 @@ std::optional<char> Table::decimal_of(std::size_t column) const {
   return {};
 }
 
-Tensor Table::numbers(const std::vector<std::string>& columns, DType dtype) const {
-  require(is_float(dtype), "a table's numbers are read as floats, not as {}", dtype);
+std::vector<std::optional<char>> Table::decimals() const {
   std::vector<std::optional<char>> marks(columns_.size(), options_.decimal);
   for (std::size_t i = 0; i < marks.size() && !options_.decimal; ++i) marks[i] = decimal_of(i);
   // A column that does not tell follows the others, if they agree.
   const bool has_point = std::ranges::count(marks, '.') > 0;
-  const bool has_comma = std::ranges::count(marks, ',') > 0;
-  const std::optional<char> usual =
-      has_point != has_comma ? std::optional(has_point ? '.' : ',') : std::nullopt;
-  const auto number_at = [&](const Row& row, std::size_t column) {
-    const std::string& cell = row.cells[column];
-    if (is_missing(cell) && !options_.missing)
-      refuse(row, column, "is no value; fill it in, or set the option missing");
-    if (is_missing(cell)) return *options_.missing;
-    const std::optional<char> mark = marks[column] ? marks[column] : usual;
-    const std::optional<double> value = number_in(cell, mark.value_or('.'));
-    if (!value)
-      refuse(row, column,
-             is_number(cell) ? "has another decimal mark than the rest" : "is not a number");
-    const bool is_plain = options_.delimiter != ';' && cell.find(',') == std::string::npos;
-    if (!mark && !is_plain && value != number_in(cell, ','))
-      refuse(row, column,
-             "may have a decimal mark or a thousands separator; set the option decimal");
-    if (dtype != f64 && std::abs(*value) > 65504 &&
-        !std::isfinite(Tensor(*value).to(dtype).item<double>()))
-      refuse(row, column, message("is too large for {}", dtype));
-    return *value;
-  };
+  if (has_point != (std::ranges::count(marks, ',') > 0))
+    marks.assign(marks.size(), has_point ? '.' : ',');
+  return marks;
+}
+
+double Table::number_at(const Row& row, std::size_t column, std::optional<char> mark,
+                        DType dtype) const {
+  const std::string& cell = row.cells[column];
+  if (is_missing(cell) && !options_.missing)
+    refuse(row, column, "is no value; fill it in, or set the option missing");
+  if (is_missing(cell)) return *options_.missing;
+  const std::optional<double> value = number_in(cell, mark.value_or('.'));
+  if (!value)
+    refuse(row, column,
+           is_number(cell) ? "has another decimal mark than the rest" : "is not a number");
+  const bool is_plain = options_.delimiter != ';' && cell.find(',') == std::string::npos;
+  if (!mark && !is_plain && value != number_in(cell, ','))
+    refuse(row, column, "may have a decimal mark or a thousands separator; set the option decimal");
+  constexpr double kLargestInAll = 65504;
+  if (std::abs(*value) > kLargestInAll && !std::isfinite(Tensor(*value).to(dtype).item<double>()))
+    refuse(row, column, message("is too large for {}", dtype));
+  return *value;
+}
+
+Tensor Table::numbers(const std::vector<std::string>& columns, DType dtype) const {
+  require(is_float(dtype), "a table's numbers are read as floats, not as {}", dtype);
+  const std::vector<std::optional<char>> marks = decimals();
   std::vector<std::size_t> indices;
   indices.reserve(columns.size());
   for (const std::string& column : columns) indices.push_back(index_of(column));
   std::vector<double> values;
   for (const Row& row : rows_) {
-    for (const std::size_t column : indices) values.push_back(number_at(row, column));
+    for (const std::size_t column : indices)
+      values.push_back(number_at(row, column, marks[column], dtype));
   }
   return Tensor(values, {rows(), std::ssize(columns)}).to(dtype);
 }

@@ -311,6 +311,13 @@ TEST(OpTable, SeveralThreadsMatchOneAndRepeatTheirBits) {
 class OnReplicas : public testing::TestWithParam<int> {};
 INSTANTIATE_TEST_SUITE_P(OpTable, OnReplicas, testing::Values(2, 3, 5));
 
+/// Some of the splits run without passes.
+fr::SessionOptions on_replicas(int count, int axis) {
+  return {.strategy = replicas(count),
+          .threads = 1,
+          .passes = axis == 1 ? fr::Passes::none() : fr::Passes()};
+}
+
 TEST_P(OnReplicas, ValuesAndGradientsMatchOneDevice) {
   for_each_row([](const Row& row) {
     int axes = 1;
@@ -329,10 +336,7 @@ TEST_P(OnReplicas, ValuesAndGradientsMatchOneDevice) {
       fetches.push_back(instance.output);
       const std::vector<fr::Tensor> one = instance.run(fetches);
       const std::vector<fr::Tensor> several =
-          fr::Session(instance.graph, {.strategy = replicas(GetParam()),
-                                       .threads = 1,
-                                       .passes = axis == 1 ? fr::Passes::none() : fr::Passes()})
-              .run(fetches, instance.feeds);
+          fr::Session(instance.graph, on_replicas(GetParam(), axis)).run(fetches, instance.feeds);
       for (std::size_t k = 0; k < fetches.size(); ++k) {
         const fr::DType dtype = fr::is_float(one[k].dtype()) ? one[k].dtype() : fr::f64;
         EXPECT_TRUE(matches(several[k], to_array(one[k]), precision_of(dtype)))

@@ -48,14 +48,13 @@ class Csv : public testing::Test {
 TEST_F(Csv, ReadsAlikeHoweverItWasSaved) {
   for (const std::string contents :
        {"size,cost,kind\n1.5,1200,a b\n-2,3.25,c\n",
-        "\xef\xbb\xbfsize,cost,kind\r\n1.5,1200,a b\r\n-2,3.25,c",
+        "\ufeffsize,cost,kind\r\n1.5,1200,a b\r\n-2,3.25,c",
         "size;cost;kind\n1,5;1.200;a b\n-2;3,25;c\n",
         "sep=;\nsize;cost;kind;\n1,5;1 200;a b;\n\u22122;3,25;c;\n",
         "\"size\",\"cost\",\"kind\"\n\"1.5\",\"1,200\",\"a b\"\n\"-2\",\"3.25\",\"c\"\n",
         "size,cost,kind\n\"1,5\",1200,a b\n-2,\"3,25\",c\n",
         "size\tcost\tkind\n\n 1.5 \t1.2e3\ta b\n\t\t\n-2\t+3.25\t c\n\n",
-        "Sales, by size\nExported on,2024-01-02\n\nsize, cost, kind\n1.5, 1200, \"a b\"\n-2, 3.25, "
-        "c\n",
+        "Sales, all\nAs of,2024-01-02\n\nsize, cost, kind\n1.5, 1200, \"a b\"\n-2, 3.25, c\n",
         "Sales;;\n;;\nsize;cost;kind\n1.5;1200;a b\n-2;3.25;c\n;;\n"}) {
     SCOPED_TRACE(contents);
     const Table read = table(contents);

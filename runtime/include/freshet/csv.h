@@ -52,6 +52,8 @@ class Table {
  private:
   std::size_t index_of(const std::string& column) const;
   std::optional<char> decimal_of(std::size_t column) const;
+  std::vector<std::optional<char>> decimals() const;
+  double number_at(const Row& row, std::size_t column, std::optional<char> mark, DType dtype) const;
   [[noreturn]] void refuse(const Row& row, std::size_t column, const std::string& why) const;
 
   std::string path_;
