@@ -16,8 +16,8 @@ namespace {
 
 /// A product with more rows is as efficient where it is.
 constexpr std::int64_t kMostRows = 256;
-/// The largest result that is computed ahead, and so held for all iterations at once.
-constexpr std::int64_t kMostElementsAhead = std::int64_t{32} << 20U;
+/// The largest operand or result that is held for all iterations at once.
+constexpr std::int64_t kMostElements = std::int64_t{32} << 20U;
 /// How many ops may lie between a loop's items and a product that is computed ahead.
 constexpr int kDeepestAhead = 6;
 
@@ -33,7 +33,8 @@ class LoopEditor {
         frame_(loop_frame(loop)),
         trips_(trips) {
     const auto item = std::ranges::find(frame_.nodes, Role::item, &Node::role);
-    reversed_ = item != frame_.nodes.end() && (*item)->get<bool>();
+    takes_items_ = item != frame_.nodes.end();
+    reversed_ = takes_items_ && (*item)->get<bool>();
   }
 
   /// Gives each part of a joined input, or of a result that is split, a product of its own.
@@ -95,7 +96,12 @@ class LoopEditor {
            std::ranges::all_of(node.inputs, [](Port in) { return in.type().shape.elements() > 0; });
   }
   bool fits_ahead(const Node& node) const {
-    return trips_ > 1 && node.types[0].shape.elements() <= kMostElementsAhead / trips_;
+    return trips_ > 1 && fits(node.types[0]) && fits(node.inputs[0].type());
+  }
+  /// A loop that takes no lists may be meant to run in constant memory, however long it is.
+  bool fits(const Type& type) const {
+    return takes_items_ &&
+           type.shape.elements() <= kMostElements / std::max<std::int64_t>(trips_, 1);
   }
 
   /// Whether it is the same in all iterations, or comes from items alone.
@@ -213,8 +219,9 @@ class LoopEditor {
 
   void collect_behind(Node& exit) {
     const std::vector<const Node*> terms = terms_of(exit.inputs[1], nullptr);
-    if (terms.empty() ||
-        !std::ranges::all_of(terms, [this](const Node* term) { return applies_weights(*term); }))
+    if (terms.empty() || !std::ranges::all_of(terms, [this](const Node* term) {
+          return applies_weights(*term) && fits(term->inputs[0].type());
+        }))
       return;
     Value sum;
     for (const Node* product : terms) {
@@ -247,7 +254,8 @@ class LoopEditor {
   bool adds_up_behind(const Node& term) const {
     const auto contracts_rows = [this](const Node* node) {
       return node != nullptr && is_thin_product(*node) && node->get<MatmulOptions>().transpose_a &&
-             !node->get<MatmulOptions>().transpose_b;
+             !node->get<MatmulOptions>().transpose_b && fits(node->inputs[0].type()) &&
+             fits(node->inputs[1].type());
     };
     return contracts_rows(&term) ||
            (term.primitive == &sum_to_record() && is_movable(term) &&
@@ -290,6 +298,7 @@ class LoopEditor {
   Node& loop_;
   Frame& frame_;
   std::int64_t trips_;
+  bool takes_items_;
   /// The order in which it stacks: that in which the loop takes its first list.
   bool reversed_;
   std::map<std::pair<Port, bool>, Value> stacks_;

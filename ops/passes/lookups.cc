@@ -63,8 +63,9 @@ class Lookups {
   void through_product(Node& product) {
     const Node* lookup = source_of(product.inputs[0], product);
     const auto options = product.get<MatmulOptions>();
-    if (lookup == nullptr || lookup->primitive != &gather_record() || lookup->get<int>() != 0 ||
-        !repeats_rows(*lookup) || (options.transpose_a && options.transpose_b))
+    if (lookup == nullptr || !lookup->controls.empty() || lookup->primitive != &gather_record() ||
+        lookup->get<int>() != 0 || !repeats_rows(*lookup) ||
+        (options.transpose_a && options.transpose_b))
       return;
     editor_.stand_in_for(*lookup);  // whichever of the two meets a bad index first
     const Value table = editor_.value(lookup->inputs[0]);

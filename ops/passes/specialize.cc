@@ -265,8 +265,12 @@ class Specializer {
     copy_nodes(frame, 0, frame.body_start);
     made->body_start = made->nodes.size();
     copy_nodes(frame, frame.body_start, frame.nodes.size());
-    for (const Node* node : variables)
-      copies_[node->id].node->inputs.push_back(value(node->inputs[1]));
+    for (const Node* node : variables) {
+      Node& carried = *copies_[node->id].node;
+      const Port next = carried.inputs.emplace_back(value(node->inputs[1]));
+      // Its first shape may have been folded in, so it must still fail if that changes.
+      if (next.type() != carried.types[0]) must_run(carried);
+    }
     return made;
   }
 

@@ -126,6 +126,25 @@ TEST_F(Passes, WhatOnlyGivesAShapeStillFailsAndWrites) {
       fails_with([&] { session.run({size}, {{index, std::vector{2}}}); }, {"gather", "index 2"}));
 }
 
+TEST_F(Passes, ALoopVariableThatOnlyGivesItsSizeStillMayNotGrow) {
+  const auto [list, total] =
+      fr::while_loop([](const fr::Value&, const fr::Value& total) { return total < 5; },
+                     [](const fr::Value& list, const fr::Value& total) {
+                       return std::tuple{fr::concat({list, list}, 0), total + fr::dim(list, 0)};
+                     },
+                     std::tuple{fed(noise({2})), g.constant(0)});
+  EXPECT_TRUE(fails_with([&] { run({total}); }, {"changes from [2] to [4]"}));
+}
+
+TEST_F(CpuPasses, ALongLoopThatAddsUpProductsStaysInConstantMemory) {
+  const auto step = [](const fr::Values& state, const fr::Values& /*rows*/) {
+    return fr::Scanned{
+        {fr::tanh(state[0]), state[1] + fr::matmul(state[0], state[0], {.transpose_a = true})}};
+  };
+  const fr::Values start{fed(noise({32, 32})), fr::zeros(g, {32, 32})};
+  EXPECT_LT(run({fr::scan(step, {}, start, {.length = 2000}).state[1]}).peak, 1 << 20);
+}
+
 TEST_F(Passes, InvariantsLeaveALoopAndWhatItWritesStays) {
   const fr::Variable fixed = g.variable("fixed", {4}, fr::init::uniform(-1, 1));
   const fr::Variable moving = g.variable("moving", {4}, fr::init::uniform(-1, 1));
