@@ -90,7 +90,7 @@ Tensor read_npy(const std::string& path) {
   } catch (const Error& error) {
     file.fail("{}", error.what());
   }
-  Tensor tensor = file.read_rest(stored, shape);
+  const Tensor tensor = file.read_rest(stored, shape);
   std::vector<int> reversed(sizes.size());
   std::iota(reversed.rbegin(), reversed.rend(), 0);
   return by_column ? permuted(tensor, reversed) : tensor;
