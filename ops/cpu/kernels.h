@@ -52,7 +52,7 @@ Kernel cross_entropy(const Signature& s);
 
 Kernel matmul(const Signature& s);
 /// An f32 matrix in the form that `packed_matmul` takes as its second input, and that form's size.
-/// The attribute of all three is the product's MatmulOptions.
+/// The attribute of these two is the product's MatmulOptions.
 Kernel pack_matrix(const Signature& s);
 std::int64_t packed_size(const Signature& s);
 Kernel packed_matmul(const Signature& s);

@@ -39,9 +39,6 @@ struct Pixels {
   static Pixels all(const float* data, std::int64_t row_pitch, std::int64_t pitch) {
     return {const_cast<float*>(data), 0, row_pitch, pitch, 0, kLongestLine};
   }
-  float* at(std::int64_t y, std::int64_t x) const {
-    return data + (offset + (y * row_pitch) + (x * pitch));
-  }
 
   float* data;
   std::int64_t offset;

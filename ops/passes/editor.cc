@@ -74,8 +74,7 @@ void Editor::replace(Port old, Port fresh) {
 void Editor::supersede(const Node& old, Node& fresh) { change_of(old).heir = &fresh; }
 
 Port Editor::resolved(Port port) const {
-  while (!changes_.empty() && port.node->id < std::ssize(changes_) &&
-         changes_[port.node->id].first >= 0) {
+  while (port.node->id < std::ssize(changes_) && changes_[port.node->id].first >= 0) {
     const Port fresh = replacements_[changes_[port.node->id].first + port.index];
     if (fresh.node == nullptr) break;
     port = fresh;

@@ -11,6 +11,7 @@
 #include "core/message.h"
 #include "core/storage.h"
 #include "runtime/cpu/thread_pool.h"
+#include "runtime/data/cells.h"
 
 namespace freshet::data {
 
@@ -33,9 +34,7 @@ std::set<fs::path> visible_in(const fs::path& folder) {
 }
 
 bool has_extension(const fs::path& path, std::initializer_list<std::string_view> extensions) {
-  std::string extension = path.extension();
-  for (char& c : extension) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return std::ranges::count(extensions, extension) > 0;
+  return std::ranges::count(extensions, lower_case(path.extension().string())) > 0;
 }
 
 class Scanner {
