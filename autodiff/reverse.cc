@@ -46,8 +46,7 @@ class Reverse {
   void sweep(const Frame& frame, Totals& totals, bool from_inside) {
     for (std::size_t i = frame.nodes.size(); i-- > 0 && !totals.empty();) {
       Node& node = *frame.nodes[i];
-      const bool is_construct = node.role == Role::loop || node.role == Role::branch;
-      if (!is_construct && !is_active(node)) continue;
+      if (!is_construct(node) && !is_active(node)) continue;
       const ContextGuard guard(graph_);
       graph_.context.scope = node.scope;
       graph_.context.device = node.device;
@@ -60,7 +59,7 @@ class Reverse {
         add(totals, node.inputs[0], take(totals, {&node}));
       } else if (from_inside && restored_value(node).node != nullptr) {
         add(totals, restored_value(node), take(totals, {&node}));
-      } else if (is_construct && has_gradient(node, totals)) {
+      } else if (is_construct(node) && has_gradient(node, totals)) {
         node.role == Role::loop ? through_loop(node, totals) : through_branch(node, totals);
       }
     }

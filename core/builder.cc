@@ -44,6 +44,8 @@ std::string name_of(const Node& node) {
                                      "cond result",
                                      "saved value"};
   if (node.role == Role::kernel) return node.primitive->name;
+  if (node.role == Role::read)
+    return message("read of \"{}\"", node.inputs[0].node->get<VariableInfo>().name);
   if (node.role == Role::input) return message("input \"{}\"", node.get<InputInfo>().name);
   return kNames.at(static_cast<std::size_t>(node.role));
 }
@@ -143,6 +145,7 @@ Node* copy_node(GraphState& graph, const Node& original, Ports inputs) {
   Node* node =
       add_node(graph, original.role, std::move(inputs), original.types, original.attributes);
   node->primitive = original.primitive;
+  node->arrives_later = original.arrives_later;
   node->scope = original.scope;
   node->device = original.device;
   node->source = original.source;
@@ -240,6 +243,7 @@ Values apply(const Primitive& primitive, const Values& inputs, std::any attribut
     if (ports_in(graph, wide) == ports_in(graph, inputs)) check.fail("{}", error.what());
     return freshet::apply(primitive, wide, std::move(attributes));
   }
+  check(!signature.outputs.empty(), "its shape rule gives no outputs");
   internal::Node* node = add_node(graph, internal::Role::kernel, std::move(ports),
                                   std::move(signature.outputs), std::move(attributes));
   node->primitive = &primitive;

@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "core/hash.h"
+#include "core/message.h"
 
 namespace freshet::internal {
 
@@ -67,6 +68,8 @@ struct Node {
   Role role = Role::kernel;
   /// For a write: it does not run merely because its frame does.
   bool on_request = false;
+  /// For a collective: its kernel only starts the work, and the executor polls for it.
+  bool arrives_later = false;
   const Primitive* primitive = nullptr;
   std::any attributes;
   Ports inputs;
@@ -202,10 +205,26 @@ struct GraphState : std::enable_shared_from_this<GraphState> {
   Graph self;
 };
 
+inline bool is_construct(const Node& node) {
+  return node.role == Role::loop || node.role == Role::branch;
+}
 /// Its primitive's name, or its role's.
 std::string name_of(const Node& node);
 /// `matmul in "encoder/fc1" (model.cc:41)`.
 std::string describe(const Node& node);
+/// Calls `action`, and turns whatever it throws into an Error that names the node.
+template <class F>
+decltype(auto) as_node(const Node& node, const F& action) {
+  try {
+    return action();
+  } catch (...) {
+    fail("{}: {}", describe(node), current_exception_text());
+  }
+}
+/// Whether it is the type of a shape whose sizes are all known, which therefore needs no computing.
+inline bool is_known_shape(const Type& type) {
+  return type.dtype == DType::none && type.list_depth == 0 && type.shape.known();
+}
 /// Whether `frame` is `outer` or lies inside it.
 bool within(const Frame* frame, const Frame* outer);
 

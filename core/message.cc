@@ -20,6 +20,24 @@ std::string format_texts(std::string_view pattern, std::initializer_list<std::st
   return fmt::vformat(pattern, arguments);
 }
 
-void warn(const std::string& text) { std::fprintf(stderr, "freshet: warning: %s\n", text.c_str()); }
+std::string_view current_exception_text() {
+  try {
+    throw;
+  } catch (const std::bad_alloc&) {
+    return "out of memory";
+  } catch (const std::exception& error) {
+    return error.what();
+  } catch (...) {
+    return "it threw something that is not a std::exception";
+  }
+}
+
+bool is_out_of_memory(const Error& error) {
+  return std::string_view(error.what()).find("out of memory") != std::string_view::npos;
+}
+
+void warn(std::string_view text) {
+  std::fprintf(stderr, "freshet: warning: %.*s\n", static_cast<int>(text.size()), text.data());
+}
 
 }  // namespace freshet::internal

@@ -49,7 +49,11 @@ void require(bool condition, std::string_view pattern, const Args&... args) {
   if (!condition) fail(pattern, args...);
 }
 
+/// What the exception that is being handled says, whatever its type.
+std::string_view current_exception_text();
+bool is_out_of_memory(const Error& error);
+
 /// The only thing that the library prints unasked.
-void warn(const std::string& text);
+void warn(std::string_view text);
 
 }  // namespace freshet::internal

@@ -46,6 +46,13 @@ class Storage {
   Accelerator* memory_;
 };
 
+struct TensorAccess {
+  static void* data(const Tensor& tensor) { return tensor.data_; }
+  static Storage* storage(const Tensor& tensor) { return tensor.storage_; }
+  /// Takes over one reference to `storage`, which may be null.
+  static Tensor adopt(Storage* storage, void* data, DType dtype, const Shape& shape);
+};
+
 inline Accelerator* memory_of(const Tensor& tensor) {
   const Storage* storage = TensorAccess::storage(tensor);
   return storage != nullptr ? storage->memory() : nullptr;

@@ -82,7 +82,7 @@ const Primitive& mpi_record() {
           c.output_tensor(0) = processes->start_sum(c.input_tensor(0));
         };
       },
-      .traits = {.makes_outputs = true, .stateful = true, .arrives_later = true}};
+      .traits = {.makes_outputs = true, .stateful = true}};
   return record;
 }
 
@@ -208,6 +208,7 @@ Values Exchange::all_reduce(const Values& vectors) {
   for (const Value& other : std::span(vectors).subspan(1)) total = total + other;
   if (replicas_.spans_processes()) {
     total = apply_one(mpi_record(), {total}, transports_.processes);
+    port_of(total).node->arrives_later = true;
     ordered_.insert(port_of(total).node);
   }
   return Values(vectors.size(), total);

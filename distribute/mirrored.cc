@@ -6,6 +6,7 @@
 #include "core/message.h"
 #include "core/scopes.h"
 #include "distribute/rewrite.h"
+#include "runtime/session_state.h"
 
 namespace freshet {
 namespace internal {
@@ -152,7 +153,7 @@ Strategy mirrored(const std::vector<std::string>& devices, const MirrorOptions& 
             "mirrored: the replicas must be all on GPUs or all on CPUs");
     names.push_back(name);
   }
-  return Strategy([names, options](const SessionOptions& session) {
+  return SessionAccess::strategy([names, options](const SessionOptions& session) {
     return std::make_shared<Mirror>(names.empty() ? default_devices() : names, options, session);
   });
 }

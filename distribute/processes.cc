@@ -20,10 +20,13 @@ namespace {
 
 /// How many processes a launcher says that it started.
 int launched() {
-  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}) {
-    // NOLINTNEXTLINE(concurrency-mt-unsafe): the library sets none
+  // NOLINTBEGIN(concurrency-mt-unsafe): the library sets none
+  // PMIx gives no count, and Slurm's alone does not mean that the tasks can use MPI.
+  const char* by_pmix = std::getenv("PMIX_RANK") != nullptr ? "SLURM_STEP_NUM_TASKS" : "";
+  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", by_pmix}) {
     if (const char* count = std::getenv(name)) return std::atoi(count);
   }
+  // NOLINTEND(concurrency-mt-unsafe)
   return 1;
 }
 

@@ -18,7 +18,7 @@ Node* chain(const Frame& frame, const std::set<Node*>& ordered, Node* before) {
     if (ordered.contains(node)) {
       if (before != nullptr) node->controls.push_back(before);
       before = node;
-    } else if (node->role == Role::loop || node->role == Role::branch) {
+    } else if (is_construct(*node)) {
       bool has_any = false;
       for (Frame* inner : node->get<Construct>().frames) {
         if (chain(*inner, ordered, before) == before) continue;

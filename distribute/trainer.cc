@@ -8,6 +8,7 @@
 #include "core/builder.h"
 #include "core/storage.h"
 #include "distribute/resuming.h"
+#include "runtime/session_state.h"
 
 namespace freshet {
 
@@ -27,6 +28,24 @@ Tensor joined(const std::vector<Tensor>& parts) {
   auto* next = raw<std::byte>(all);
   for (const Tensor& part : parts) next = std::ranges::copy(part.bytes(), next).out;
   return all;
+}
+
+/// It is part of the step, so that the variables stay as they were before the bad batch.
+const Primitive& loss_check_record() {
+  static const Primitive record{
+      .name = "the Trainer's check",
+      .infer = [](const Signature&) { return Types{{boolean, {0}}}; },
+      .cpu = [](const Signature&) -> Kernel {
+        return [](const KernelContext& c) {
+          const auto loss = c.input_tensor(0).item<double>();
+          require(std::isfinite(loss),
+                  "the loss is {}, which is not finite; try a lower learning rate, or find the "
+                  "cause with the session's option check_nans",
+                  loss);
+        };
+      },
+      .traits = {.no_gradient = true, .stateful = true}};
+  return record;
 }
 
 Ops each_of(const Metrics& metrics, Op Metric::* part) {
@@ -49,13 +68,15 @@ std::optional<std::int64_t> total_steps(const data::Dataset& batches,
 /// Runs a step on each batch of one pass, with the next batch staged meanwhile.
 class Trainer::Feeder {
  public:
-  Feeder(const Trainer& trainer, data::Iterator batches, Values fetches, Ops targets, bool training)
+  Feeder(const Trainer& trainer, data::Iterator batches, Values fetches, Ops targets, bool training,
+         std::int64_t steps_before = 0)
       : session_(*trainer.session_),
         model_(trainer.model_),
         batches_(std::move(batches)),
         fetches_(std::move(fetches)),
         targets_(std::move(targets)),
-        training_(training) {
+        training_(training),
+        steps_(steps_before) {
     stage();
   }
 
@@ -65,7 +86,13 @@ class Trainer::Feeder {
   std::pair<std::vector<Tensor>, std::int64_t> run() {
     const auto [step, examples] = *std::exchange(staged_, std::nullopt);
     stage();
-    return {step(), examples};
+    ++steps_;
+    try {
+      return {step(), examples};
+    } catch (const Error& error) {
+      fail("{} {} failed, and changed nothing: {}", training_ ? "step" : "batch", steps_,
+           error.what());
+    }
   }
 
  private:
@@ -93,13 +120,20 @@ class Trainer::Feeder {
   Values fetches_;
   Ops targets_;
   bool training_;
+  std::int64_t steps_;
   std::size_t columns_ = 0;
   Step step_;
   std::optional<std::pair<StagedStep, std::int64_t>> staged_;
 };
 
-Trainer::Trainer(Session& session, Model model) : session_(&session), model_(std::move(model)) {
+Trainer::Trainer(Session& session, Model model)
+    : session_(std::make_shared<Session>(SessionAccess::share(session))), model_(std::move(model)) {
   require(!model_.inputs.empty(), "a Trainer's model needs at least one input");
+  const GraphState& graph = SessionAccess::state(session).graph();
+  for (const Port input : ports_in(graph, model_.inputs)) {
+    require(input.node->role == Role::input, "{}: a Trainer's inputs must be made by Graph::input",
+            describe(*input.node));
+  }
   require(!model_.loss.defined() || model_.loss.shape().elements() == 1,
           "a Trainer's loss must be a scalar; take its mean");
   std::set<std::string> names{"loss"};
@@ -180,8 +214,6 @@ class Trainer::Fit {
 
   bool after_step(double loss, std::int64_t examples) {
     ++progress_.step;
-    require(std::isfinite(loss) || graph_of(model_.loss).loss_scaling.has_value(),
-            "the loss is {} at step {}; try a lower learning rate", loss, progress_.step);
     progress_.loss = loss;
     progress_.examples = examples;
     notify(&Callback::on_step);
@@ -192,9 +224,10 @@ class Trainer::Fit {
   Logs run_epoch() {
     Ops targets = each_of(model_.metrics, &Metric::update);
     targets.push_back(model_.train);
+    if (trainer_.loss_check_.defined()) targets.emplace_back(trainer_.loss_check_);
     trainer_.passes_ = pass_.number + 1;
     Feeder feeder(trainer_, batches_.iterate(pass_.number, pass_.batches), {model_.loss}, targets,
-                  true);
+                  true, progress_.step);
     if (pass_.batches == 0) pass_.skipped = skipped_steps();
     trainer_.in_epoch_ = true;
     const ScopeGuard leave([this] { trainer_.in_epoch_ = false; });
@@ -227,6 +260,12 @@ std::vector<Logs> Trainer::fit(const data::Dataset& batches, const FitOptions& o
           "fit needs a model with a loss and a train op");
   require(options.epochs.value_or(0) >= 0 && options.steps.value_or(0) >= 0,
           "fit cannot take a negative number of epochs or steps");
+  GraphState& graph = graph_of(model_.loss);
+  if (!loss_check_.defined() && !graph.loss_scaling.has_value()) {
+    const ContextGuard plain(graph, graph.root());
+    current_line() = port_of(model_.loss).node->source;
+    loss_check_ = apply_one(loss_check_record(), {model_.loss});
+  }
   return Fit(*this, batches, options).run();
 }
 
@@ -239,9 +278,18 @@ Logs Trainer::evaluate(const data::Dataset& batches) {
     if (port_of(variable).node->get<VariableInfo>().options.holding == Holding::sync_on_read)
       totals.emplace_back(variable, session_->get(variable));
   }
-  Pass pass;
-  Logs logs = run_pass(feeder, pass, nullptr);
-  for (const auto& [variable, total] : totals) session_->set(variable, total);
+  const auto restore = [&] {
+    for (const auto& [variable, total] : totals) session_->set(variable, total);
+  };
+  Logs logs;
+  try {
+    Pass pass;
+    logs = run_pass(feeder, pass, nullptr);
+  } catch (...) {
+    restore();
+    throw;
+  }
+  restore();
   return logs;
 }
 

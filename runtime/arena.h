@@ -19,7 +19,8 @@ class Arena {
 
   /// The best fit in the oldest chunk that has room, so that the newest is touched last; or null.
   std::byte* take(std::size_t bytes);
-  void give_back(std::byte* data) noexcept;
+  /// With `for_good`, the memory goes on to the system.
+  void give_back(std::byte* data, bool for_good = false) noexcept;
   /// Adds a chunk of `bytes` or more, and gives false if the system has none.
   bool grow(std::size_t bytes);
   /// Returns to the system what has been free since the last call, or with `all`, what is free.
@@ -42,7 +43,9 @@ class Arena {
   void add_free(std::byte* data, std::size_t bytes, int chunk);
   bool share_a_chunk(Blocks::iterator block, Blocks::iterator next) const;
   /// Makes a free block and the next one block, if that is free too and in the same chunk.
-  void join_next(Blocks::iterator place) noexcept;
+  bool join_next(Blocks::iterator place) noexcept;
+  /// Returns a free block to the system: all of it if it is a whole chunk, and else its pages.
+  void release(Blocks::iterator place) noexcept;
 
   MemoryPool::System system_;
   std::size_t unit_;

@@ -16,6 +16,8 @@ GpuCount count_gpus() { return {0, "this Freshet was built without CUDA"}; }
 std::shared_ptr<Device> make_gpu(int /*index*/, const SessionOptions& /*options*/) { return {}; }
 #endif
 
+const KernelFrame& frame_of(const KernelContext& context) { return context.frame_; }
+
 int device_index(const std::string& name) { return std::stoi(name.substr(name.find(':') + 1)); }
 
 void require_device(const std::string& name) {

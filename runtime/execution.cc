@@ -2,6 +2,7 @@
 #include "runtime/execution.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/message.h"
 #include "core/shapes.h"
@@ -70,6 +71,24 @@ void check_next_shape(const Instruction& carry, Activation& activation) {
           "it changes from {} to {}; declare the sizes that change as -1 in the loop's `shapes` "
           "option",
           wanted, next);
+}
+
+void check_nans(const Tensor& value) {
+  const std::vector<double> numbers = value.to_vector<double>();
+  const auto first = std::ranges::find_if(numbers, [](double x) { return std::isnan(x); });
+  require(first == numbers.end(), "it gave the run's first NaN, at element {} of {}",
+          first - numbers.begin(), Type{value.dtype(), value.shape()});
+}
+
+/// Other kernels trust their inputs' types, and this one may be a user's.
+void check_outputs(const Types& types, const Tensor* outputs) {
+  for (const Type& type : types) {
+    const Tensor& made = *outputs++;
+    if (type.list_depth > 0 || (made.dtype() == type.dtype && compatible(made.shape(), type.shape)))
+      continue;
+    fail("its kernel gave {}, where its shape rule says {}", Type{made.dtype(), made.shape()},
+         type);
+  }
 }
 
 void take_item(const Instruction& instruction, Activation& activation) {
@@ -143,13 +162,8 @@ void Execution::run(const Instruction& instruction, Activation& activation) {
   }
   if (instruction.kind == Kind::await)
     wait_until(instruction, [&] { return can_run(instruction, activation); });
-  try {
-    run_leaf(instruction, activation);
-  } catch (const std::exception& error) {
-    fail("{}: {}", describe(*instruction.node), error.what());
-  } catch (...) {
-    fail("{}: it threw something that is not a std::exception", describe(*instruction.node));
-  }
+  if (instruction.kind != Kind::wait)
+    as_node(*instruction.node, [&] { run_leaf(instruction, activation); });
   release_slots(instruction, activation);
 }
 
@@ -167,6 +181,8 @@ void Execution::run_leaf(const Instruction& instruction, Activation& activation)
       activation.slots[instruction.output] = input;
       return;
     }
+    case Kind::check_nans:
+      return check_nans(activation[instruction.inputs.front()]);
     case Kind::random_key: {
       std::uint64_t key = mix(random_.key(), instruction.node->get<std::uint64_t>());
       for (const Activation* turn = &activation; turn != nullptr; turn = turn->parent) {
@@ -216,18 +232,20 @@ void Execution::run_kernel(const Instruction& instruction, const Prepared& prepa
 
 void Execution::compute(const Instruction& instruction, const Prepared& prepared,
                         Activation& activation) {
-  if (!instruction.node->primitive->traits.makes_outputs) {
-    Tensor* output = activation.slots.data() + instruction.output;
-    for (const Type& type : prepared.outputs) {
-      // Only a slot that keeps its tensor has one now, and then it is of this type.
-      if (!is_unique(*output) || TensorAccess::storage(*output)->bytes() > kKeptBytes) {
-        *output = &type == prepared.outputs.data()
-                      ? output_for(instruction, type, activation)
-                      : instruction.device->allocate(type.dtype, type.shape);
-      }
-      if (instruction.accelerator != nullptr) instruction.accelerator->overwrite(*output);
-      ++output;
+  Tensor* output = activation.slots.data() + instruction.output;
+  if (instruction.node->primitive->traits.makes_outputs) {
+    call(instruction, prepared.kernel, activation);
+    return check_outputs(prepared.outputs, output);
+  }
+  for (const Type& type : prepared.outputs) {
+    // Only a slot that keeps its tensor has one now, and then it is of this type.
+    if (!is_unique(*output) || TensorAccess::storage(*output)->bytes() > kKeptBytes) {
+      *output = &type == prepared.outputs.data()
+                    ? output_for(instruction, type, activation)
+                    : instruction.device->allocate(type.dtype, type.shape);
     }
+    if (instruction.accelerator != nullptr) instruction.accelerator->overwrite(*output);
+    ++output;
   }
   if (prepared.kernel) call(instruction, prepared.kernel, activation);
 }
@@ -241,7 +259,7 @@ KernelContext Execution::context_for(const Instruction& instruction, Activation&
 void Execution::call(const Instruction& instruction, const Kernel& kernel, Activation& activation) {
   const KernelContext context = context_for(instruction, activation);
   if (recorder_ == nullptr) return kernel(context);
-  recorder_->record(instruction, {context.frame().outputs, instruction.node->types.size()},
+  recorder_->record(instruction, {&context.output_tensor(0), instruction.node->types.size()},
                     [&] { kernel(context); });
 }
 
@@ -331,7 +349,8 @@ void Execution::end_frame(FrameRun& frame, Activation& last) {
     for (const Transfer& list : block.lists) outer[list.to] = last[list.from];
     clear(last, block.left_at_end);
   } else {
-    outer[instruction.output] = scalar(*instruction.device, last.iteration);
+    outer[instruction.output] =
+        as_node(*instruction.node, [&] { return scalar(*instruction.device, last.iteration); });
     for (std::size_t i = 0; i < block.lists.size(); ++i) {
       if (block.lists[i].reversed) std::ranges::reverse(frame.lists[i]);
       outer[block.lists[i].to] = make_list(std::move(frame.lists[i]));

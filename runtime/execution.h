@@ -105,7 +105,7 @@ class Execution {
 
   /// Whether an await can run without waiting. It throws what the GPUs report.
   bool can_run(const Instruction& await, Activation& activation);
-  /// Polls until `done`, within the run's limits. Only the caller's thread may.
+  /// Polls until `done`, within the run's limits. One thread at a time may.
   void wait_until(const Instruction& await, const std::function<bool()>& done) const;
   /// Waits for the GPUs to finish the plan, and throws what they report. Gives those of the
   /// fetches that were on GPUs, by position.

@@ -176,11 +176,28 @@ class Lowering {
     return {slot};
   }
 
+  /// The node's users wait for the check, so the one that fails did not just pass a NaN on.
+  void check_nans(const Node& node) {
+    if (node.role != Role::kernel && node.role != Role::input && node.role != Role::constant &&
+        node.role != Role::read)
+      return;
+    for (int i = 0; i < std::ssize(node.types); ++i) {
+      if (!is_float(node.types[i].dtype) || node.types[i].list_depth > 0) continue;
+      Placed output = placed_[node.id];
+      output.slot.index += i;
+      const Placed on_host = copy(node, output, nullptr);
+      Instruction& check = out_.begin(Kind::check_nans, &node);
+      check.inputs = {out_.read(on_host)};
+      placed_[node.id].after = out_.end();
+    }
+  }
+
   void lower_nodes(const Frame& frame, std::size_t first, std::size_t last) {
     for (std::size_t i = first; i < last; ++i) {
       Node& node = *frame.nodes[i];
       if (!needed_[node.id] || node.role == Role::carried) continue;
       lower_node(node);
+      if (options_.checks_nans) check_nans(node);
       copy_outputs(node);
     }
   }
@@ -260,7 +277,7 @@ class Lowering {
     try {
       if (fixed) prepared = prepare(node, signature.inputs, device, options_.threads);
       signature.outputs = fixed ? prepared.outputs : primitive.infer(signature);
-    } catch (const std::exception&) {
+    } catch (...) {
       // It may lie in a branch that is not taken. If it does run, it fails then in the same way.
       fixed = false;
       signature.outputs = node.types;
@@ -270,7 +287,7 @@ class Lowering {
       if (primitive.traits.keeps_same_type && type == signature.inputs.front()) {
         return alias(node, input(node, 0));
       }
-      if (type.dtype == DType::none && type.list_depth == 0 && type.shape.known()) {
+      if (is_known_shape(type)) {
         return alias(node, {out_.add_constant(bare_shape(type.shape))});
       }
     }
@@ -278,7 +295,8 @@ class Lowering {
     for (std::size_t i = 0; i < node.inputs.size(); ++i)
       instruction.inputs.push_back(out_.read(input(node, i)));
     assign_device(instruction, device);
-    instruction.cost = fixed ? estimate_cost(primitive, signature) : kUnknownCost;
+    instruction.cost =
+        fixed ? as_node(node, [&] { return estimate_cost(primitive, signature); }) : kUnknownCost;
     if (fixed) {
       instruction.prepared = {{}, std::move(prepared.outputs), std::move(prepared.kernel)};
     } else {
@@ -286,15 +304,14 @@ class Lowering {
       instruction.cache = std::make_unique<Instruction::Cache>();
     }
     finish(node, signature.outputs);
-    if (primitive.traits.arrives_later)
-      placed_[node.id] = move(Kind::await, node, placed_[node.id], device);
+    if (node.arrives_later) placed_[node.id] = move(Kind::await, node, placed_[node.id], device);
   }
 
   void lower_item(const Node& node) {
     const Placed list = value(node.inputs.front());
     Type type = out_.type(list.slot);
     --type.list_depth;
-    if (type.dtype == DType::none && type.list_depth == 0 && type.shape.known()) {
+    if (is_known_shape(type)) {
       return alias(node, {out_.add_constant(bare_shape(type.shape))});
     }
     Instruction& instruction = begin(Kind::item, node);

@@ -9,6 +9,7 @@
 #include "core/message.h"
 #include "core/storage.h"
 #include "runtime/arena.h"
+#include "runtime/sanitizers.h"
 
 namespace freshet::internal {
 namespace {
@@ -67,6 +68,8 @@ class MemoryPool::Shelf : public std::enable_shared_from_this<Shelf> {
     }
     stats_.in_use += buffer->bytes();
     stats_.peak = std::max(stats_.peak, stats_.in_use);
+    most_in_use_ = std::max(most_in_use_, stats_.in_use);
+    mark_usable(buffer->data_, bytes);
     return buffer;
   }
 
@@ -74,13 +77,13 @@ class MemoryPool::Shelf : public std::enable_shared_from_this<Shelf> {
   bool give_back(Buffer* buffer) noexcept {
     const std::scoped_lock lock(mutex_);
     stats_.in_use -= buffer->bytes();
+    mark_unusable(buffer->data_, buffer->bytes());
     if (!closed_ && !is_large(buffer->bytes())) {
       buffer->next_spare_ = std::exchange(spares_.find(buffer->bytes())->second, buffer);
       return true;
     }
     Arena& arena = is_large(buffer->bytes()) ? large_ : small_;
-    arena.give_back(buffer->data_);
-    if (closed_) arena.trim(true);
+    arena.give_back(buffer->data_, closed_);
     return false;
   }
 
@@ -103,10 +106,10 @@ class MemoryPool::Shelf : public std::enable_shared_from_this<Shelf> {
 
   Buffer* create(Arena& arena, std::size_t bytes) {
     auto buffer = std::make_unique<Buffer>(shared_from_this(), bytes);
-    most_wanted_ = std::max(most_wanted_, stats_.in_use + bytes);
     buffer->data_ = arena.take(bytes);
     if (buffer->data_ != nullptr) return buffer.release();
-    if (reserved() > (kMostReserved * most_wanted_) + kSlack) free_spares(true);
+    const std::size_t wanted = std::max(most_in_use_, stats_.in_use + bytes);
+    if (reserved() > (kMostReserved * wanted) + kSlack) free_spares(true);
     if (!arena.grow(bytes)) {
       free_spares(true);
       require(arena.grow(bytes), "out of memory: {} bytes were asked for, with {} in use", bytes,
@@ -139,7 +142,7 @@ class MemoryPool::Shelf : public std::enable_shared_from_this<Shelf> {
   /// For each size, a stack linked through the buffers, so that giving one back cannot fail.
   std::map<std::size_t, Buffer*> spares_;
   MemoryStats stats_;
-  std::size_t most_wanted_ = 0;
+  std::size_t most_in_use_ = 0;
   bool closed_ = false;
 };
 

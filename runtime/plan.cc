@@ -22,6 +22,7 @@ Prepared prepare(const Node& node, Types inputs, const Device& device, int threa
     empty = empty && type.shape.elements() == 0;
   }
   Kernel kernel = empty ? nullptr : device.prepare(primitive, signature);
+  require(empty || kernel, "its record gave an empty Kernel");
   return {std::move(signature.inputs), std::move(signature.outputs), std::move(kernel)};
 }
 

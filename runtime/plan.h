@@ -52,6 +52,7 @@ struct Instruction {
     kernel,
     wait,         // only joins control edges
     check_shape,  // passes on its input, which must have the output's shape
+    check_nans,
     random_key,
     copy,       // starts copying its input to its device
     await,      // gives a copy to the host, once that has arrived
@@ -199,6 +200,7 @@ struct PlanOptions {
   Devices* devices;
   GpuConstants* constants;
   int threads;
+  bool checks_nans;
   /// In a plan that initializes variables, the index of the first that has no value yet; else -1.
   int initialize_from = -1;
 };

@@ -17,8 +17,9 @@ class Recorder {
   /// Times `compute`, which runs or enqueues a kernel and leaves its `outputs`. Any thread may.
   void record(const Instruction& kernel, std::span<const Tensor> outputs,
               const std::function<void()>& compute);
-  /// Adds the run to the trace. Its GPUs must have finished.
-  void finish();
+  /// Adds the run to the trace. Its GPUs must have finished. The run has committed by then, or is
+  /// committing, so a failure to record is only a warning.
+  void finish() noexcept;
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -33,10 +34,13 @@ class Recorder {
     std::size_t in_use = 0;
   };
 
+  void add_to_trace();
+
   Trace trace_;
   Devices& devices_;
   std::mutex mutex_;
   std::deque<Call> calls_;
+  bool is_whole_ = true;
 };
 
 }  // namespace freshet::internal

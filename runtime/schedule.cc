@@ -128,7 +128,7 @@ void schedule(Block& block, int threads, double grain) {
     }
     block.cost += instruction.cost;
     costly += instruction.cost >= grain ? 1 : 0;
-    // Only the caller's thread may wait for a GPU, and any thread might run a serial frame.
+    // Only the scheduler can park a wait for a GPU. In a serial frame it would hold a thread.
     const bool waits = instruction.kind == Kind::await && block.level > kRootLevel;
     has_scheduled = has_scheduled || waits || is_scheduled(instruction);
   }

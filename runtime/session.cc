@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "core/builder.h"
-#include "core/frames.h"
 #include "core/scopes.h"
 #include "core/shapes.h"
 #include "core/storage.h"
@@ -20,6 +19,18 @@ struct PreparedStep {
 
 namespace {
 
+/// Calls `action`, and lets only an Error out, even when the heap runs dry.
+template <class F>
+auto guarded(const F& action) {
+  try {
+    return action();
+  } catch (const Error&) {
+    throw;
+  } catch (...) {
+    fail("the session failed, and no variable has changed: {}", current_exception_text());
+  }
+}
+
 PlanRequest make_request(GraphState& graph, const Values& fetches, const Values& inputs,
                          const Ops& targets) {
   PlanRequest request{ports_in(graph, fetches), nodes_in(graph, targets), {}};
@@ -30,18 +41,12 @@ PlanRequest make_request(GraphState& graph, const Values& fetches, const Values&
         "a result",
         describe(*fetch.node));
   }
-  for (const Node* target : request.targets) {
-    if (is_complete(*target)) continue;
-    fail("{}: it cannot be run, because its loop or branch was not built to the end",
-         describe(*target));
-  }
+  std::set<const Node*> fed;
   for (const Port input : ports_in(graph, inputs)) {
     if (input.node->role != Role::input) {
       fail("{}: it cannot be fed; only values made by Graph::input can", describe(*input.node));
     }
-    if (std::ranges::find(request.inputs, input.node) != request.inputs.end()) {
-      fail("{}: it is fed twice", describe(*input.node));
-    }
+    if (!fed.insert(input.node).second) fail("{}: it is fed twice", describe(*input.node));
     request.inputs.push_back(input.node);
   }
   return request;
@@ -65,21 +70,28 @@ void check_feeds(const PlanRequest& request, std::vector<Tensor>& feeds) {
   }
 }
 
-/// It also turns the feeds into those that the plan takes.
-std::shared_ptr<CachedPlan> plan_for(PreparedStep* step, std::vector<Tensor>& feeds) {
+/// It also turns the feeds into those that the plan takes, and with `stages` starts copying them.
+std::shared_ptr<CachedPlan> plan_for(PreparedStep* step, std::vector<Tensor>& feeds,
+                                     bool stages = false) {
   require(step != nullptr, "this Step is empty; get one from Session::prepare");
-  const std::scoped_lock lock(step->mutex);
   try {
     check_feeds(step->request, feeds);
+    std::unique_lock lock(step->mutex);
     if (step->last == nullptr ||
         !std::ranges::equal(step->last->feed_shapes, feeds, {}, {}, &Tensor::shape))
       step->last = step->session->plan_for(step->request, feeds);
+    std::shared_ptr<CachedPlan> cached = step->last;
+    lock.unlock();
+    if (cached->replicated.share_out) feeds = cached->replicated.share_out(feeds);
+    for (const Plan::Binding feed : cached->plan.feeds) {
+      if (stages && feed.memory != nullptr)
+        feeds[feed.index] = copy_to(feed.memory, feeds[feed.index]);
+    }
+    return cached;
   } catch (...) {
     step->session->note_refusal();
     throw;
   }
-  if (const auto& share_out = step->last->replicated.share_out) feeds = share_out(feeds);
-  return step->last;
 }
 
 }  // namespace
@@ -88,17 +100,16 @@ std::shared_ptr<CachedPlan> plan_for(PreparedStep* step, std::vector<Tensor>& fe
 using namespace internal;
 
 std::vector<Tensor> Step::operator()(std::vector<Tensor> inputs, const RunOptions& options) const {
-  const std::shared_ptr<CachedPlan> plan = plan_for(state_.get(), inputs);
-  return state_->session->run(*plan, std::move(inputs), options);
+  return guarded([&] {
+    const std::shared_ptr<CachedPlan> plan = plan_for(state_.get(), inputs);
+    return state_->session->run(*plan, std::move(inputs), options);
+  });
 }
 
 StagedStep Step::stage(std::vector<Tensor> inputs) const {
   StagedStep staged;
-  staged.plan_ = plan_for(state_.get(), inputs);
+  staged.plan_ = guarded([&] { return plan_for(state_.get(), inputs, true); });
   staged.session_ = state_->session;
-  for (const Plan::Binding feed : staged.plan_->plan.feeds) {
-    if (feed.memory != nullptr) inputs[feed.index] = copy_to(feed.memory, inputs[feed.index]);
-  }
   staged.inputs_ = std::move(inputs);
   return staged;
 }
@@ -109,7 +120,7 @@ Traffic Step::traffic(std::vector<Tensor> inputs) const {
 
 std::vector<Tensor> StagedStep::operator()(const RunOptions& options) const {
   require(session_ != nullptr, "this StagedStep is empty; get one from Step::stage");
-  return session_->run(*plan_, inputs_, options);
+  return guarded([&] { return session_->run(*plan_, inputs_, options); });
 }
 
 Session::Session(const Graph& graph, const SessionOptions& options)
@@ -122,13 +133,15 @@ SessionState& Session::state() const {
 
 std::vector<Tensor> Session::run(const Values& fetches, const Feeds& feeds, const Ops& targets,
                                  const RunOptions& options, Site /*site*/) {
-  Values inputs;
-  std::vector<Tensor> tensors;
-  for (const Feed& feed : feeds) {
-    inputs.push_back(feed.input);
-    tensors.push_back(feed.tensor);
-  }
-  return prepare(fetches, inputs, targets)(std::move(tensors), options);
+  return guarded([&] {
+    Values inputs;
+    std::vector<Tensor> tensors;
+    for (const Feed& feed : feeds) {
+      inputs.push_back(feed.input);
+      tensors.push_back(feed.tensor);
+    }
+    return prepare(fetches, inputs, targets)(std::move(tensors), options);
+  });
 }
 
 Step Session::prepare(const Values& fetches, const Values& inputs, const Ops& targets,

@@ -1,6 +1,7 @@
 // The plan cache, the variables' values, and the life of one run.
 #include "runtime/session_state.h"
 
+#include "core/liveness.h"
 #include "core/message.h"
 #include "core/storage.h"
 #include "runtime/place.h"
@@ -14,7 +15,6 @@ constexpr std::size_t kKeptPlans = 64;
 constexpr std::size_t kKeptNodes = 100'000;
 /// What any plan costs, in nodes.
 constexpr std::size_t kPlanSize = 50;
-constexpr int kMaxThreads = 1024;
 /// A spare buffer that no run wants for between one and two such periods is freed.
 constexpr std::uint64_t kRunsPerTrim = 64;
 const RunOptions kUnlimited;
@@ -41,9 +41,10 @@ SessionState::SessionState(std::shared_ptr<GraphState> graph, const SessionOptio
       threads_(options.threads == 0 ? hardware_threads() : options.threads),
       seed_(options.seed),
       task_grain_(static_cast<double>(options.task_grain.count())),
-      passes_(options.passes),
+      checks_nans_(options.check_nans),
+      passes_(options.check_nans ? Passes::none() : options.passes),
       trace_(options.trace),
-      replication_(options.strategy.start_ ? options.strategy.start_(options) : nullptr),
+      replication_(SessionAccess::start_strategy(options)),
       replicas_(replication_ != nullptr ? static_cast<int>(replication_->devices().size()) : 1),
       devices_(with_device(options, replication_.get())) {
   if (replication_ != nullptr) {
@@ -61,9 +62,10 @@ std::shared_ptr<CachedPlan> SessionState::make_plan(const PlanRequest& request,
   cached->feed_shapes = std::move(feed_shapes);
   {
     const std::scoped_lock lock(graph_->mutex);
+    require_complete(*graph_, request.roots());
     GpuConstants used_once;
     GpuConstants* constants = initialize_from < 0 ? &constants_ : &used_once;
-    const PlanOptions options{&devices_, constants, threads_, initialize_from};
+    const PlanOptions options{&devices_, constants, threads_, checks_nans_, initialize_from};
     GraphState* graph = graph_.get();
     const PlanRequest* wanted = &request;
     const std::vector<Shape>* shapes = &cached->feed_shapes;
@@ -107,7 +109,9 @@ std::shared_ptr<CachedPlan> SessionState::plan_for(const PlanRequest& request,
     ++plans_made_;
     lock.lock();
     if (!plans_.contains(key)) {
-      plans_[key] = recent_plans_.emplace(recent_plans_.begin(), key, made);
+      Recent entry{{key, made}};
+      plans_[key] = entry.begin();
+      recent_plans_.splice(recent_plans_.begin(), entry);
       cached_size_ += made->size;
     }
   }
@@ -149,14 +153,18 @@ void SessionState::initialize(int count, const Limits& limits) {
     try {
       compute_initial_values(std::span(fresh).subspan(done, batch), limits);
     } catch (const Error& error) {
-      if (limits.exceeded() != nullptr) throw;
+      // These may pass, so they are not held against a variable.
+      if (limits.exceeded() != nullptr || is_out_of_memory(error)) throw;
       if (std::exchange(batch, 1) > 1) continue;
       const std::scoped_lock lock(values_mutex_);
+      values_.reserve(values_.size() + replicas_);
+      std::map<int, std::string> reasons;
       for (int replica = 0; replica < replicas_; ++replica) {
-        values_.emplace_back();
-        failed_[initialized_++] =
+        reasons[initialized_ + replica] =
             message("a variable that this needs could not be initialized: {}", error.what());
       }
+      failed_.merge(reasons);
+      values_.resize(initialized_ += replicas_);
     }
     done += batch;
   }
@@ -224,9 +232,12 @@ std::vector<Tensor> SessionState::execute(CachedPlan& cached, std::vector<Tensor
   std::vector<Tensor> results = commit(plan, execution, root);
   for (auto& [position, tensor] : from_gpus) results[position] = std::move(tensor);
   for (const int slot : plan.root.left_at_end) root.slots[slot] = Tensor();
-  workspace->release(root);
-  pools_.put(std::move(pool));
-  cached.workspaces.put(std::move(workspace));
+  try {
+    workspace->release(root);
+    pools_.put(std::move(pool));
+    cached.workspaces.put(std::move(workspace));
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the next run makes new ones
+  }
   return results;
 }
 
@@ -237,9 +248,11 @@ std::vector<Tensor> SessionState::commit(const Plan& plan, Execution& execution,
   for (const Instruction& update : plan.commit) {
     // The session and this run hold one reference each. Any other is a snapshot, to be left alone.
     const Tensor& old = root.slots[update.donors.front().slot];
-    root.slots[update.output] = TensorAccess::storage(old)->references() == 2
-                                    ? old
-                                    : update.device->allocate(old.dtype(), old.shape());
+    as_node(*update.node, [&] {
+      root.slots[update.output] = TensorAccess::storage(old)->references() == 2
+                                      ? old
+                                      : update.device->allocate(old.dtype(), old.shape());
+    });
   }
   // Nothing below can fail.
   for (const Instruction& update : plan.commit)

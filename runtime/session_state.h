@@ -62,6 +62,20 @@ struct RandomState {
 
 struct SessionAccess {
   static SessionState& state(const Session& session) { return session.state(); }
+  /// A second handle, which keeps the same session alive.
+  static Session share(const Session& session) {
+    Session other;
+    other.state_ = session.state_;
+    return other;
+  }
+  static Strategy strategy(Strategy::Start start) {
+    Strategy made;
+    made.start_ = std::move(start);
+    return made;
+  }
+  static std::shared_ptr<Replication> start_strategy(const SessionOptions& options) {
+    return options.strategy.start_ ? options.strategy.start_(options) : nullptr;
+  }
 };
 
 /// Locks are taken in this order: initializing, the graph's or writing, values.
@@ -117,6 +131,7 @@ class SessionState {
   int threads_;
   std::atomic<std::uint64_t> seed_;
   double task_grain_;
+  bool checks_nans_;
   Passes passes_;
   std::optional<Trace> trace_;
   std::shared_ptr<Replication> replication_;

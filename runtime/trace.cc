@@ -67,13 +67,26 @@ void Recorder::record(const Instruction& kernel, std::span<const Tensor> outputs
   compute();
   if (gpu != nullptr) call.ended = gpu->stamp();
   call.end = Clock::now();
-  for (const Tensor& output : outputs) call.outputs.push_back({output.dtype(), output.shape()});
   call.in_use = kernel.device->memory().in_use;
   const std::scoped_lock lock(mutex_);
-  calls_.push_back(std::move(call));
+  try {
+    for (const Tensor& output : outputs) call.outputs.push_back({output.dtype(), output.shape()});
+    calls_.push_back(std::move(call));
+  } catch (const std::bad_alloc&) {
+    is_whole_ = false;
+  }
 }
 
-void Recorder::finish() {
+void Recorder::finish() noexcept {
+  try {
+    add_to_trace();
+  } catch (...) {
+    is_whole_ = false;
+  }
+  if (!is_whole_) warn("a run could not be traced whole");
+}
+
+void Recorder::add_to_trace() {
   std::map<const Device*, std::string> names;
   devices_.for_each([&](const std::string& name, const Device& device) { names[&device] = name; });
   // A GPU is idle when a run begins, so its first kernel ties its clock to the host's.

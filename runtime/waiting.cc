@@ -10,19 +10,13 @@ namespace freshet::internal {
 
 bool Execution::can_run(const Instruction& await, Activation& activation) {
   if (!faults_.check()) return false;
-  try {
-    return has_arrived(activation[await.inputs.front()]);
-  } catch (const Error& error) {
-    fail("{}: {}", describe(*await.node), error.what());
-  }
+  return as_node(*await.node, [&] { return has_arrived(activation[await.inputs.front()]); });
 }
 
 void Execution::wait_until(const Instruction& await, const std::function<bool()>& done) const {
   if (const char* reason = limits_.wait_until(done))
     fail("{}: {} while it waited for {}", describe(*await.node), reason,
-         await.node->role == Role::kernel && await.node->primitive->traits.arrives_later
-             ? "other processes"
-             : "a GPU");
+         await.node->arrives_later ? "other processes" : "a GPU");
 }
 
 std::map<std::size_t, Tensor> Execution::finish(const Plan& plan, Activation& root, Device& host) {

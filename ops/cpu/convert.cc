@@ -48,8 +48,10 @@ void run_on(const KernelContext& c, const Kernel& kernel, std::span<Tensor> tens
   std::vector<Slot> slots(inputs);
   for (std::size_t i = 0; i < inputs; ++i) slots[i].index = static_cast<int>(i);
   Tensor* const level = tensors.data();
-  kernel(KernelContext({&level, slots.data(), level + inputs, c.frame().device, c.frame().pool,
-                        c.frame().execution}));
+  KernelFrame frame = frame_of(c);
+  std::tie(frame.levels, frame.inputs, frame.outputs) =
+      std::tuple(&level, slots.data(), level + inputs);
+  kernel(KernelContext(frame));
 }
 
 Kernel cast(const Signature& /*s*/) {

@@ -299,7 +299,7 @@ void multiply_block(const Product& p, Index first_row, Index last_row, Index fir
 /// How many threads that many multiplications are worth.
 Index parts_for(const KernelContext& c, Index rows, Index depth, Index columns) {
   const double work = static_cast<double>(rows * depth) * static_cast<double>(columns);
-  return static_cast<Index>(std::clamp<double>(work / kSplitWork, 1, c.frame().pool->threads()));
+  return static_cast<Index>(std::clamp<double>(work / kSplitWork, 1, frame_of(c).pool->threads()));
 }
 
 /// The width, in whole panels, of at least `blocks` nearly equal blocks.

@@ -171,7 +171,7 @@ class FilterGradient {
     const Index matrix = tiling_.w.input_channels * tiling_.w.output_channels;
     const Index size = tiling_.points() * matrix;
     const Index tiles = tiling_.count();
-    const Index parts = std::clamp<Index>(tiles / kTileUnit, 1, c.frame().pool->threads());
+    const Index parts = std::clamp<Index>(tiles / kTileUnit, 1, frame_of(c).pool->threads());
     const Tensor sums = c.allocate(f32, {parts, size});
     float* total = raw<float>(sums);
     c.parallel_for(parts, 1, [&](Index part, Index last) {

@@ -68,9 +68,6 @@ class Editor {
   std::vector<Node*> users_;
 };
 
-inline bool is_construct(const Node& node) {
-  return node.role == Role::loop || node.role == Role::branch;
-}
 inline Frame& loop_frame(const Node& loop) { return *loop.get<Construct>().frames.front(); }
 /// Whether the value comes from outside `frame`, and so is the same in all its iterations.
 inline bool is_outside(Port port, const Frame& frame) { return !within(port.node->frame, &frame); }

@@ -12,11 +12,6 @@
 namespace freshet::internal {
 namespace {
 
-bool is_known_shape(const Types& types) {
-  return types.size() == 1 && types[0].dtype == DType::none && types[0].list_depth == 0 &&
-         types[0].shape.known();
-}
-
 class Specializer {
  public:
   Specializer(Editor& editor, const GraphState& graph, const PlanRequest& request)
@@ -148,7 +143,7 @@ class Specializer {
   void add_item(const Node& node, Port list, std::vector<Node*> controls) {
     Types types{list.type()};
     --types[0].list_depth;
-    if (passes_.simplify && is_known_shape(types))
+    if (passes_.simplify && is_known_shape(types[0]))
       return forward(node, known_.constant(bare_shape(types[0].shape), node), std::move(controls));
     // If what was saved never changed, it is still there.
     Port saved = list;
@@ -207,7 +202,7 @@ class Specializer {
   /// A value that is there already and that the node would give, if there is one.
   Port simplified(const Node& draft) {
     const Traits& traits = draft.primitive->traits;
-    if (is_known_shape(draft.types))
+    if (draft.types.size() == 1 && is_known_shape(draft.types[0]))
       return known_.constant(bare_shape(draft.types[0].shape), draft);
     const Port first = draft.inputs[0];
     if (traits.keeps_same_type && draft.types[0] == first.type() && editor_.is_pure(draft) &&

@@ -1,4 +1,7 @@
 // The threads of one run.
+//
+// TBB's library is not built for ThreadSanitizer, so its templates, which this file alone has, are
+// not instrumented either. Each hand-off between threads is annotated instead.
 #include "runtime/cpu/thread_pool.h"
 
 #include <oneapi/tbb/global_control.h>
@@ -8,8 +11,14 @@
 #include <oneapi/tbb/task_group.h>
 
 #include <algorithm>
+#include <array>
+#include <list>
+#include <map>
 #include <mutex>
 #include <optional>
+#include <span>
+
+#include "runtime/sanitizers.h"
 
 namespace freshet::internal {
 
@@ -34,13 +43,53 @@ std::shared_ptr<void> allow_threads(int threads) {
   return limit;
 }
 
+/// Tells ThreadSanitizer that what it runs, on any thread, lies within its own life.
+class HandOff {  // NOLINT(cppcoreguidelines-special-member-functions)
+ public:
+  HandOff() { hand_over(&start_); }
+  ~HandOff() { take_over(&end_); }
+
+  template <class F>
+  void run(const F& work) const {
+    take_over(&start_);
+    const std::unique_ptr<char, void (*)(void*)> even_if_it_throws(&end_, hand_over);
+    work();
+  }
+
+ private:
+  mutable char start_ = 0;
+  mutable char end_ = 0;
+};
+
+/// An arena for one user at a time. TBB frees one only when a worker next comes by, so a program
+/// that made one for each session would grow. They are kept for good instead.
+std::shared_ptr<tbb::task_arena> lease_arena(int threads) {
+  struct Shelf {
+    std::mutex mutex;
+    std::map<int, std::list<tbb::task_arena>> idle;
+    std::list<tbb::task_arena> leased;
+  };
+  static auto* const shelf = new Shelf;  // it must outlast every static session
+  std::unique_lock lock(shelf->mutex);
+  std::list<tbb::task_arena>& idle = shelf->idle[threads];
+  if (idle.empty()) idle.emplace_back(threads);
+  const auto arena = idle.begin();
+  shelf->leased.splice(shelf->leased.begin(), idle, arena);
+  lock.unlock();
+  return {&*arena, [&idle, arena](tbb::task_arena*) {
+            const std::scoped_lock returning(shelf->mutex);
+            idle.splice(idle.begin(), shelf->leased, arena);
+          }};
+}
+
 }  // namespace
 
 struct ThreadPool::Arena {
-  explicit Arena(int threads) : allowance(allow_threads(threads)), arena(threads) {}
+  explicit Arena(int threads) : allowance(allow_threads(threads)), lease(lease_arena(threads)) {}
 
   std::shared_ptr<void> allowance;
-  tbb::task_arena arena;
+  std::shared_ptr<tbb::task_arena> lease;
+  tbb::task_arena& arena = *lease;
   tbb::task_group group;
 };
 
@@ -51,18 +100,30 @@ ThreadPool::~ThreadPool() {
 }
 
 void ThreadPool::spawn(std::function<void()> task) {
-  arena_->arena.execute([&] { arena_->group.run(std::move(task)); });
+  auto owned = std::make_unique<std::function<void()>>(std::move(task));
+  hand_over(owned.get());
+  arena_->arena.execute([&] {
+    arena_->group.run([this, raw = owned.get()] {
+      take_over(raw);
+      (*std::unique_ptr<std::function<void()>>(raw))();
+      hand_over(&arena_->group);
+    });
+  });
+  std::ignore = owned.release();
 }
 
 void ThreadPool::run_and_wait(const std::function<void()>& task) {
-  arena_->arena.execute([&] { arena_->group.run_and_wait(task); });
+  const HandOff hand_off;
+  arena_->arena.execute([&] { arena_->group.run_and_wait([&] { hand_off.run(task); }); });
+  take_over(&arena_->group);
 }
 
 void ThreadPool::parallel_for(std::int64_t count, std::int64_t grain,
                               const std::function<void(std::int64_t, std::int64_t)>& body) {
   // A few pieces per thread let one that comes late from another node still help.
-  const std::int64_t pieces =
-      std::min(count / std::max<std::int64_t>(grain, 1), std::int64_t{4} * threads_);
+  constexpr std::int64_t kPiecesPerThread = 4;
+  const std::int64_t pieces = std::min(count / std::max<std::int64_t>(grain, 1),
+                                       kPiecesPerThread * std::min(threads_, kMaxThreads));
   if (threads_ == 1 || pieces <= 1) {
     body(0, count);
     return;
@@ -70,11 +131,26 @@ void ThreadPool::parallel_for(std::int64_t count, std::int64_t grain,
   const auto start = [&](std::int64_t piece) {
     return (count / pieces * piece) + std::min(piece, count % pieces);
   };
-  arena_->arena.execute([&] {
-    tbb::parallel_for(
-        std::int64_t{0}, pieces, [&](std::int64_t piece) { body(start(piece), start(piece + 1)); },
-        tbb::simple_partitioner());
-  });
+  enum class State : std::uint8_t { waiting, begun, done };
+  std::array<State, kPiecesPerThread * kMaxThreads> all;
+  const std::span states = std::span(all).first(pieces);
+  std::ranges::fill(states, State::waiting);
+  const HandOff hand_off;
+  const auto run_piece = [&](std::int64_t piece) {
+    states[piece] = State::begun;
+    hand_off.run([&] { body(start(piece), start(piece + 1)); });
+    states[piece] = State::done;
+  };
+  try {
+    arena_->arena.execute(
+        [&] { tbb::parallel_for(std::int64_t{0}, pieces, run_piece, tbb::simple_partitioner()); });
+  } catch (...) {
+    if (std::ranges::count(states, State::begun) > 0) throw;
+    // TBB itself lacks memory or threads. A variable's update must not stop half done for that.
+    for (std::int64_t piece = 0; piece < pieces; ++piece) {
+      if (states[piece] == State::waiting) run_piece(piece);
+    }
+  }
 }
 
 }  // namespace freshet::internal

@@ -7,6 +7,8 @@
 
 namespace freshet::internal {
 
+constexpr int kMaxThreads = 1024;
+
 /// The threads that this process may run at once.
 int hardware_threads();
 
@@ -27,6 +29,7 @@ class ThreadPool {
   /// Calls `task`, and then works on spawned tasks until none is left.
   void run_and_wait(const std::function<void()>& task);
   /// Calls `body` on pieces of [0, count) that depend only on the arguments and `threads()`.
+  /// It throws only what `body` does.
   void parallel_for(std::int64_t count, std::int64_t grain,
                     const std::function<void(std::int64_t, std::int64_t)>& body);
 

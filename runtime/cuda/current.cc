@@ -12,7 +12,7 @@
 namespace freshet::internal::cuda {
 namespace {
 
-Gpu& gpu_of(const KernelContext& c) { return static_cast<Gpu&>(*c.frame().device); }
+Gpu& gpu_of(const KernelContext& c) { return static_cast<Gpu&>(*frame_of(c).device); }
 
 }  // namespace
 

@@ -83,8 +83,8 @@ TEST_F(Training, SkippedStepsAreLogged) {
 }
 
 TEST_F(Training, BadModelsDataAndLossesAreErrors) {
-  EXPECT_TRUE(
-      fails_with([&] { trainer.fit(batches_of({1, NAN}, 1)); }, {"the loss is nan at step 2"}));
+  EXPECT_TRUE(fails_with([&] { trainer.fit(batches_of({1, NAN}, 1)); },
+                         {"step 2 failed", "the loss is nan", "check_nans"}));
   EXPECT_TRUE(fails_with([&] { trainer.fit(batches_of({}, 1), {.steps = 5}); }, {"no batches"}));
   EXPECT_TRUE(
       fails_with([&] { trainer.evaluate(Dataset::from_tensors({noise({2, 2}), noise({2})})); },

@@ -22,5 +22,6 @@ class Error : public std::runtime_error {
 struct Site {
   Site(const char* file = FRESHET_CALLER_FILE, int line = __builtin_LINE());
 };
+#undef FRESHET_CALLER_FILE
 
 }  // namespace freshet

@@ -112,6 +112,8 @@ struct Splits : Signature {
 };
 using SplitRule = std::optional<Splitting>(const Splits&);
 
+class KernelContext;
+
 namespace internal {
 class Device;
 class Execution;
@@ -133,13 +135,7 @@ struct KernelFrame {
   ThreadPool* pool;
   const Execution* execution;
 };
-
-struct TensorAccess {
-  static void* data(const Tensor& tensor) { return tensor.data_; }
-  static Storage* storage(const Tensor& tensor) { return tensor.storage_; }
-  /// Takes over one reference to `storage`, which may be null.
-  static Tensor adopt(Storage* storage, void* data, DType dtype, const Shape& shape);
-};
+const KernelFrame& frame_of(const KernelContext& context);
 }  // namespace internal
 
 /// A kernel's inputs, its outputs (allocated, not initialized), memory and threads.
@@ -154,11 +150,11 @@ class KernelContext {
   Tensor& output_tensor(std::size_t i) const { return frame_.outputs[i]; }
   template <class T>
   const T* input(std::size_t i) const {
-    return static_cast<const T*>(internal::TensorAccess::data(input_tensor(i)));
+    return static_cast<const T*>(input_tensor(i).data_);
   }
   template <class T>
   T* output(std::size_t i) const {
-    return static_cast<T*>(internal::TensorAccess::data(output_tensor(i)));
+    return static_cast<T*>(output_tensor(i).data_);
   }
 
   /// In a CUDA kernel, the `cudaStream_t` to enqueue on. Its device is the current one.
@@ -177,9 +173,8 @@ class KernelContext {
     }
   }
 
-  const internal::KernelFrame& frame() const { return frame_; }
-
  private:
+  friend const internal::KernelFrame& internal::frame_of(const KernelContext& context);
   void split(std::int64_t count, std::int64_t grain,
              const std::function<void(std::int64_t, std::int64_t)>& body) const;
 
@@ -206,8 +201,6 @@ struct Traits {
   bool reads_no_data = false;
   /// Its CUDA kernel takes scalars that are in host memory as they are, without a copy.
   bool takes_host_scalars = false;
-  /// For the library's collectives: its kernel only starts the work, and the executor polls for it.
-  bool arrives_later = false;
   /// It has no effect, and no values make it fail. Planning may then move, merge or drop it.
   bool pure = false;
 };

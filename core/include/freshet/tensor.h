@@ -104,6 +104,7 @@ class Tensor {
   Tensor rows(std::int64_t first, std::int64_t last) const;
 
  private:
+  friend class KernelContext;
   friend struct internal::TensorAccess;
 
   static Shape holding(const Shape& shape, std::size_t count);

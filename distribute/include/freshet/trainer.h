@@ -117,13 +117,13 @@ struct FitOptions {
   std::optional<CheckpointOptions> checkpoints{};
 };
 
-/// Datasets give batches here. The session must outlive it.
+/// Datasets give batches here. It keeps the session alive.
 class Trainer {
  public:
   Trainer(Session& session, Model model);
 
   /// Gives each epoch's logs, a last partial one included. A loss that is not finite is an error,
-  /// unless the graph scales its loss and so skips that step.
+  /// and its step changes nothing, unless the graph scales its loss and so skips that step.
   std::vector<Logs> fit(const data::Dataset& batches, const FitOptions& options = {});
   Logs evaluate(const data::Dataset& batches);
   /// The outputs for all examples. The batches need only the columns that those depend on.
@@ -131,15 +131,16 @@ class Trainer {
 
  private:
   class Feeder;
-
   class Fit;
 
   /// Goes on with the pass, or begins it if it has taken no batch.
   Logs run_pass(Feeder& feeder, internal::Pass& pass,
                 const std::function<bool(double loss, std::int64_t examples)>& goes_on);
 
-  Session* session_;
+  internal::Shared<Session> session_;
   Model model_;
+  /// Fails a step whose loss is not finite. The first `fit` builds it.
+  Value loss_check_;
   /// Passes begun, so that a second `fit` shuffles anew.
   std::int64_t passes_ = 0;
   bool in_epoch_ = false;

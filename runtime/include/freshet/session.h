@@ -28,13 +28,12 @@ int gpu_count();
 /// How a session spreads its graph over devices: by default not at all, or see `mirrored`.
 class Strategy {
  public:
-  using Start = std::function<std::shared_ptr<internal::Replication>(const SessionOptions&)>;
-
   Strategy() = default;
-  explicit Strategy(Start start) : start_(std::move(start)) {}
 
  private:
-  friend class internal::SessionState;
+  friend struct internal::SessionAccess;
+  using Start = std::function<std::shared_ptr<internal::Replication>(const SessionOptions&)>;
+
   Start start_;
 };
 
@@ -83,6 +82,8 @@ struct SessionOptions {
   Passes passes{};
   /// Records every run that has no trace of its own.
   std::optional<Trace> trace{};
+  /// For debugging: a run fails at the first node that gives a NaN. It is slow, and has no passes.
+  bool check_nans = false;
 };
 
 /// A tensor for an input. A scalar is converted to the input's dtype if it fits.
@@ -99,7 +100,7 @@ class Cancellation {
   bool cancelled() const { return flag_->load(std::memory_order_relaxed); }
 
  private:
-  std::shared_ptr<std::atomic<bool>> flag_ = std::make_shared<std::atomic<bool>>(false);
+  internal::Shared<std::atomic<bool>> flag_{std::make_shared<std::atomic<bool>>(false)};
 };
 
 /// A run that is stopped by its timeout or cancellation throws an Error and changes no variable.
@@ -198,6 +199,7 @@ class Session {
 
  private:
   friend struct internal::SessionAccess;
+  Session() = default;
   internal::SessionState& state() const;
 
   std::shared_ptr<internal::SessionState> state_;

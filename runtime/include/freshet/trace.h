@@ -10,6 +10,14 @@ namespace freshet {
 namespace internal {
 class Recorder;
 struct TraceState;
+
+/// A pointer that moving leaves as it is, so that its owner is never empty.
+template <class T>
+struct Shared : std::shared_ptr<T> {  // NOLINT(cppcoreguidelines-special-member-functions)
+  explicit Shared(std::shared_ptr<T> pointer) : std::shared_ptr<T>(std::move(pointer)) {}
+  Shared(const Shared&) = default;
+  Shared& operator=(const Shared&) = default;
+};
 }  // namespace internal
 
 /// What all the kernels of one op did.
@@ -38,7 +46,7 @@ class Trace {
 
  private:
   friend class internal::Recorder;
-  std::shared_ptr<internal::TraceState> state_;
+  internal::Shared<internal::TraceState> state_;
 };
 
 }  // namespace freshet
