@@ -1,7 +1,8 @@
 // Convolution: brings the arrays into the form that cuDNN takes, and back.
 //
 // cuDNN wants its filters as OHWI, equal padding on both sides, aligned addresses, and fewer than
-// 2^31 elements in an array. Whatever it still cannot do, and f64, goes to a plain kernel.
+// 2^31 elements in an array or along a padded axis. Whatever it still cannot do, and f64, goes to a
+// plain kernel.
 #include <algorithm>
 #include <limits>
 #include <mutex>
@@ -66,7 +67,10 @@ class Convolution {
     const std::int64_t aligned_every =
         kAligned / std::gcd(kAligned, item * std::gcd(per_image, per_output));
     if (part_ < window.batch) part_ -= part_ % aligned_every;
-    if (dtype == f64 || pack_.space.elements() > kMostElements) part_ = 0;
+    const auto span = [](const Slide& slide) { return slide.before + slide.input + slide.after; };
+    if (dtype == f64 || std::max({pack_.space.elements(), span(padded_.rows),
+                                  span(padded_.columns)}) > kMostElements)
+      part_ = 0;
   }
 
   void operator()(const KernelContext& c) const {
