@@ -4,6 +4,7 @@
 #ifdef FRESHET_WITH_NCCL
 #include <nccl.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "core/message.h"
@@ -16,6 +17,13 @@
 
 namespace freshet::internal {
 namespace {
+
+/// How long closing waits for the other processes, which may have died or gone on with other work.
+constexpr std::chrono::seconds kLongestClosing(10);
+
+/// NCCL takes one thread at a time on a GPU, whichever communicator it uses, and all GPUs must get
+/// their launches in one order. It is taken before the GPUs' locks.
+std::mutex calling;
 
 void check(ncclResult_t result, const char* call) {
   if (result == ncclSuccess || result == ncclInProgress) return;
@@ -59,18 +67,31 @@ class Communicators final : public Nccl {
  public:
   Communicators(Replicas replicas, const ncclUniqueId& id, std::chrono::duration<double> timeout)
       : replicas_(std::move(replicas)), timeout_(timeout) {
+    const std::scoped_lock lock(calling);
     or_abort([&] { connect(id); });
+    cuda::watch_for_exit();
   }
   Communicators(const Communicators&) = delete;
   Communicators& operator=(const Communicators&) = delete;
   Communicators(Communicators&&) = delete;
   Communicators& operator=(Communicators&&) = delete;
-  // Every run has waited for its collectives. Unlike finalizing, this needs nothing of other
-  // processes.
-  ~Communicators() override { abort_all(); }
+  // The last collective's data may still be on its way to other processes, and only finalizing
+  // flushes it.
+  ~Communicators() override {
+    if (communicators_.empty() || cuda::is_exiting()) return;
+    const std::scoped_lock lock(calling);
+    timeout_ = std::min<std::chrono::duration<double>>(timeout_, kLongestClosing);
+    try {
+      in_group("ncclCommFinalize",
+               [&](int i) { return FRESHET_NCCL(ncclCommFinalize)(communicators_[i]); });
+      for (ncclComm_t communicator : communicators_) FRESHET_NCCL(ncclCommDestroy)(communicator);
+    } catch (const std::exception&) {
+      abort_all();
+    }
+  }
 
   std::vector<Tensor> all_reduce(const std::vector<Tensor>& parts) override {
-    const std::scoped_lock lock(mutex_);
+    const std::scoped_lock lock(calling);
     std::vector<Tensor> sums;
     or_abort([&] {
       if (communicators_.empty()) {
@@ -93,12 +114,12 @@ class Communicators final : public Nccl {
   }
 
   void watch(std::chrono::steady_clock::duration waited) override {
-    const std::scoped_lock lock(mutex_);
+    const std::scoped_lock lock(calling);
     or_abort([&] { is_settled(waited); });
   }
 
   void abort() override {
-    const std::scoped_lock lock(mutex_);
+    const std::scoped_lock lock(calling);
     abort_all();
   }
 
@@ -166,8 +187,6 @@ class Communicators final : public Nccl {
 
   Replicas replicas_;
   std::chrono::duration<double> timeout_;
-  /// It is taken before the GPUs' locks.
-  std::mutex mutex_;
   std::vector<ncclComm_t> communicators_;
 };
 

@@ -24,6 +24,7 @@ class Gpu::Arrival final : public Storage {
 
 bool Gpu::has_copied(Ticket ticket) {
   const std::scoped_lock lock(mutex_);
+  select();
   for (; !copies_.empty() && copies_.front().ticket <= ticket; copies_.pop_front()) {
     const cudaError_t status = cudaEventQuery(copies_.front().done.get());
     if (status == cudaErrorNotReady) return false;
@@ -34,7 +35,6 @@ bool Gpu::has_copied(Ticket ticket) {
 
 Tensor Gpu::stage(DType dtype, const Shape& shape) {
   const std::scoped_lock lock(mutex_);
-  select();
   has_copied(streams_.ticket());  // which gives finished copies' buffers back
   return pinned_.allocate(dtype, shape);
 }

@@ -37,6 +37,7 @@ cublasContext* blas_handle(const KernelContext& c) {
   if (kept != nullptr) return kept.get();
   cublasHandle_t handle = nullptr;
   FRESHET_BLAS(cublasCreate, &handle);
+  watch_for_exit();
   const std::shared_ptr<cublasContext> made(handle, FRESHET_IN_BLAS(cublasDestroy));
   FRESHET_BLAS(cublasSetStream, handle, gpu.current_stream());
   // Partial sums that are kept in f16 can overflow.
@@ -52,6 +53,7 @@ cudnnContext* dnn_handle(const KernelContext& c) {
   const std::scoped_lock lock(creating);
   cudnnHandle_t handle = nullptr;
   FRESHET_DNN(cudnnCreate, &handle);
+  watch_for_exit();
   const std::shared_ptr<cudnnContext> made(handle, &cudnnDestroy);
   FRESHET_DNN(cudnnSetStream, handle, gpu.current_stream());
   return (kept = made).get();

@@ -26,7 +26,9 @@ GpuCount count_gpus() {
 
 std::shared_ptr<Device> make_gpu(int index, const SessionOptions& options) {
   try {
-    return std::make_shared<cuda::Gpu>(index, options);
+    return {new cuda::Gpu(index, options), [](const cuda::Gpu* gpu) {
+              if (!cuda::is_exiting()) delete gpu;
+            }};
   } catch (const Error& error) {
     fail("cannot use gpu:{}: {}", index, error.what());
   }
@@ -71,6 +73,7 @@ class Gpu::Buffer final : public Storage {
 Gpu::Gpu(int index, const SessionOptions& options)
     : index_(index), options_(options), pinned_({allocate_pinned, free_pinned}) {
   select();
+  watch_for_exit();
   int has_pools = 0;
   FRESHET_CUDA(cudaDeviceGetAttribute, &has_pools, cudaDevAttrMemoryPoolsSupported, index);
   require(has_pools != 0, "it has no stream-ordered memory pools");
@@ -113,7 +116,8 @@ void* Gpu::take(std::size_t bytes) {
   cudaError_t status = cudaMallocFromPoolAsync(&memory, bytes, pool_.get(), current_stream());
   if (status == cudaErrorMemoryAllocation) {
     // The host may be far ahead, with frees that are still to happen and a pool that is in pieces.
-    for (int stream = 0; stream < kComputeStreams; ++stream) {
+    cudaGetLastError();
+    for (int stream = 0; stream < kStreams; ++stream) {
       if (cudaStream_t handle = streams_.existing(stream))
         FRESHET_CUDA(cudaStreamSynchronize, handle);
     }
@@ -141,6 +145,7 @@ Tensor Gpu::allocate(DType dtype, const Shape& shape) {
 }
 
 void Gpu::free(const Buffer& buffer) noexcept {
+  if (is_exiting()) return;
   const std::scoped_lock lock(mutex_);
   stats_.in_use -= buffer.bytes();
   try {
@@ -166,6 +171,7 @@ void Gpu::trim() {
 
 MemoryStats Gpu::memory() const {
   const std::scoped_lock lock(mutex_);
+  select();
   MemoryStats stats = stats_;
   stats.reserved = reserved();
   return stats;

@@ -75,6 +75,8 @@ class Gpu final : public Accelerator, public std::enable_shared_from_this<Gpu> {
     Tensor staging;
   };
 
+  /// It comes before any call: a thread that has no device yet would start one on gpu:0, which
+  /// takes hundreds of megabytes there and may be another process's.
   void select() const;
   cudaStream_t current_stream() { return streams_.handle(streams_.current()); }
   std::size_t reserved() const;

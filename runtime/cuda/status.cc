@@ -6,10 +6,23 @@
 #include <dlfcn.h>
 
 #include <array>
+#include <atomic>
+#include <cstdlib>
 
 #include "core/message.h"
 
 namespace freshet::internal::cuda {
+namespace {
+
+std::atomic<bool> exiting = false;
+
+}  // namespace
+
+void watch_for_exit() {
+  std::atexit([] { exiting = true; });
+}
+
+bool is_exiting() { return exiting; }
 
 void* find_function(const char* library, const char* name) {
   if (void* linked = dlsym(RTLD_DEFAULT, name)) return linked;

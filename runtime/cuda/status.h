@@ -14,6 +14,12 @@ void check_dnn(int status, const char* call);
 /// Linking cuBLAS and NCCL would cost every program half a second and 200 MB, GPU or not.
 void* find_function(const char* library, const char* name);
 
+/// Calls of CUDA and its libraries are undefined once their own exit handlers have run, so from
+/// then on nothing is given back. Handlers run in reverse order, so `watch_for_exit` follows each
+/// call that may start a library.
+void watch_for_exit();
+bool is_exiting();
+
 }  // namespace freshet::internal::cuda
 
 #define FRESHET_TEXT(words) #words

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <thread>
 
 #include "tests/programs.h"
@@ -130,6 +131,40 @@ TEST(Gpu, AKernelsFaultNamesItsNodeAndChangesNothing) {
                            {"gather", "index 3"}));
     session.run({}, {{ids, std::vector{0, 2}}}, {train});
     EXPECT_TRUE(near(session.get(w), {0, 2, 2}));
+  }
+}
+
+TEST(Gpu, BadIndicesLabelsAndDivisorsGiveTheErrorsOfTheCpu) {
+  fr::Graph g;
+  const fr::Value ids = g.input("ids", fr::i64, {4});
+  const fr::Value x = fr::ones(g, {4, 4});
+  const fr::Value half = fr::cast(x, fr::f16);
+  const fr::Value label_loss = fr::nn::softmax_cross_entropy(x, ids);
+  const fr::Value bad = g.input("bad", fr::i64, {});
+  const fr::Values values{fr::gather(x, ids, 1),
+                          fr::scatter(x, ids, x),
+                          fr::scatter_add(x, ids, x),
+                          fr::scatter_add(half, ids, half),
+                          label_loss,
+                          fr::gradients(label_loss, {x})[0],
+                          ids / (ids - bad),
+                          ids % (ids - bad),
+                          ids / (bad - bad)};
+  fr::Session cpu(g, {.device = "cpu:0"});
+  for (const bool deterministic : {false, true}) {
+    fr::Session gpu(g, {.deterministic = deterministic});
+    for (const std::int64_t id :
+         std::array<std::int64_t, 4>{-1, 4, 1LL << 32, std::numeric_limits<std::int64_t>::min()}) {
+      const auto error_of = [&](fr::Session& session, const fr::Value& value) -> std::string {
+        try {
+          session.run({value}, {{ids, std::vector<std::int64_t>{0, 1, id, 3}}, {bad, id}});
+        } catch (const fr::Error& error) {
+          return error.what();
+        }
+        return &session == &cpu ? "no error on the CPU" : "no error on the GPU";
+      };
+      for (const fr::Value& value : values) EXPECT_EQ(error_of(gpu, value), error_of(cpu, value));
+    }
   }
 }
 

@@ -1,4 +1,6 @@
 // What only the emulator can show: what waits, what overlaps, and what a failure leaves behind.
+#include <cuda_runtime_api.h>
+
 #include <thread>
 
 #include "tests/cuda/emulator/emulator.h"
@@ -235,6 +237,50 @@ TEST(Emulated, ABrokenGpuGivesErrorsAndItsSessionStillCloses) {
   EXPECT_EXIT(break_the_gpu(), testing::ExitedWithCode(0), "");
 }
 
+std::int64_t things_given_back() {
+  std::int64_t calls = 0;
+  for (const char* call : {"cudaFreeAsync", "cudaFreeHost", "cublasDestroy", "ncclCommFinalize"})
+    calls += emulator::count_of(call);
+  return calls;
+}
+
+[[noreturn]] void exit_with_a_static_session() {
+  static std::int64_t before = 0;
+  std::atexit([] { std::_Exit(things_given_back() == before ? 0 : 1); });
+  static const Model model;
+  static fr::Session session(model.g, {.strategy = fr::mirrored()});
+  model.step(session)({model.batch});
+  before = things_given_back();
+  std::exit(2);  // NOLINT(concurrency-mt-unsafe): the session's threads are idle
+}
+
+TEST(Emulated, AStaticSessionCallsNoLibraryThatMayHaveShutDown) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(exit_with_a_static_session(), testing::ExitedWithCode(0), "");
+}
+
+TEST(Emulated, NoThreadStartsAGpuThatTheSessionDoesNotUse) {
+  fr::Graph g;
+  const fr::Value x = fr::while_loop([](const fr::Value& v) { return fr::sum(v) < 999; },
+                                     [](const fr::Value& v) { return v + 1; }, fr::ones(g, {3}));
+  fr::Session session(g, {.device = "gpu:1", .threads = 4, .task_grain = {}});
+  std::jthread([&] { EXPECT_TRUE(near(session.run({x})[0], {333, 333, 333})); }).join();
+  std::jthread([&] { EXPECT_GT(session.memory("gpu:1").reserved, 0); }).join();
+}
+
+TEST(Emulated, MemoryThatACopyHasYetToFreeIsWaitedFor) {
+  fr::Graph g;
+  const fr::Value x = g.input("x", fr::f32, {1000});
+  const fr::Value total = fr::sum(fr::ones(g, {1000}));
+  fr::Session session(g, {.threads = 1, .passes = fr::Passes::none()});
+  const fr::Step step = session.prepare({fr::sum(x)}, {x});
+  const emulator::With small({.memory_per_device = 6000});
+  cudaGetLastError();  // of earlier tests
+  step.stage({noise({1000})});
+  EXPECT_TRUE(near(session.run({total})[0], {1000}));
+  EXPECT_EQ(cudaGetLastError(), cudaSuccess);
+}
+
 TEST(Emulated, TheTf32SwitchReachesCudnn) {
   fr::Graph g;
   const fr::Value y = fr::conv2d(g.constant(noise({1, 4, 4, 8})), g.constant(noise({3, 3, 8, 4})));
@@ -253,6 +299,13 @@ TEST(Emulated, ConvolutionsThatCudnnLacksAreDoneAnyway) {
   const std::vector<fr::Tensor> actual = fr::Session(g).run(values);
   for (std::size_t i = 0; i < values.size(); ++i)
     EXPECT_TRUE(near(actual[i], numbers(expected[i]), 1e-4));
+}
+
+TEST(Emulated, PaddingThatAnIntCannotHoldIsKeptFromCudnn) {
+  fr::Graph g;
+  const fr::Value y = fr::conv2d(fr::ones(g, {1, 2, 1, 1}), fr::ones(g, {301, 1, 1, 1}) * 3,
+                                 {.dilations = 1 << 24});
+  EXPECT_TRUE(near(evaluate(y), {3, 3}));
 }
 
 TEST(Emulated, ArraysOfMoreThanTwoToThe31ElementsAreGivenToTheLibrariesInParts) {

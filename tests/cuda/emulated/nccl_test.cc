@@ -3,6 +3,7 @@
 #include <nccl.h>
 
 #include <algorithm>
+#include <thread>
 
 #include "tests/cuda/emulator/emulator.h"
 #include "tests/support.h"
@@ -87,6 +88,28 @@ TEST_F(OverNccl, AFailureOrAHangInAStepIsAnErrorThatChangesNothing) {
     step(session);
     expect_steps(session, ++steps);
   }
+}
+
+TEST_F(OverNccl, ClosingFlushesTheCommunicatorsAndAbortsThemOnlyIfThatHangs) {
+  for (const auto& [how, last_call] :
+       {std::pair{Nccl::works, "ncclCommDestroy"}, {Nccl::hangs, "ncclCommAbort"}}) {
+    std::optional session = start({.timeout = 2000ms});
+    step(*session);
+    const std::int64_t calls = emulator::count_of(last_call);
+    const emulator::With closing({.nccl = how});
+    session.reset();
+    EXPECT_EQ(emulator::count_of(last_call), calls + 4);
+  }
+}
+
+TEST_F(OverNccl, SessionsOnTwoThreadsTakeTurns) {
+  const auto train_alone = [&] {
+    fr::Session session = start();
+    for (int i = 0; i < 200; ++i) step(session);
+    expect_steps(session, 200);
+  };
+  const std::jthread other(train_alone);
+  train_alone();
 }
 
 TEST(EmulatedNccl, ObjectsWhenRanksDisagree) {

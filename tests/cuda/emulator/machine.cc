@@ -164,6 +164,9 @@ void Machine::free(CUstream_st& stream, void* address) {
   allocations_.erase(reinterpret_cast<std::uintptr_t>(address));
   bytes_on_[stream.device] -= allocation->bytes;
   allocation->pool->used -= allocation->bytes;
+  auto& [last, bytes] = allocation->pool->frees[&stream];
+  bytes = (last > stream.seen ? bytes : 0) + allocation->bytes;
+  last = stream.enqueued + 1;
   freed_lately_ += allocation->backing.size();
   enqueue(stream, {.action = [allocation] {
             std::vector<std::byte>& backing = allocation->backing;

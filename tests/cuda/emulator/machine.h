@@ -82,9 +82,16 @@ struct CUevent_st {
 };
 
 struct CUmemPoolHandle_st {
+  /// A stream's frees, which no other can count on until the host has seen the last one done.
+  struct Frees {
+    std::int64_t last;
+    std::size_t bytes;
+  };
+
   int device;
   std::size_t used = 0;
   std::size_t reserved = 0;
+  std::map<CUstream_st*, Frees> frees{};
 };
 
 namespace emulator {

@@ -39,25 +39,36 @@ struct ncclComm {
   int rank;
   std::size_t issued = 0;
   ncclResult_t state = ncclInProgress;
+  bool finalized = false;
   std::vector<std::function<void()>> delayed{};
 };
 
 namespace {
 
+int open_groups = 0;
 thread_local int group_depth = 0;
 thread_local std::set<ncclComm_t> grouped;
 thread_local std::set<std::string> kinds_grouped;
 
 template <class Body>
 ncclResult_t nccl_call(const char* name, const Body& body) {
-  return call(name, ncclSystemError, ncclInvalidUsage, body);
+  return call(name, ncclSystemError, ncclInvalidUsage, [&](Machine& machine) {
+    demand(open_groups == group_depth, "another thread is in the middle of a group");
+    return body(machine);
+  });
 }
 
 void join_group(ncclComm_t communicator, const char* kind) {
   demand(group_depth > 0, "a thread that drives several GPUs must group its calls");
   grouped.insert(communicator);
   kinds_grouped.insert(kind);
-  demand(kinds_grouped.size() == 1, "starting and collectives cannot share a group");
+  demand(kinds_grouped.size() == 1, "starting, collectives and finalizing cannot share a group");
+}
+
+void demand_usable(const ncclComm& communicator) {
+  demand(
+      communicator.state == ncclSuccess && !communicator.world->aborted && !communicator.finalized,
+      "the communicator has not settled, has failed, or is finalized");
 }
 
 freshet::DType dtype_of(ncclDataType_t type) {
@@ -123,7 +134,7 @@ const char* ncclGetErrorString(ncclResult_t result) {
 const char* ncclGetLastError(ncclComm_t /*comm*/) { return "the emulator was told to fail"; }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId) {
-  return nccl_call(__func__, [&](Machine& machine) {
+  return call(__func__, ncclSystemError, ncclInvalidUsage, [&](Machine& machine) {
     *uniqueId = {};
     std::memcpy(uniqueId, &machine.counts["ncclGetUniqueId"], sizeof(std::int64_t));
     return ncclSuccess;
@@ -151,6 +162,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId c
 
 ncclResult_t ncclGroupStart() {
   return nccl_call(__func__, [](Machine&) {
+    ++open_groups;
     ++group_depth;
     return ncclSuccess;
   });
@@ -159,6 +171,7 @@ ncclResult_t ncclGroupStart() {
 ncclResult_t ncclGroupEnd() {
   return nccl_call(__func__, [](Machine&) {
     demand(group_depth > 0, "no group has been started");
+    --open_groups;
     if (--group_depth > 0) return ncclSuccess;
     kinds_grouped.clear();
     for (ncclComm_t communicator : std::exchange(grouped, {})) communicator->state = ncclInProgress;
@@ -170,8 +183,7 @@ ncclResult_t ncclAllReduce(const void* sendbuff, void* recvbuff, std::size_t cou
                            ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
                            cudaStream_t stream) {
   return nccl_call(__func__, [&](Machine& machine) {
-    demand(comm->state == ncclSuccess && !comm->world->aborted,
-           "the communicator has not settled, or has failed");
+    demand_usable(*comm);
     demand(op == ncclSum && stream != nullptr && stream->device == comm->world->devices[comm->rank],
            "only sums on a stream of the rank's GPU are emulated");
     join_group(comm, "collective");
@@ -192,7 +204,8 @@ ncclResult_t ncclAllReduce(const void* sendbuff, void* recvbuff, std::size_t cou
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
   return nccl_call(__func__, [&](Machine& machine) {
-    if (comm->state == ncclInProgress && machine.random() % 2 == 0) {
+    const bool hangs = comm->finalized && machine.settings.nccl == Settings::Nccl::hangs;
+    if (comm->state == ncclInProgress && !hangs && machine.random() % 2 == 0) {
       comm->state = comm->issued == 0 ? state_after_start(machine, *comm->world) : ncclSuccess;
       for (const auto& work : std::exchange(comm->delayed, {})) work();
     } else if (comm->world->stuck && machine.settings.nccl == Settings::Nccl::fails &&
@@ -200,6 +213,23 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
       comm->state = ncclSystemError;
     }
     *asyncError = comm->state;
+    return ncclSuccess;
+  });
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+  return nccl_call(__func__, [&](Machine&) {
+    demand_usable(*comm);
+    join_group(comm, "finalize");
+    comm->finalized = true;
+    return ncclInProgress;
+  });
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  return nccl_call(__func__, [&](Machine&) {
+    demand(comm->finalized && comm->state == ncclSuccess, "it is not finalized, so this may block");
+    delete comm;
     return ncclSuccess;
   });
 }

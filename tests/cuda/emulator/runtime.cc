@@ -10,19 +10,27 @@
 namespace emulator {
 namespace {
 
+thread_local cudaError_t last_error = cudaSuccess;
+thread_local bool has_set_device = false;
+
 /// `body` returns nothing if it succeeds whenever it keeps the contract.
 template <class Body>
 cudaError_t runtime_call(const char* name, const Body& body) {
-  return call(name, cudaErrorLaunchFailure, cudaErrorInvalidValue, [&](Machine& machine) {
+  const auto checked = [&](Machine& machine) {
     if (machine.settings.driver < CUDART_VERSION / 1000 * 1000) return cudaErrorInsufficientDriver;
     if (machine.settings.devices == 0) return cudaErrorNoDevice;
+    demand(has_set_device || std::string_view(name).find("Device") != std::string_view::npos,
+           "this thread has set no device, so the call may start one on gpu:0");
     if constexpr (std::is_void_v<decltype(body(machine))>) {
       body(machine);
       return cudaSuccess;
     } else {
       return body(machine);
     }
-  });
+  };
+  const cudaError_t status = call(name, cudaErrorLaunchFailure, cudaErrorInvalidValue, checked);
+  if (status != cudaSuccess && status != cudaErrorNotReady) last_error = status;
+  return status;
 }
 
 void use_pinned(Machine& machine, CUstream_st& stream, const void* host, std::size_t bytes) {
@@ -99,7 +107,7 @@ cudaError_t cudaDriverGetVersion(int* driverVersion) {
   return cudaSuccess;
 }
 
-cudaError_t cudaGetLastError() { return cudaSuccess; }
+cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
 
 cudaError_t cudaGetDeviceCount(int* count) {
   return runtime_call(__func__, [&](Machine& machine) { *count = machine.settings.devices; });
@@ -109,6 +117,7 @@ cudaError_t cudaSetDevice(int device) {
   return runtime_call(__func__, [&](Machine& machine) {
     demand(device >= 0 && device < machine.settings.devices, "there is no such device");
     Machine::current_device() = device;
+    has_set_device = true;
   });
 }
 
@@ -244,8 +253,10 @@ cudaError_t cudaMemPoolTrimTo(cudaMemPool_t memPool, std::size_t minBytesToKeep)
 cudaError_t cudaMallocFromPoolAsync(void** ptr, std::size_t size, cudaMemPool_t memPool,
                                     cudaStream_t stream) {
   return runtime_call(__func__, [&](Machine& machine) {
-    if (machine.bytes_on(memPool->device) + size > machine.settings.memory_per_device)
-      return cudaErrorMemoryAllocation;
+    std::size_t needed = machine.bytes_on(memPool->device) + size;
+    for (const auto& [other, frees] : memPool->frees)
+      needed += other != stream && frees.last > other->seen ? frees.bytes : 0;
+    if (needed > machine.settings.memory_per_device) return cudaErrorMemoryAllocation;
     *ptr = machine.allocate(Machine::usable(stream), *memPool, size);
     return cudaSuccess;
   });
