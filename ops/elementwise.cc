@@ -250,6 +250,11 @@ Value tanh(const Arg& x) { return elementwise(E::tanh, {x}); }
 Value sigmoid(const Arg& x) { return elementwise(E::sigmoid, {x}); }
 Value relu(const Arg& x) { return elementwise(E::relu, {x}); }
 
+Value leaky_relu(const Arg& x, double slope) {
+  internal::Check(x, "leaky_relu")(is_float(x.dtype()), "it takes floats, not {}; cast first",
+                                   x.dtype());
+  return select(x > 0, x, x * slope);
+}
 Value square(const Arg& x) { return x * x; }
 Value rsqrt(const Arg& x) { return 1 / sqrt(x); }
 Value is_finite(const Arg& x) { return abs(x) * 0 == 0; }

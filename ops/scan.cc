@@ -1,12 +1,54 @@
 // Loops over the first axis of arrays.
 #include <freshet/scan.h>
 
+#include "core/frames.h"
 #include "core/loops.h"
 #include "ops/internal.h"
 
 namespace freshet {
 
 using namespace internal;
+
+namespace {
+
+/// `build_loop` for a counted loop that also ends once `until` holds, with `inputs` for its lists.
+/// The number of iterations comes last in the results.
+Values build_until(GraphState& graph, const LoopSpec& counted, const Values& inputs,
+                   const std::function<Value(const Values&)>& until) {
+  const auto carried = std::ssize(counted.initial);
+  LoopSpec spec{.what = counted.what, .initial = counted.initial, .options = counted.options};
+  spec.initial.push_back(zeros_like(counted.count));
+  if (!spec.options.shapes.empty()) spec.options.shapes.emplace_back();
+  spec.test = [&](const Values& state) {
+    const Value done = until({state.begin(), state.end() - 1});
+    Check(done, "scan")(port_of(done).type() == Type{boolean},
+                        "`until` must give a bool scalar, not {}; use all or any",
+                        port_of(done).type());
+    return !done && state.back() < counted.count;
+  };
+  // Outputs are collected from the loop's own frame, so they must first leave a recomputed block.
+  spec.options.recompute = false;
+  Frame* frame = nullptr;
+  Ports outputs;
+  spec.body = [&](Values state) {
+    const Value position = state.back();
+    state.pop_back();
+    for (const Value& input : inputs) state.push_back(gather(input, position));
+    Values next =
+        counted.options.recompute ? freshet::recompute(counted.body, state) : counted.body(state);
+    frame = graph.context.frame;
+    outputs = capture(graph, ports_in(graph, Values(next.begin() + carried, next.end())), "scan");
+    next.resize(carried);
+    next.push_back(position + 1);
+    return next;
+  };
+  Values results = build_loop(graph, spec);
+  for (const Port output : outputs)
+    results.insert(results.end() - 1, value_of(graph, add_collect(graph, frame, output, false)));
+  return results;
+}
+
+}  // namespace
 
 Scanned scan(const std::function<Scanned(const Values&, const Values&)>& body, const Values& inputs,
              const Values& initial, const ScanOptions& options, Site /*site*/) {
@@ -16,8 +58,9 @@ Scanned scan(const std::function<Scanned(const Values&, const Values&)>& body, c
   const Check check(graph_of(graph), "scan");
   check(options.length || !inputs.empty(), "with no inputs, it needs the `length` option");
   for (const Value& input : inputs) check(input.rank() > 0, "cannot loop over a scalar");
-  const Value length =
-      make_shape(graph, {options.length ? *options.length : dim(inputs[0], 0, i64)});
+  check(!options.until || (!options.reverse && !initial.empty()),
+        "`until` needs a state to test, and does not go with `reverse`");
+  Value length = make_shape(graph, {options.length ? *options.length : dim(inputs[0], 0, i64)});
   const auto carried = std::ssize(initial);
 
   LoopSpec spec{.what = "scan",
@@ -34,7 +77,17 @@ Scanned scan(const std::function<Scanned(const Values&, const Values&)>& body, c
     step.state.insert(step.state.end(), step.outputs.begin(), step.outputs.end());
     return step.state;
   };
-  const Values results = build_loop(graph_of(graph), spec);
+  Values results;
+  if (options.until) {
+    // Stacking the lists again keeps the check of their lengths.
+    Values checked;
+    for (const Value& list : spec.lists) checked.push_back(stack_list(list, length));
+    results = build_until(graph_of(graph), spec, checked, options.until);
+    length = make_shape(graph, {results.back()});
+    results.pop_back();
+  } else {
+    results = build_loop(graph_of(graph), spec);
+  }
   Scanned scanned{{results.begin(), results.begin() + carried}};
   for (const Value& list : std::span(results).subspan(carried)) {
     scanned.outputs.push_back(stack_list(list, length));

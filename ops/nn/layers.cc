@@ -1,4 +1,7 @@
 // Layers without state of their own beyond weights, and losses.
+#include <algorithm>
+#include <limits>
+
 #include "core/elements.h"
 #include "ops/nn/layer.h"
 
@@ -102,6 +105,31 @@ Value dropout(const Arg& x, double rate, const Training& training) {
   return by_mode(training, drop, [&] { return identity(x); });
 }
 
+Value attention(const Arg& queries, const Arg& keys, const Arg& values,
+                const AttentionOptions& options) {
+  const Check check(queries, "attention");
+  check(is_float(queries.dtype()), "it takes floats, not {}; cast first", queries.dtype());
+  check(std::min({queries.rank(), keys.rank(), values.rank()}) >= 2 &&
+            queries.rank() == keys.rank() && compatible(queries.shape()[-1], keys.shape()[-1]) &&
+            compatible(keys.shape()[-2], values.shape()[-2]),
+        "it takes queries [..., m, width], keys [..., n, width] and values [..., n, any], not {}, "
+        "{} and {}",
+        queries.shape(), keys.shape(), values.shape());
+  // Scaling comes before the product, which could overflow f16.
+  const Value scaled = queries * rsqrt(dim(queries, -1, queries.dtype()));
+  const Value scores = matmul(scaled, keys, {.transpose_b = true});
+  const Value& mask = options.mask;
+  if (!mask.defined()) return matmul(softmax(scores), values);
+  // Broadcasting would silently take the batch of a [batch, keys] mask for the queries.
+  check(mask.dtype() == boolean && mask.rank() == scores.rank(),
+        "the mask must be bools with all the axes of the scores {}, not {}; expand_dims adds one",
+        scores.shape(), port_of(mask).type());
+  // A row of nothing but -inf would give NaN, in the gradient too.
+  const Value hidden = !mask && any(mask, -1, true);
+  const Value weights = softmax(select(hidden, -std::numeric_limits<double>::infinity(), scores));
+  return matmul(select(mask, weights, 0), values);
+}
+
 Value softmax_cross_entropy(const Arg& logits, const Arg& labels) {
   if (is_integer(labels.dtype())) return sparse_cross_entropy(logits, labels);
   Check(logits, "softmax_cross_entropy")(
@@ -114,15 +142,18 @@ Value softmax_cross_entropy(const Arg& logits, const Arg& labels) {
   return -sum(matching(labels, logits) * select(labels == 0 && !is_finite(logs), 0, logs), -1);
 }
 
-Value sigmoid_cross_entropy(const Arg& logits, const Arg& labels) {
-  Check(logits, "sigmoid_cross_entropy")(compatible(logits.shape(), labels.shape()),
-                                         "the logits {} and the labels {} must have one shape",
-                                         logits.shape(), labels.shape());
-  // Both pieces of the softplus switch at one test, so that the gradient is right at 0 too.
+Value sigmoid_cross_entropy(const Arg& logits, const Operand& labels) {
+  const Check check(logits, "sigmoid_cross_entropy");
   const Value x = widened(logits);
+  Value targets = labels.to_value(x.graph(), x.dtype());
+  if (!labels.is_number()) {
+    check(compatible(x.shape(), targets.shape()),
+          "the logits {} and the labels {} must have one shape", x.shape(), targets.shape());
+    targets = cast(matching(targets, x), x.dtype());
+  }
+  // Both pieces of the softplus switch at one test, so that the gradient is right at 0 too.
   const Value positive = x >= 0;
-  return select(positive, x, 0) - (x * cast(matching(labels, x), x.dtype())) +
-         log1p(exp(select(positive, -x, x)));
+  return select(positive, x, 0) - (x * targets) + log1p(exp(select(positive, -x, x)));
 }
 
 }  // namespace nn

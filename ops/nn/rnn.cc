@@ -9,7 +9,8 @@ namespace {
 
 /// The number of units, once the state is seen to be `count` values that go with `x`.
 std::int64_t units_of(const Value& x, const Values& state, std::size_t count, const Check& check) {
-  check(state.size() == count, "its state is {} value(s), not {}", count, state.size());
+  check(state.size() == count, "its state is {}: {} value(s), not {}",
+        count == 1 ? "{h}" : "{h, c}", count, state.size());
   for (const Value& part : state) {
     check(part.rank() == x.rank() && compatible(part.shape(), state[0].shape()),
           "a state of {} does not go with the input {} and the state {}", part.shape(), x.shape(),

@@ -80,6 +80,9 @@ void add_unary_rows(Table& t) {
   unary(t, "sign", any, fr::sign,
         [](V v) { return std::isnan(v[0]) ? kNan : truth(v[0] > 0) - truth(v[0] < 0); });
   unary(t, "relu", any, fr::relu, [](V v) { return v[0] < 0 ? 0 : v[0]; });
+  unary(
+      t, "leaky_relu", any, [](const fr::Value& x) { return fr::leaky_relu(x, 0.25); },
+      [](V v) { return v[0] < 0 ? v[0] / 4 : v[0]; });
   unary(t, "floor", any, fr::floor, [](V v) { return std::floor(v[0]); });
   unary(t, "square", any, fr::square, [](V v) { return v[0] * v[0]; });
   unary(t, "sqrt", above_zero, fr::sqrt, [](V v) { return std::sqrt(v[0]); });

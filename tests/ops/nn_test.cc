@@ -107,8 +107,8 @@ TEST(Rnn, AConvolutionalCellOfWindowOneIsAnLstmAtEachPixel) {
   const fr::Value pixels =
       fr::nn::lstm_cell(x, state, {.kernel_initializer = noise({9, 20})}).output;
   EXPECT_TRUE(near(evaluate(image), numbers(evaluate(pixels))));
-  EXPECT_TRUE(
-      fails_with([&] { fr::nn::lstm_cell(x, {state[0]}); }, {"lstm_cell", "2 value(s), not 1"}));
+  EXPECT_TRUE(fails_with([&] { fr::nn::lstm_cell(x, {state[0]}); },
+                         {"lstm_cell", "{h, c}: 2 value(s), not 1"}));
 }
 
 TEST(Layers, SixteenBitLayersKeepTheirVariablesWide) {

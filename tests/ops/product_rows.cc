@@ -62,6 +62,36 @@ void add_matmul_rows(Table& t) {
   t.reject("matmul_scalar", {real({}), real({2, 2})}, product, "for a scalar, use *");
 }
 
+/// From queries of width 4, keys, values and perhaps a mask.
+ref::Array attended(Ref x) {
+  const ref::Array seen = x.size() > 3 ? x[3] : ref::Array{{}, {1}};
+  const ref::Array shares = ref::map({ref::matmul(x[0], flipped(x[1], true)), seen},
+                                     [](const double* v) { return std::exp(v[0] / 2) * v[1]; });
+  const ref::Array totals = ref::reduce(shares, {std::ssize(shares.shape) - 1}, true, ref::total);
+  return ref::map({ref::matmul(shares, x[2]), totals},
+                  [](const double* v) { return v[1] == 0 ? 0 : v[0] / v[1]; });
+}
+
+void add_attention_rows(Table& t) {
+  const Build attend = [](In x) {
+    return fr::nn::attention(x[0], x[1], x[2], {.mask = x.size() > 3 ? x[3] : fr::Value()});
+  };
+  const Input queries = real({3, 2, 4});
+  const Input keys = real({3, 5, 4});
+  const Input values = real({3, 5, 3});
+  t.add("attention", {queries, keys, values}, attend, attended);
+  t.add("attention_padded", {queries, keys, values, flags({3, 1, 5})}, attend, attended);
+  t.add("attention_to_nothing", {queries, keys, values, integer({3, 2, 5}, 0, 1, fr::boolean)},
+        attend, attended);
+  t.add("attention_heads",
+        {real({2, 3, 2, 4}), real({2, 1, 5, 4}), real({2, 1, 5, 3}), flags({1, 1, 2, 5})}, attend,
+        attended);
+  t.reject("attention_of_one_query", {real({3, 4}), keys, values}, attend,
+           "not [3, 4], [3, 5, 4] and [3, 5, 3]");
+  t.reject("attention_mask_axes", {queries, keys, values, flags({2, 5})}, attend,
+           "all the axes of the scores [3, 2, 5], not bool[2, 5]");
+}
+
 struct Conv {
   std::string name;
   ref::Index image;
@@ -245,6 +275,7 @@ void add_resize_rows(Table& t) {
 
 void add_product_rows(Table& t) {
   add_matmul_rows(t);
+  add_attention_rows(t);
   add_convolution_rows(t);
   add_pooling_rows(t);
   add_resize_rows(t);

@@ -122,6 +122,14 @@ void add_softmax_rows(Table& t) {
         });
   }
   t.add(
+      "sigmoid_cross_entropy_of_a_number", {real({2, 3})},
+      [](In x) { return fr::nn::sigmoid_cross_entropy(x[0], 0.75); },
+      [](Ref x) {
+        return ref::map(x, [](V v) {
+          return (0.75 * std::log(1 + std::exp(-v[0]))) + (0.25 * std::log(1 + std::exp(v[0])));
+        });
+      });
+  t.add(
       "softmax_extremes", {exactly({1000, -kInf, 1000, -1000})},
       [](In x) { return fr::softmax(x[0]); }, is({{4}, {0.5, 0, 0.5, 0}}));
   t.add(

@@ -192,6 +192,44 @@ TEST_P(Scenario, ALoopSavesOnlyWhatItsGradientReads) {
   }
 }
 
+TEST_P(Scenario, AScanEndsWhenItsStateSaysSoOrAtItsLength) {
+  const fr::Value goal = g.input("goal", fr::f32, {});
+  const fr::Value start = batch(column({1, 2, 3}));
+  const fr::Value w = g.constant(column({2}));
+  const fr::Value terms = g.constant(floats({1, 0, 3, 1}));
+  const auto step = [&](const fr::Values& state, const fr::Values& rows) {
+    const fr::Value next = fr::matmul(state[0], w) + rows[0];
+    return fr::Scanned{{next}, {next}};
+  };
+  const auto reached = [&](const fr::Values& state) { return fr::all(state[0] >= goal); };
+  for (const bool recompute : {false, true}) {
+    const fr::Scanned all =
+        fr::scan(step, {terms}, {start},
+                 {.until = reached, .parallel_iterations = parallel(), .recompute = recompute});
+    const fr::Values slopes = fr::gradients(all.outputs[0], {w, terms});
+    fr::Session session = session_for(g);
+    const auto run_to = [&](float value) {
+      return session.run({all.outputs[0], all.state[0], slopes[0], slopes[1]}, {{goal, value}});
+    };
+    // Two iterations sum to 6w + 3a + (6w + 3a)w + 3b, for the terms a and b.
+    const std::vector<fr::Tensor> two = run_to(6);
+    EXPECT_TRUE(near(two[0], {3, 5, 7, 6, 10, 14}));
+    EXPECT_TRUE(near(two[1], {6, 10, 14}));
+    EXPECT_TRUE(near(two[2], {33}));
+    EXPECT_TRUE(near(two[3], {9, 3, 0, 0}));
+    const std::vector<fr::Tensor> none = run_to(0);
+    EXPECT_EQ(none[0].shape(), (fr::Shape{0, 3, 1}));
+    EXPECT_TRUE(near(none[2], {0}));
+    EXPECT_TRUE(near(run_to(1000)[1], {31, 47, 63}));
+  }
+  const auto fails = [&](const fr::ScanOptions& options, const std::string& message) {
+    return fails_with([&] { fr::scan(step, {terms}, {start}, options); }, {message});
+  };
+  EXPECT_TRUE(fails({.until = reached, .reverse = true}, "does not go with `reverse`"));
+  EXPECT_TRUE(fails({.length = 3, .until = reached}, "has 4 rows, but the loop has 3"));
+  EXPECT_TRUE(fails({.until = [](const fr::Values& s) { return s[0] > 0; }}, "not bool[3, 1]"));
+}
+
 TEST_P(Scenario, AReadIsASnapshot) {
   const fr::Variable x = g.variable("x", {}, fr::init::zeros());
   const fr::Value old = x.read();

@@ -65,6 +65,8 @@ Value cos(const Arg& x);
 Value tanh(const Arg& x);
 Value sigmoid(const Arg& x);
 Value relu(const Arg& x);
+/// `x` where it is positive, else `slope * x`.
+Value leaky_relu(const Arg& x, double slope = 0.01);
 Value is_finite(const Arg& x);
 
 /// The axes of a reduction: all of them by default. Negative ones count from the end.

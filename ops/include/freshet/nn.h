@@ -123,10 +123,19 @@ struct RnnOptions {
 Recurrent dynamic_rnn(const Cell& cell, const Arg& inputs, const Values& initial_state,
                       const RnnOptions& options = {});
 
+struct AttentionOptions {
+  /// Bools that say which keys each query sees: [..., queries, keys], with 1 for any size to
+  /// repeat. A query that sees none gives zeros.
+  Value mask{};
+};
+/// `softmax(queries · keysᵀ / √width) · values`, where each is [..., count, width].
+Value attention(const Arg& queries, const Arg& keys, const Arg& values,
+                const AttentionOptions& options = {});
+
 /// The loss of each example, over the last axis of `logits`. `labels` are integer classes without
 /// that axis, or probabilities with it.
 Value softmax_cross_entropy(const Arg& logits, const Arg& labels);
-/// The loss of each element, for `labels` from 0 to 1.
-Value sigmoid_cross_entropy(const Arg& logits, const Arg& labels);
+/// The loss of each element, for `labels` from 0 to 1: one for each logit, or a number for all.
+Value sigmoid_cross_entropy(const Arg& logits, const Operand& labels);
 
 }  // namespace freshet::nn

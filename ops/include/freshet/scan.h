@@ -9,6 +9,9 @@ namespace freshet {
 struct ScanOptions {
   /// The number of iterations; needed only if there are no inputs.
   std::optional<Size> length{};
+  /// A bool scalar from the state that ends the loop early, before any iteration for which it
+  /// holds. The outputs then have fewer rows. It does not go with `reverse`.
+  std::function<Value(const Values& state)> until{};
   /// Whether to go from the last row to the first. Outputs stay in the inputs' order.
   bool reverse = false;
   /// The rest are as in LoopOptions.
