@@ -95,7 +95,7 @@ Values clip_by_global_norm(const Values& values, const Operand& limit) {
   return clipped;
 }
 
-Optimizer::Optimizer(Recipe recipe) : recipe_(std::move(recipe)) {}
+Optimizer::Optimizer(Recipe recipe) : recipe_(std::make_shared<const Recipe>(std::move(recipe))) {}
 
 Op Optimizer::minimize(const Arg& loss) { return apply_gradients(compute_gradients(loss)); }
 
@@ -112,7 +112,9 @@ Gradients Optimizer::compute_gradients(const Arg& loss, const Variables& variabl
   GraphState& graph = graph_of(loss);
   check(is_float(loss.dtype()) && loss.shape().elements() == 1,
         "the loss must be a float scalar, not {}; take its mean or sum", port_of(loss).type());
-  check(!variables.empty(), "there are no variables to train");
+  check(!variables.empty(),
+        "there are no variables to train; if they were chosen by a scope, look for its name in "
+        "summary(graph)");
   Ports xs;
   for (const Variable& variable : variables) xs.push_back(port_in(graph, variable));
   const Value scale = loss_scale(loss.graph());
@@ -141,7 +143,7 @@ Op Optimizer::apply_gradients(const Gradients& gradients, Site /*site*/) {
   check_gradients(state, gradients);
   const auto at_top = graph.scope("/", Reuse::no);
   if (graph_.lock().get() != &state) {
-    const auto own = graph.layer_scope(recipe_.kind, recipe_.name);
+    const auto own = graph.layer_scope(recipe_->kind, recipe_->name);
     scope_ = *state.context.scope;
     graph_ = state.weak_from_this();
   }
@@ -153,16 +155,16 @@ Op Optimizer::apply_gradients(const Gradients& gradients, Site /*site*/) {
   const auto take_step = [&](const Op& first) {
     Ops writes;
     const Values clipped =
-        recipe_.clip_norm > 0 ? clip_by_global_norm(values, recipe_.clip_norm) : values;
+        recipe_->clip_norm > 0 ? clip_by_global_norm(values, recipe_->clip_norm) : values;
     const Variable step = global_step(graph);
-    const Value rate = recipe_.learning_rate.at(cast(step, f64));
+    const Value rate = recipe_->learning_rate.at(cast(step, f64));
     for (std::size_t i = 0; i < clipped.size(); ++i) {
       const Variable& variable = gradients[i].variable;
       const auto slots = graph.scope(variable.name());
       const auto beside = graph.colocate_with(variable);
       // Reshaping checks the sizes that only a run knows, which would otherwise broadcast.
       Update update(variable, reshape(clipped[i], variable.shape()), rate, writes);
-      recipe_.update(update);
+      recipe_->update(update);
     }
     writes.emplace_back(step.assign(with_dependencies({first}, step + 1)));
     return group(writes);

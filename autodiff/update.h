@@ -1,7 +1,7 @@
 // One variable's part of a training step, as an optimizer's rule sees it.
 #pragma once
 
-#include <freshet/graph.h>
+#include <freshet/optimizers.h>
 
 namespace freshet::internal {
 
@@ -30,6 +30,15 @@ class Update {
   Value gradient_;
   Value rate_;
   Ops& writes_;
+};
+
+/// What tells one optimizer from another.
+struct Recipe {
+  std::string kind;
+  std::string name;
+  LearningRate learning_rate;
+  double clip_norm;
+  std::function<void(Update&)> update;
 };
 
 }  // namespace freshet::internal

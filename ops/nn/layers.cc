@@ -25,8 +25,9 @@ Value weight(const Value& x, std::string_view name, const Shape& shape,
 
 Value by_mode(const nn::Training& training, const std::function<Value()>& if_training,
               const std::function<Value()>& otherwise) {
-  if (training.is_value) return freshet::cond(training.value, if_training, otherwise);
-  return training.always ? if_training() : otherwise();
+  if (const auto* computed = std::get_if<Value>(&training))
+    return freshet::cond(*computed, if_training, otherwise);
+  return std::get<bool>(training) ? if_training() : otherwise();
 }
 
 }  // namespace internal

@@ -57,7 +57,7 @@ struct Gradient {
 using Gradients = std::vector<Gradient>;
 
 namespace internal {
-class Update;
+struct Recipe;
 }
 
 /// An optimizer keeps its state in variables named "<its name>/<variable>/<slot>". Unnamed ones get
@@ -76,17 +76,10 @@ class Optimizer {
   Op apply_gradients(const Gradients& gradients, Site site = {});
 
  protected:
-  struct Recipe {
-    std::string kind;
-    std::string name;
-    LearningRate learning_rate;
-    double clip_norm;
-    std::function<void(internal::Update&)> update;
-  };
-  explicit Optimizer(Recipe recipe);
+  explicit Optimizer(internal::Recipe recipe);
 
  private:
-  Recipe recipe_;
+  std::shared_ptr<const internal::Recipe> recipe_;
   std::weak_ptr<internal::GraphState> graph_;
   std::string scope_;
 };

@@ -7,20 +7,16 @@
 #include <freshet/spatial.h>
 
 #include <string>
+#include <variant>
 
 namespace freshet::nn {
 
 /// Whether a layer is training: a bool, or a bool scalar that a run feeds or computes.
-struct Training {
+struct Training : std::variant<bool, Value> {
   template <std::same_as<bool> T>
-  Training(T fixed) : always(fixed) {}
-  Training(Value computed) : value(std::move(computed)), is_value(true) {}
-
-  Training(const Variable& stored) : Training(stored.read()) {}
-
-  bool always = false;
-  Value value;
-  bool is_value = false;
+  Training(T fixed) : variant(fixed) {}
+  Training(Value computed) : variant(std::move(computed)) {}
+  Training(const Variable& stored) : variant(stored.read()) {}
 };
 
 struct DenseOptions {
