@@ -63,7 +63,7 @@ target_compile_definitions(ops_cases PRIVATE FRESHET_SOURCE_DIR="${PROJECT_SOURC
 target_link_libraries(ops_cases PRIVATE hwy::hwy)
 target_compile_definitions(runtime_cases PRIVATE FRESHET_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(runtime_cases PRIVATE nlohmann_json::nlohmann_json)
-add_dependencies(examples_tests train_inception train_on_clips train_rnn sine tabular)
+add_dependencies(examples_tests dates train_inception train_on_clips train_rnn sine tabular)
 
 if(FRESHET_INSTALL AND PROJECT_IS_TOP_LEVEL)
   add_library(consumer OBJECT EXCLUDE_FROM_ALL package/consumer/line.cc)  # for clang-tidy

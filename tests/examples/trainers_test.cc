@@ -92,6 +92,13 @@ TEST(SmallExamples, LearnOnTwoReplicas) {
   EXPECT_TRUE(refuses("sine tpu", {"is not a device"}));
 }
 
+TEST(Dates, LearnsToRewriteThemAndStopsAtTheEndToken) {
+  const Outcome outcome = run("dates cpu:0 cpu:1");
+  EXPECT_GT(outcome.number_after("exactly right: "), 0.97);
+  EXPECT_LT(outcome.number_after("decoder steps: "),
+            14);  // an answer has 11 tokens, and the limit is 20
+}
+
 TEST(TrainOnClips, TakesLessMemoryForTheSameLossWhenItRecomputes) {
   const TemporaryFolder folder;
   write_stripes(folder, "train", 32);
