@@ -157,7 +157,13 @@ Op Optimizer::apply_gradients(const Gradients& gradients, Site /*site*/) {
     const Values clipped =
         recipe_->clip_norm > 0 ? clip_by_global_norm(values, recipe_->clip_norm) : values;
     const Variable step = global_step(graph);
-    const Value rate = recipe_->learning_rate.at(cast(step, f64));
+    Value taken = graph.constant(0.0);
+    if (recipe_->learning_rate.reads_step_) {
+      const Variable count = graph.variable("step", {}, init::zeros(), {.dtype = i64});
+      taken = count.read();
+      writes.emplace_back(count.assign(taken + 1));
+    }
+    const Value rate = recipe_->learning_rate.at(taken);
     for (std::size_t i = 0; i < clipped.size(); ++i) {
       const Variable& variable = gradients[i].variable;
       const auto slots = graph.scope(variable.name());

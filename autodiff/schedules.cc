@@ -1,4 +1,4 @@
-// Learning-rate schedules, as ops on the global step.
+// Learning-rate schedules, as ops on an optimizer's count of steps.
 #include <freshet/optimizers.h>
 
 #include <algorithm>

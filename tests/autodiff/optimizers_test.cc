@@ -36,16 +36,20 @@ TEST(Optimizers, TakeTheSameStepsAsPyTorch) {
     EXPECT_TRUE(near(after_five_steps(optimizer), expected, 1e-9));
 }
 
-TEST(Optimizers, SchedulesFollowTheGlobalStep) {
+TEST(Optimizers, SchedulesFollowTheirOwnOptimizersSteps) {
   const auto rates = [](const fr::LearningRate& schedule) {
     fr::Graph g;
     const fr::Variable w = g.variable("w", {}, fr::init::zeros(), {.dtype = fr::f64});
     const fr::Value before = w.read();
     const fr::Op train = fr::Sgd({.learning_rate = schedule}).minimize(w);
     const fr::Value moved = before - w;
+    const fr::Op other = fr::Sgd({.learning_rate = schedule}).minimize(w);
     fr::Session session(g);
     Numbers taken(5);
-    for (double& rate : taken) rate = session.run({moved}, {}, {train})[0].item<double>();
+    for (double& rate : taken) {
+      session.run({}, {}, {other});
+      rate = session.run({moved}, {}, {train})[0].item<double>();
+    }
     return fr::Tensor(taken);
   };
   EXPECT_TRUE(near(rates(fr::schedule::cosine(1, 3, 0.2)), {1, 0.8, 0.4, 0.2, 0.2}));

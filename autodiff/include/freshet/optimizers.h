@@ -10,11 +10,11 @@
 
 namespace freshet {
 
-/// The i64 variable "global_step", which every training step adds 1 to.
+/// The i64 variable "global_step", which every step of every optimizer adds 1 to.
 Variable global_step(Graph& graph);
 
-/// A number, a scalar Value or Variable, or a function of the steps taken so far, which it gets as
-/// an f64.
+/// A number, a scalar Value or Variable, or a schedule: a function of the steps that its
+/// optimizer has taken, which it gets as an f64.
 class LearningRate {
  public:
   LearningRate(double rate);
@@ -22,13 +22,15 @@ class LearningRate {
   LearningRate(const Variable& rate);
   template <class F>
     requires std::is_invocable_r_v<Value, F, const Value&>
-  LearningRate(F schedule) : schedule_(std::move(schedule)) {}
+  LearningRate(F schedule) : schedule_(std::move(schedule)), reads_step_(true) {}
 
   /// The rate, as an f64.
   Value at(const Value& step) const;
 
  private:
+  friend class Optimizer;
   std::function<Value(const Value&)> schedule_;
+  bool reads_step_ = false;
 };
 
 namespace schedule {
@@ -60,8 +62,9 @@ namespace internal {
 struct Recipe;
 }
 
-/// An optimizer keeps its state in variables named "<its name>/<variable>/<slot>". Unnamed ones get
-/// names of their own, and all the steps built with one optimizer share its state.
+/// An optimizer keeps its state in variables named "<its name>/<variable>/<slot>", and a schedule's
+/// count in "<its name>/step". Unnamed ones get names of their own, and all the steps built with
+/// one optimizer share its state.
 class Optimizer {
  public:
   /// A training step: `apply_gradients(compute_gradients(loss))`.
