@@ -114,7 +114,7 @@ class Reverse {
       Value& gradient = backward.gradients[output.index];
       if (is_float(output.type().dtype)) gradient = or_zeros(gradient, output);
     }
-    const Values gradients = node.primitive->gradient(backward);
+    const Values gradients = as_node(node, [&] { return node.primitive->gradient(backward); });
     const Check check(graph_, node.primitive->name);
     check(gradients.size() <= node.inputs.size(), "its rule gives {} gradients for {} inputs",
           gradients.size(), node.inputs.size());

@@ -27,7 +27,6 @@ function(freshet_library name)
   target_include_directories(${name} PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
   target_compile_definitions(${name} PRIVATE FRESHET_BUILDING_LIBRARY)
   target_compile_options(${name} PRIVATE -fno-semantic-interposition)
-  
   freshet_precompile(${name})
 endfunction()
 

@@ -10,7 +10,8 @@ namespace {
 
 Port predicate_port(GraphState& graph, const Value& value, const Check& check) {
   const Port port = capture(graph, port_in(graph, value), "a predicate");
-  check(port.type() == Type{boolean}, "the predicate must be a bool scalar, not {}", port.type());
+  check(port.type() == Type{boolean}, "the predicate must be a bool scalar, not {}{}", port.type(),
+        port.type().dtype == boolean ? "; reduce it with all or any" : "");
   return port;
 }
 
@@ -96,7 +97,7 @@ Values build_loop(GraphState& graph, const LoopSpec& spec) {
     for (std::size_t i = 0; i < std::min(count, returned.values.size()); ++i)
       returned.values[i] = reconciled(returned.values[i], arguments[i].type().dtype);
     results = capture(graph, ports_in(graph, returned.values), spec.what);
-    check(spec.test ? results.size() == count : results.size() >= count,
+    check(spec.has_outputs ? results.size() >= count : results.size() == count,
           "the body returns {} values for {} loop variables", results.size(), count);
     for (std::size_t i = 0; i < count; ++i) {
       check_next(arguments[i].type(), results[i].type(), i, check);

@@ -1,7 +1,7 @@
 // Which nodes a set of nodes needs.
 #include "core/liveness.h"
 
-#include "core/message.h"
+#include <algorithm>
 
 namespace freshet::internal {
 namespace {
@@ -35,15 +35,13 @@ std::vector<bool> needed_by(const GraphState& graph, std::vector<Node*> roots, E
 }
 
 void require_complete(const GraphState& graph, const std::vector<Node*>& roots) {
-  std::vector<bool> needed;
-  for (const Frame& frame : graph.frames) {
-    if (frame.parent == nullptr || frame.owner != nullptr) continue;
-    if (needed.empty()) needed = needed_by(graph, roots, Edges::all);
-    for (const Node* node : frame.nodes) {
-      if (!needed[node->id]) continue;
-      fail("{}: it cannot be run, because its loop or branch was not built to the end",
-           describe(*node));
-    }
+  const auto is_open = [](const Frame& frame) { return frame.depth > 0 && frame.owner == nullptr; };
+  if (std::ranges::none_of(graph.frames, is_open)) return;
+  const std::vector<bool> needed = needed_by(graph, roots, Edges::all);
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    if (!needed[node->id] || !is_open(*node->frame)) continue;
+    fail("{}: it cannot be run, because its loop or branch was not built to the end",
+         describe(*node));
   }
 }
 

@@ -19,6 +19,7 @@ struct LoopSpec {
   bool reversed = false;
   /// From the state and then one item of each list, to the next state and then any outputs.
   std::function<Values(const Values&)> body{};
+  bool has_outputs = false;
   LoopOptions options{};
 };
 

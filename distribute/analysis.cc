@@ -1,8 +1,8 @@
 // How each value lies over the replicas.
 //
-// One walk in program order asks each primitive's rule. It is repeated while it learns something
-// that an earlier node should have known: how a loop variable comes back, or that a sum will be
-// added up anyway.
+// One walk in program order asks each primitive's rule. What teaches something that an earlier node
+// should have known is walked again: a loop whose variable comes back with another spread, or all
+// of it if a sum will be added up anyway.
 #include "distribute/analysis.h"
 
 #include <algorithm>
@@ -52,8 +52,7 @@ class Analyzer {
     }
     do {
       learned_ = false;
-      result_.reductions.clear();
-      result_.gathers.clear();
+      forget_since(0, 0);
       cursors_ = {0};
       const Frame& root = graph_.frames.front();
       walk(root, 0, root.nodes.size());
@@ -89,11 +88,18 @@ class Analyzer {
     if (type(port).list_depth > 0) {  // there is no converting a list
       learned_ = learned_ || !std::exchange(whole_lists_, true);
     } else if (have.is_partial()) {
-      result_.reductions.try_emplace(
-          port, Reduction{positions_[port.node->id], cursors_[port.node->frame->depth]});
+      const Reduction span{positions_[port.node->id], cursors_[port.node->frame->depth]};
+      if (result_.reductions.try_emplace(port, span).second) reduced_.push_back(port);
     } else if (have.is_split() && user != nullptr) {
       result_.gathers.push_back(describe(*user));
     }
+  }
+
+  /// Keeps only that many of the reductions and gathers.
+  void forget_since(std::size_t reductions, std::size_t gathers) {
+    for (; reduced_.size() > reductions; reduced_.pop_back())
+      result_.reductions.erase(reduced_.back());
+    result_.gathers.resize(gathers);
   }
 
   void walk(const Frame& frame, std::size_t first, std::size_t last) {
@@ -156,7 +162,6 @@ class Analyzer {
       return Splitting{{spread}, {spread}};
     }
     if (!primitive.split || primitive.traits.stateful) return {};
-
     for (const int wanted : {3, 2, 1}) {
       for (s.kept = 0; s.kept < s.inputs.size(); ++s.kept) {
         if (worth_keeping(s.inputs[s.kept], s.spreads[s.kept]) != wanted) continue;
@@ -204,8 +209,8 @@ class Analyzer {
     return agrees && fits(type(a), spread) && fits(type(b), spread) ? spread : Spread();
   }
 
-  void visit_loop(const Node& node) {
-    const Frame& frame = *node.get<Construct>().frames.front();
+  /// Gives whether every loop variable came back as it was expected to.
+  bool walk_loop(const Node& node, const Frame& frame) {
     const std::vector<Node*> variables = result_.select(frame.nodes, Role::carried);
     for (const Node* variable : variables) {
       const Port initial = variable->inputs[0];
@@ -223,17 +228,26 @@ class Analyzer {
     demand(node.inputs[0], {}, &node);
     walk(frame, frame.body_start, frame.nodes.size());
     visit_lists(frame);
+    bool settled = true;
     for (const Node* variable : variables) {
       Carried& carried = carried_.at(variable);
       const Spread wanted = join(variable->inputs[0], variable->inputs[1]);
       if (wanted != carried.spread && carried.changes < kMostChanges) {
         carried.spread = ++carried.changes < kMostChanges ? wanted : Spread();
-        learned_ = true;
+        settled = false;
       } else {
         demand(variable->inputs[1], carried.spread, variable);
       }
     }
     cursors_.pop_back();
+    return settled;
+  }
+
+  void visit_loop(const Node& node) {
+    const Frame& frame = *node.get<Construct>().frames.front();
+    const std::size_t reductions = reduced_.size();
+    const std::size_t gathers = result_.gathers.size();
+    while (!walk_loop(node, frame)) forget_since(reductions, gathers);
     decide(node, {i64}, {});
     for (const Node* last : result_.select(frame.exits, Role::last))
       decide(*last, type(last->inputs[1]), result_.spread(last->inputs[1]));
@@ -297,6 +311,7 @@ class Analyzer {
   Analysis result_;
   std::vector<std::ptrdiff_t> positions_;  // by node id
   std::vector<std::ptrdiff_t> cursors_;    // the walk's position in each open frame
+  Ports reduced_;                          // the keys of the reductions, oldest first
 
   // What one walk tells the next.
   bool learned_ = false;

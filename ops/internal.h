@@ -27,6 +27,9 @@ using Way = std::optional<Splitting>;
 int aligned_axis(const Splits& s, const Shape& shape, int axis, int rank);
 /// The way in which all inputs and outputs lie as the kept input does.
 Way all_alike(const Splits& s);
+/// For an op that mixes only along the last axis of input 0: whether another is split, and the way.
+bool splits_rows(const Splits& s);
+Way by_rows(const Splits& s);
 
 /// Under mixed precision, f32 as the policy's dtype, for a product; or 16 bits as f32, for a sum.
 Value narrowed(const Value& x);
@@ -39,6 +42,9 @@ Value shape_of(const Value& x);
 Value make_shape(Graph& graph, const Sizes& sizes);
 /// The product of the sizes along `axes`.
 Value count_along(const Value& x, const std::vector<int>& axes, DType dtype);
+/// What the -1 in `sizes` stands for, if they repeat every unknown size of `x` and are otherwise
+/// numbers, as in {dim(x, 0), -1}; else -1.
+std::int64_t size_left_over(const Value& x, const Sizes& sizes);
 /// The axes from `first` up to, but not including, `last`.
 std::vector<int> axis_range(int first, int last);
 

@@ -1,8 +1,7 @@
-// Reductions, and the softmax family.
+// Reductions.
 #include <algorithm>
 
 #include "core/elements.h"
-#include "ops/elementwise.h"
 #include "ops/internal.h"
 #include "ops/kernels.h"
 #include "ops/records.h"
@@ -72,12 +71,6 @@ Way split_sum_to(const Splits& s) {
   return keeps ? s.along({axis, own}, {own}) : s.along({axis}, {kPartial});
 }
 
-/// For an op that mixes only along the last axis of input 0.
-bool splits_rows(const Splits& s) {
-  return s.spread().is_split() && s.spread().axis < s.shape(0).rank() - 1;
-}
-Way split_rows(const Splits& s) { return splits_rows(s) ? all_alike(s) : Way(); }
-
 template <Kernel (*Make)(Fold, const Type&, const Shape&)>
 Kernel reduce_kernel(const Signature& s) {
   const auto& reduce = s.get<Reduce>();
@@ -92,68 +85,6 @@ const Primitive& reduce_record() {
                                 .cpu = cpu::in_f32(reduce_kernel<cpu::reduce>),
                                 .cuda = FRESHET_IF_CUDA(reduce_kernel<cuda::reduce>),
                                 .traits = {.pure = true}};
-  return record;
-}
-
-Types infer_centered_sums(const Signature& s) {
-  const Shape channels{s.shape(0)[-1]};
-  for (std::size_t i = 1; i < s.inputs.size(); ++i) {
-    require_same_dtype(s, 0, i);
-    require(compatible(s.shape(i), i == 2 ? s.shape(0) : channels), "{} does not go with {}",
-            s.shape(i), s.shape(0));
-  }
-  return Types(2, {s.dtype(0), channels});
-}
-
-Values centered_sums_gradient(const Backward& b) {
-  const Values& in = b.inputs;
-  const Value da = elementwise(Elementwise::affine, {in[2], in[3], b.gradients[1], b.gradients[0]});
-  const Value db = (in[0] - in[1]) * b.gradients[1];
-  return {da, -sum_to_shape(da, shape_of(in[1])), db, -sum_to_shape(db, shape_of(in[3]))};
-}
-
-const Primitive& centered_sums_record() {
-  static const Primitive record{
-      .name = "centered_sums",
-      .infer = infer_centered_sums,
-      .gradient = centered_sums_gradient,
-      .split =
-          [](const Splits& s) {
-            const int axis = s.spread().axis;
-            return splits_rows(s) ? s.along({axis, kWhole, axis}, {kPartial, kPartial}) : Way();
-          },
-      .cpu = cpu::in_f32(cpu::centered_sums),
-      .cuda = FRESHET_IF_CUDA(cuda::centered_sums),
-      .traits = {.pure = true}};
-  return record;
-}
-
-/// A reduction, and then a broadcast of its result.
-template <Kernel (*Reduce)(Fold, const Type&, const Shape&),
-          Kernel (*Move)(const Moves&, const Signature&)>
-Kernel shard_sums_kernel(const Signature& s) {
-  const Type sums{s.dtype(0), {s.shape(0)[-1]}};
-  const Signature spreading{s.attributes, {sums}, s.outputs};
-  return [sums, reduce = Reduce(Fold::sum, s.inputs[0], sums.shape),
-          repeat = Move(broadcast_moves(spreading), spreading)](const KernelContext& c) {
-    std::array tensors{c.input_tensor(0), c.allocate(sums.dtype, sums.shape), c.output_tensor(0)};
-    cpu::run_on(c, reduce, std::span(tensors).first(2), 1);
-    cpu::run_on(c, repeat, std::span(tensors).last(2), 1);
-  };
-}
-
-/// The one primitive whose result depends on the replicas. It is its own adjoint.
-const Primitive& shard_sums_record() {
-  static const Primitive record{
-      .name = "shard_sums",
-      .infer = [](const Signature& s) { return Types{s.inputs[0]}; },
-      .gradient = [](const Backward& b) { return Values{shard_sums(b.gradients[0], b.inputs[1])}; },
-      .split =
-          [](const Splits& s) {
-            return splits_rows(s) && s.spreads[1] == s.spread() ? all_alike(s) : Way();
-          },
-      .cpu = cpu::in_f32(shard_sums_kernel<cpu::reduce, cpu::move>),
-      .cuda = FRESHET_IF_CUDA(shard_sums_kernel<cuda::reduce, cuda::move>)};
   return record;
 }
 
@@ -178,67 +109,6 @@ const Primitive& argmax_record() {
   return record;
 }
 
-double exponential_cost(const Signature& s) { return static_cast<double>(s.shape(0).elements()); }
-
-/// Over the last axis. The attribute is whether it gives logarithms.
-const Primitive& softmax_record() {
-  static const Primitive record{.name = "softmax",
-                                .infer =
-                                    [](const Signature& s) {
-                                      require_float(s, 0);
-                                      return s.inputs;
-                                    },
-                                .gradient =
-                                    [](const Backward& b) {
-                                      const Value& g = b.gradients[0];
-                                      const Value& y = b.outputs[0];
-                                      return Values{b.get<bool>() ? g - (exp(y) * sum(g, -1, true))
-                                                                  : y * (g - sum(g * y, -1, true))};
-                                    },
-                                .split = split_rows,
-                                .cpu = cpu::in_f32(cpu::softmax),
-                                .cuda = FRESHET_IF_CUDA(cuda::softmax),
-                                .cost = exponential_cost,
-                                .traits = {.in_place = 1, .pure = true}};
-  return record;
-}
-
-Types infer_cross_entropy(const Signature& s) {
-  require_float(s, 0);
-  const Shape examples = s.shape(0).axes(0, s.shape(0).index(-1));
-  require(compatible(examples, s.shape(1)), "logits {} need integer labels of shape {}, not {}",
-          s.shape(0), examples, s.shape(1));
-  return {{s.dtype(0), refine(examples, s.shape(1))}};
-}
-
-/// The labels, one-hot. They are compared as floats if that is exact, which lets it all be fused.
-Value chosen_classes(const Value& logits, const Value& labels) {
-  constexpr std::int64_t kExactInF32 = 1 << 24;
-  const std::int64_t classes = logits.shape()[-1];
-  const DType dtype = logits.dtype();
-  if (classes < 0 || classes > kExactInF32 || is_half(dtype))
-    return one_hot(labels, dim(logits, -1), dtype);
-  return cast(expand_dims(cast(labels, dtype), -1) == range(logits.graph(), classes, dtype), dtype);
-}
-
-const Primitive& cross_entropy_record() {
-  static const Primitive record{
-      .name = "softmax_cross_entropy",
-      .infer = infer_cross_entropy,
-      .gradient =
-          [](const Backward& b) {
-            const Value& logits = b.inputs[0];
-            const Value error = softmax(logits) - chosen_classes(logits, b.inputs[1]);
-            return Values{
-                elementwise(Elementwise::chain, {expand_dims(b.gradients[0], -1), error})};
-          },
-      .split = split_rows,
-      .cpu = cpu::in_f32(cpu::cross_entropy),
-      .cuda = FRESHET_IF_CUDA(cuda::cross_entropy),
-      .cost = exponential_cost};
-  return record;
-}
-
 std::vector<int> axes_of(const Value& x, const Axes& axes, std::string_view name) {
   const Check check(x, name);
   std::vector<int> list = axes.list.value_or(axis_range(0, x.rank()));
@@ -255,12 +125,6 @@ Value fold(Fold fold, std::string_view name, const Value& x, const Axes& axes, K
 Value as_bytes(const Value& x, std::string_view name) {
   Check(x, name)(x.dtype() == boolean, "it takes a bool, not {}; compare first", x.dtype());
   return cast(x, u8);
-}
-
-Value along_last(const Value& x, int axis, bool logarithm) {
-  axis = Check(x, "softmax").axis(x.shape(), axis);
-  return swap_axes(apply_one(softmax_record(), {swap_axes(widened(x), axis, -1)}, logarithm), axis,
-                   -1);
 }
 
 }  // namespace
@@ -290,18 +154,6 @@ const Primitive& sum_to_record() {
 Value sum_to_shape(const Value& x, const Value& shape) {
   if (shape.shape().known() && x.shape() == shape.shape()) return x;
   return apply_one(sum_to_record(), {x, shape});
-}
-
-Values centered_sums(const Value& a, const Value& a_center, const Value& b, const Value& b_center) {
-  return freshet::apply(centered_sums_record(), {a, a_center, b, b_center});
-}
-
-Value shard_sums(const Value& x, const Value& like) {
-  return apply_one(shard_sums_record(), {x, like});
-}
-
-Value sparse_cross_entropy(const Value& logits, const Value& labels) {
-  return apply_one(cross_entropy_record(), {widened(logits), cast(labels, i64)});
 }
 
 }  // namespace internal
@@ -337,8 +189,5 @@ Value all(const Arg& x, const Axes& axes, KeepDims keep_dims) {
 Value argmax(const Arg& x, int axis) {
   return apply_one(argmax_record(), {x}, Check(x, "argmax").axis(x.shape(), axis));
 }
-
-Value softmax(const Arg& logits, int axis) { return along_last(logits, axis, false); }
-Value log_softmax(const Arg& logits, int axis) { return along_last(logits, axis, true); }
 
 }  // namespace freshet

@@ -1,7 +1,6 @@
 // Loops over the first axis of arrays.
 #include <freshet/scan.h>
 
-#include "core/frames.h"
 #include "core/loops.h"
 #include "ops/internal.h"
 
@@ -12,11 +11,11 @@ using namespace internal;
 namespace {
 
 /// `build_loop` for a counted loop that also ends once `until` holds, with `inputs` for its lists.
-/// The number of iterations comes last in the results.
+/// The number of iterations follows the state in the results.
 Values build_until(GraphState& graph, const LoopSpec& counted, const Values& inputs,
                    const std::function<Value(const Values&)>& until) {
-  const auto carried = std::ssize(counted.initial);
-  LoopSpec spec{.what = counted.what, .initial = counted.initial, .options = counted.options};
+  LoopSpec spec = counted;
+  spec.lists.clear();
   spec.initial.push_back(zeros_like(counted.count));
   if (!spec.options.shapes.empty()) spec.options.shapes.emplace_back();
   spec.test = [&](const Values& state) {
@@ -26,26 +25,15 @@ Values build_until(GraphState& graph, const LoopSpec& counted, const Values& inp
                         port_of(done).type());
     return !done && state.back() < counted.count;
   };
-  // Outputs are collected from the loop's own frame, so they must first leave a recomputed block.
-  spec.options.recompute = false;
-  Frame* frame = nullptr;
-  Ports outputs;
   spec.body = [&](Values state) {
     const Value position = state.back();
     state.pop_back();
     for (const Value& input : inputs) state.push_back(gather(input, position));
-    Values next =
-        counted.options.recompute ? freshet::recompute(counted.body, state) : counted.body(state);
-    frame = graph.context.frame;
-    outputs = capture(graph, ports_in(graph, Values(next.begin() + carried, next.end())), "scan");
-    next.resize(carried);
-    next.push_back(position + 1);
+    Values next = counted.body(state);
+    next.insert(next.begin() + std::ssize(counted.initial), position + 1);
     return next;
   };
-  Values results = build_loop(graph, spec);
-  for (const Port output : outputs)
-    results.insert(results.end() - 1, value_of(graph, add_collect(graph, frame, output, false)));
-  return results;
+  return build_loop(graph, spec);
 }
 
 }  // namespace
@@ -67,6 +55,7 @@ Scanned scan(const std::function<Scanned(const Values&, const Values&)>& body, c
                 .count = count_along(length, {0}, i64),
                 .initial = initial,
                 .reversed = options.reverse,
+                .has_outputs = true,
                 .options = {options.parallel_iterations, options.shapes, options.recompute}};
   for (const Value& input : inputs) spec.lists.push_back(unstack_list(input, length));
   spec.body = [&](const Values& arguments) {
@@ -83,8 +72,8 @@ Scanned scan(const std::function<Scanned(const Values&, const Values&)>& body, c
     Values checked;
     for (const Value& list : spec.lists) checked.push_back(stack_list(list, length));
     results = build_until(graph_of(graph), spec, checked, options.until);
-    length = make_shape(graph, {results.back()});
-    results.pop_back();
+    length = make_shape(graph, {results[carried]});
+    results.erase(results.begin() + carried);
   } else {
     results = build_loop(graph_of(graph), spec);
   }

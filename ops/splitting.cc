@@ -12,4 +12,10 @@ Way all_alike(const Splits& s) {
   return Splitting{Spreads(s.inputs.size(), s.spread()), Spreads(s.outputs.size(), s.spread())};
 }
 
+bool splits_rows(const Splits& s) {
+  return s.spread().is_split() && s.spread().axis < s.shape(0).rank() - 1;
+}
+
+Way by_rows(const Splits& s) { return splits_rows(s) ? all_alike(s) : Way(); }
+
 }  // namespace freshet::internal

@@ -1,4 +1,4 @@
-// The plan cache, the variables' values, and the life of one run.
+// The life of one run: plan, initialize, snapshot, execute, commit.
 #include "runtime/session_state.h"
 
 #include "core/liveness.h"
@@ -9,12 +9,6 @@
 namespace freshet::internal {
 namespace {
 
-/// Plans are dropped when there are more than this many, and they have more than this many nodes.
-/// So a small recurrent model keeps one for each length that it is fed.
-constexpr std::size_t kKeptPlans = 64;
-constexpr std::size_t kKeptNodes = 100'000;
-/// What any plan costs, in nodes.
-constexpr std::size_t kPlanSize = 50;
 /// A spare buffer that no run wants for between one and two such periods is freed.
 constexpr std::uint64_t kRunsPerTrim = 64;
 const RunOptions kUnlimited;
@@ -75,6 +69,7 @@ std::shared_ptr<CachedPlan> SessionState::make_plan(const PlanRequest& request,
       std::tie(graph, wanted, shapes) = std::tuple(all.graph.get(), &all.request, &all.feed_shapes);
     }
     if (initialize_from < 0 && passes_ != Passes::none()) {
+      if (replication_ != nullptr) cached->size = graph->nodes.size();
       const Optimized& fast = cached->optimized =
           optimize(*graph, *wanted, *shapes, {passes_, devices_, threads_, is_replicated()});
       std::tie(graph, wanted) = std::tuple(fast.graph.get(), &fast.request);
@@ -82,7 +77,7 @@ std::shared_ptr<CachedPlan> SessionState::make_plan(const PlanRequest& request,
     // Passes make constants of their own, which go with their plans.
     std::erase_if(constants_, [](const auto& entry) { return is_unique(entry.second.first); });
     lower(*graph, *wanted, *shapes, options, cached->plan);
-    cached->size = kPlanSize + graph->nodes.size();
+    cached->size += graph->nodes.size();
   }
   defer_updates(cached->plan);
   schedule(cached->plan.root, threads_, task_grain_);
@@ -92,36 +87,15 @@ std::shared_ptr<CachedPlan> SessionState::make_plan(const PlanRequest& request,
 
 std::shared_ptr<CachedPlan> SessionState::plan_for(const PlanRequest& request,
                                                    const std::vector<Tensor>& feeds) {
-  Key key{std::ssize(request.fetches), std::ssize(request.targets)};
-  for (const Port fetch : request.fetches) key.insert(key.end(), {fetch.node->id, fetch.index});
-  for (const Node* target : request.targets) key.push_back(target->id);
-  for (std::size_t i = 0; i < feeds.size(); ++i) {
-    key.push_back(request.inputs[i]->id);
-    key.insert(key.end(), feeds[i].shape().begin(), feeds[i].shape().end());
-  }
-  std::unique_lock lock(plans_mutex_);
-  if (!plans_.contains(key)) {
-    lock.unlock();
+  const auto make = [&] {
     std::vector<Shape> shapes;
     shapes.reserve(feeds.size());
     for (const Tensor& feed : feeds) shapes.push_back(feed.shape());
-    const std::shared_ptr<CachedPlan> made = make_plan(request, std::move(shapes), -1);
+    std::shared_ptr<CachedPlan> made = make_plan(request, std::move(shapes), -1);
     ++plans_made_;
-    lock.lock();
-    if (!plans_.contains(key)) {
-      Recent entry{{key, made}};
-      plans_[key] = entry.begin();
-      recent_plans_.splice(recent_plans_.begin(), entry);
-      cached_size_ += made->size;
-    }
-  }
-  recent_plans_.splice(recent_plans_.begin(), recent_plans_, plans_.at(key));
-  while (plans_.size() > kKeptPlans && cached_size_ > kKeptNodes) {
-    cached_size_ -= recent_plans_.back().second->size;
-    plans_.erase(recent_plans_.back().first);
-    recent_plans_.pop_back();
-  }
-  return recent_plans_.front().second;
+    return made;
+  };
+  return plans_.get(request, feeds, std::cref(make));
 }
 
 void SessionState::compute_initial_values(std::span<Node* const> variables, const Limits& limits) {

@@ -1,58 +1,11 @@
-// What a session owns, and the life of one run: snapshot, execute, commit.
+// What a session owns.
 #pragma once
 
-#include <list>
 #include <map>
 
-#include "runtime/execution.h"
-#include "runtime/passes.h"
-#include "runtime/replication.h"
+#include "runtime/plan_cache.h"
 
 namespace freshet::internal {
-
-/// Objects that each serve one run at a time, kept between runs.
-template <class T>
-class Spares {
- public:
-  template <class Arg>
-  std::unique_ptr<T> take(const Arg& argument) {
-    std::unique_lock lock(mutex_);
-    if (spares_.empty()) {
-      lock.unlock();
-      return std::make_unique<T>(argument);
-    }
-    std::unique_ptr<T> spare = std::move(spares_.back());
-    spares_.pop_back();
-    return spare;
-  }
-  void put(std::unique_ptr<T> spare) {
-    const std::scoped_lock lock(mutex_);
-    spares_.push_back(std::move(spare));
-  }
-
- private:
-  std::mutex mutex_;
-  std::vector<std::unique_ptr<T>> spares_;
-};
-
-struct CachedPlan {
-  /// Under a strategy, what the plan was made from; else its graph is null.
-  Replicated replicated;
-  /// Likewise, unless there are no passes.
-  Optimized optimized;
-  Plan plan;
-  std::vector<Shape> feed_shapes;
-  Spares<Workspace> workspaces;
-  /// The nodes that it was made from, as a measure of its memory.
-  std::size_t size = 0;
-
-  bool communicates() const { return replicated.traffic.collectives > 0; }
-  /// Whether it must succeed in all processes or in none.
-  bool is_joint() const {
-    return replicated.graph != nullptr && plan.fetches_to_host &&
-           (communicates() || !plan.writes.empty());
-  }
-};
 
 struct RandomState {
   std::uint64_t seed;
@@ -113,9 +66,6 @@ class SessionState {
   }
 
  private:
-  using Key = std::vector<std::int64_t>;
-  using Recent = std::list<std::pair<Key, std::shared_ptr<CachedPlan>>>;
-
   std::shared_ptr<CachedPlan> make_plan(const PlanRequest& request, std::vector<Shape> feed_shapes,
                                         int initialize_from);
   /// Makes sure that the first `count` variables have values, or else errors.
@@ -144,10 +94,7 @@ class SessionState {
   std::atomic<std::uint64_t> runs_ = 0;
   std::atomic<std::uint64_t> refusals_ = 0;
 
-  std::mutex plans_mutex_;
-  Recent recent_plans_;  // most recently used first
-  std::map<Key, Recent::iterator> plans_;
-  std::size_t cached_size_ = 0;
+  PlanCache plans_;
   std::atomic<std::size_t> plans_made_ = 0;
 
   std::timed_mutex initializing_;

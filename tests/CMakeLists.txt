@@ -49,6 +49,10 @@ foreach(folder core runtime ops autodiff distribute examples scenarios)
   freshet_tests(${folder} ${sources})
 endforeach()
 
+file(GLOB sources CONFIGURE_DEPENDS reliability/*.cc)
+freshet_tests(reliability ${sources})
+freshet_tests(heap reliability/heap/heap_test.cc reliability/model.cc)
+
 # The manual's snippets are compiled and run too.
 file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md)
 set(extract ${PROJECT_SOURCE_DIR}/cmake/extract_snippets.cmake)
@@ -64,6 +68,9 @@ target_link_libraries(ops_cases PRIVATE hwy::hwy)
 target_compile_definitions(runtime_cases PRIVATE FRESHET_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(runtime_cases PRIVATE nlohmann_json::nlohmann_json)
 add_dependencies(examples_tests dates train_inception train_on_clips train_rnn sine tabular)
+
+add_test(NAME layers COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/package/layers.sh ${PROJECT_SOURCE_DIR})
+set_tests_properties(layers PROPERTIES LABELS package)
 
 if(FRESHET_INSTALL AND PROJECT_IS_TOP_LEVEL)
   add_library(consumer OBJECT EXCLUDE_FROM_ALL package/consumer/line.cc)  # for clang-tidy

@@ -44,6 +44,11 @@ fr::Tensor noise(const fr::Shape& shape, fr::DType dtype, unsigned seed) {
   return fr::Tensor(values, shape).to(dtype);
 }
 
+std::uint64_t setting(const char* name, std::uint64_t otherwise) {
+  const char* text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing sets it
+  return text != nullptr ? std::stoull(text) : otherwise;
+}
+
 std::string device(int index) {
   return (index < fr::gpu_count() ? "gpu:" : "cpu:") + std::to_string(index);
 }

@@ -28,6 +28,9 @@ inline fr::Tensor column(const std::vector<float>& values) {
 /// Values in (-1, 1) that depend only on the arguments.
 fr::Tensor noise(const fr::Shape& shape, fr::DType dtype = fr::f32, unsigned seed = 1);
 
+/// The number in that environment variable, if it is set.
+std::uint64_t setting(const char* name, std::uint64_t otherwise);
+
 /// The GPU of that number if there is one, or else that logical CPU.
 std::string device(int index);
 

@@ -58,8 +58,9 @@ std::int64_t packed_size(const Signature& s);
 Kernel packed_matmul(const Signature& s);
 
 Kernel convolution(ConvPass pass, const Window& window, const Signature& s);
-/// For f32 and one group, and nothing empty.
+/// For f32 and nothing empty: in one group, and in several.
 Kernel gemm_convolution(ConvPass pass, const Window& window);
+Kernel grouped_convolution(ConvPass pass, const Window& window, const Signature& s);
 /// Whether Winograd's algorithm suits the window and is faster; the kernel is for f32.
 bool winograd_pays(const Window& window);
 Kernel winograd(ConvPass pass, const Window& window);

@@ -1,4 +1,4 @@
-// Changing a plan's private graph, and the order of the passes.
+// Changing a plan's private graph.
 #include "ops/passes/editor.h"
 
 #include <algorithm>
@@ -13,6 +13,7 @@ namespace freshet::internal {
 bool Editor::is_pure(const Node& node) const {
   if (node.role != Role::kernel || !node.primitive->traits.pure || failing.contains(&node))
     return false;
+  if (std::max(node.inputs.size(), node.types.size()) > kWidest) return false;
   const auto op = table_op(node.primitive);
   if (!is_float(node.types[0].dtype) && (op == Elementwise::divide || op == Elementwise::remainder))
     return false;
@@ -147,31 +148,6 @@ Signature signature_of(const Node& node) {
   signature.inputs.reserve(node.inputs.size());
   for (const Port input : node.inputs) signature.inputs.push_back(input.type());
   return signature;
-}
-
-Optimized optimize(const GraphState& graph, const PlanRequest& request,
-                   const std::vector<Shape>& feed_shapes, const PassOptions& options) {
-  Editor editor(options);
-  const ContextGuard restore(editor.graph());
-  specialize(editor, graph, request, feed_shapes);
-  const Passes& passes = options.passes;
-  const bool has_frames = editor.graph().frames.size() > 1;
-  const std::array<std::pair<bool, void (*)(Editor&)>, 8> order{
-      {{passes.batch_products && has_frames, batch_products},
-       {passes.small_tables, multiply_tables},
-       {passes.winograd, choose_winograd},
-       {passes.split_rows && has_frames && options.threads > 1, split_rows},
-       {passes.hoist && has_frames, pack_weights},
-       {passes.scalar_loops && has_frames, compile_scalar_loops},
-       {passes.rematerialize, rematerialize},
-       {passes.fuse, fuse}}};
-  editor.tidy();
-  for (const auto& [is_on, pass] : order) {
-    if (!is_on) continue;
-    pass(editor);
-    editor.tidy();
-  }
-  return std::move(editor.result);
 }
 
 }  // namespace freshet::internal

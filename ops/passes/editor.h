@@ -11,6 +11,10 @@
 
 namespace freshet::internal {
 
+/// A node with more inputs or outputs than this is left as it is. Passes look at a whole node for
+/// each of its neighbours, which would take quadratic time.
+constexpr std::size_t kWidest = 256;
+
 class Editor {
  public:
   explicit Editor(const PassOptions& options) : options(options) {}

@@ -27,7 +27,8 @@ file(GLOB sources CONFIGURE_DEPENDS emulated/*.cc)
 freshet_cases(emulated_cases ${sources})
 target_link_libraries(emulated_cases PRIVATE freshet::cuda)
 
-set(cases gpu_cases runtime_cases ops_cases autodiff_cases distribute_cases scenarios_cases)
+set(cases gpu_cases runtime_cases ops_cases autodiff_cases distribute_cases scenarios_cases
+  reliability_cases)
 freshet_program(gpu_tests)
 target_link_libraries(gpu_tests PRIVATE ${cases})
 freshet_emulated_program(gpu_tests ${cases} emulated_cases)
@@ -52,7 +53,9 @@ freshet_gpu_group(VideoGradients "*RecomputingAVideo*/4Threads8Iterations" scena
 freshet_gpu_group(VideoMemory "*OverAVideo*/4Threads8Iterations*" scenarios)
 freshet_gpu_group(RandomPrograms "RandomPrograms.*" scenarios)
 freshet_gpu_group(BesideTheCpu "*Towers*:*Colocated*:Gpu.Values*")
-freshet_gpu_group(Others "-*OpTable*:*/Scenario.*:*Mirrored*:RandomPrograms.*")
+freshet_gpu_group(Faults "*Faults.*")
+freshet_gpu_group(Misuse "Misuse.*")
+freshet_gpu_group(Others "-*OpTable*:*/Scenario.*:*Mirrored*:RandomPrograms.*:*Faults.*:Misuse.*")
 # Memory does not depend on the values, and computing those of 200 frames takes the emulator minutes.
 set_tests_properties(emulated.VideoMemory PROPERTIES ENVIRONMENT FRESHET_EMULATOR_DRY=1)
 set_tests_properties(emulated.BesideTheCpu PROPERTIES ENVIRONMENT FRESHET_EMULATOR_ONE_GPU=1)

@@ -16,6 +16,7 @@ int main(int argc, char** argv) {
   std::string filter = GTEST_FLAG_GET(filter);
   filter += filter.find('-') == std::string::npos ? "-" : ":";
   GTEST_FLAG_SET(
-      filter, filter + "Cpu*:*InstructionSets*:*EveryPrimitive*:LongChain.*:Processes.*:Ranks.*");
+      filter,
+      filter + "Cpu*:*/Cpu*:*InstructionSets*:*EveryPrimitive*:LongChain.*:Processes.*:Ranks.*");
   return RUN_ALL_TESTS();
 }

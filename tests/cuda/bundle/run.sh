@@ -106,7 +106,7 @@ else
   gtest scenarios '*/Scenario.*-*Video*' &
   gtest "video scenarios" '*Video*' &
   gtest "random programs" 'RandomPrograms.*' &
-  gtest others '-*OpTable*:*/Scenario.*:*Mirrored*:RandomPrograms.*' &
+  gtest others '-*OpTable*:*/Scenario.*:*Mirrored*:RandomPrograms.*:*Faults.*:Misuse.Any*' &
   wait
   sanitize memcheck 'OpTable/*/f16:Gpu.Large*:Gpu.Rows*:Gpu.AKernelsFault*' &
   sanitize racecheck 'Gpu.Large*' &

@@ -2,18 +2,12 @@
 // derivatives. FRESHET_PROGRAMS sets how many are run, and FRESHET_FIRST_PROGRAM the first seed.
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 
 #include "tests/scenarios/random/built.h"
 #include "tests/support.h"
 
 namespace random_programs {
 namespace {
-
-std::uint64_t setting(const char* name, std::uint64_t otherwise) {
-  const char* text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing sets it
-  return text != nullptr ? std::stoull(text) : otherwise;
-}
 
 Array random_array(unsigned seed, double centre = 0) {
   Array array{};
