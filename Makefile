@@ -2,9 +2,11 @@
 BUILD ?= build
 CMAKE_FLAGS ?=
 COMPARE_FLAGS ?=
+FUZZ_SECONDS ?= 600
+FUZZERS ?= safetensors npy idx csv device image
 PEERS ?= $(BUILD)/peers
 
-.PHONY: train test peers compare compare-logits gpu-bundle lint format
+.PHONY: train test peers compare compare-logits gpu-bundle fuzz lint format
 
 # Without a GPU, it would be a waste to compile the CUDA kernels.
 train:
@@ -39,6 +41,12 @@ gpu-bundle:
 	$(call configure,-DFRESHET_CUDA=ON)
 	cmake --build $(BUILD) --target gpu_tests freshet_bench
 	bash tests/cuda/bundle/pack.sh $(BUILD)
+
+fuzz:
+	@sh cmake/setup.sh build fuzz
+	cmake -S tests/fuzz -B $(BUILD)/fuzz -G Ninja -DCMAKE_CXX_COMPILER=clang++-19
+	cmake --build $(BUILD)/fuzz
+	sh tests/fuzz/run.sh $(BUILD)/fuzz $(FUZZ_SECONDS) $(FUZZERS)
 
 lint:
 	@sh cmake/setup.sh build test lint

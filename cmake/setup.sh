@@ -1,6 +1,6 @@
 #!/bin/sh
 # Installs the Debian or Ubuntu packages that are missing from the named sets: build, data, test,
-# compare, lint.
+# compare, fuzz, lint.
 set -eu
 
 newest_tidy() {
@@ -14,6 +14,7 @@ for set in "$@"; do
     data) packages="$packages dataset-fashion-mnist fortunes" ;;
     test) packages="$packages libgtest-dev libbenchmark-dev libopenmpi-dev openmpi-bin" ;;
     compare) packages="$packages python3-venv python3-dev" ;;
+    fuzz) packages="$packages clang-19 libclang-rt-19-dev llvm-19" ;;
     lint) packages="$packages clang-format-19 $(newest_tidy) python3-venv" ;;
     *) echo "setup.sh: there is no set of packages called '$set'" >&2; exit 2 ;;
   esac

@@ -18,8 +18,6 @@ std::shared_ptr<Device> make_gpu(int /*index*/, const SessionOptions& /*options*
 
 const KernelFrame& frame_of(const KernelContext& context) { return context.frame_; }
 
-int device_index(const std::string& name) { return std::stoi(name.substr(name.find(':') + 1)); }
-
 void require_device(const std::string& name) {
   if (name.starts_with("cpu:")) return;
   const GpuCount found = count_gpus();

@@ -79,6 +79,8 @@ if(FRESHET_INSTALL AND PROJECT_IS_TOP_LEVEL)
   set_tests_properties(package PROPERTIES LABELS package TIMEOUT 900 ENVIRONMENT CUDA_VISIBLE_DEVICES=)
 endif()
 
+add_subdirectory(fuzz)
+
 if(FRESHET_WITH_MPI)
   # Programs that the tests of several processes start under mpirun.
   freshet_cases(rank_cases ranks/ranks.cc)

@@ -43,6 +43,17 @@ std::string lower_case(std::string_view text) {
   return lower;
 }
 
+std::string folded(std::string_view text) {
+  std::string plain;
+  while (!text.empty()) {
+    const bool is_space =
+        std::ranges::any_of(kSpaces, [&](std::string_view space) { return take(text, space); });
+    plain += is_space ? ' ' : text[0];
+    if (!is_space) text.remove_prefix(1);
+  }
+  return lower_case(plain);
+}
+
 bool is_missing(std::string_view cell) {
   constexpr std::array<std::string_view, 8> kWords{"",    "na",   "n/a", "#n/a",
                                                    "nan", "null", "?",   "-"};

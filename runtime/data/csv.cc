@@ -1,12 +1,13 @@
 // Finding the table in a CSV file: its delimiter, its header and its rows.
 #include <freshet/csv.h>
-#include <freshet/data.h>
 
 #include <algorithm>
+#include <array>
 #include <map>
 
-#include "core/message.h"
 #include "runtime/data/cells.h"
+#include "runtime/data/file.h"
+#include "runtime/data/text.h"
 
 namespace freshet::data {
 
@@ -17,57 +18,91 @@ namespace {
 using Row = Table::Row;
 using Rows = std::vector<Row>;
 
+constexpr std::size_t kMostColumns = 1'000'000;
+constexpr std::size_t kLongestCell = 16 << 20;
+
 /// Cuts text into rows and cells, as RFC 4180 says. Rows with nothing in them are left out.
 class Splitter {
  public:
   Splitter(std::string_view text, char delimiter, std::int64_t line)
       : text_(text), ends_{delimiter, '\n'}, line_(line) {}
 
-  Rows rows(std::size_t most) {
+  Rows rows() {
     Rows all;
+    while (!text_.empty()) {
+      Row row{line_, {}};
+      const bool is_filled = take_row([&](std::string_view cell) {
+        require(row.cells.size() < kMostColumns, "line {} has over {} cells, the most for a row",
+                row.line, kMostColumns);
+        require(cell.size() <= kLongestCell, "line {} has a cell of {} bytes; the most is {}",
+                row.line, cell.size(), kLongestCell);
+        row.cells.emplace_back(cell);
+      });
+      if (is_filled) all.push_back(std::move(row));
+    }
+    return all;
+  }
+
+  /// Of the first rows. No limit applies, since the delimiter may be the wrong one.
+  std::vector<std::size_t> widths(std::size_t most) {
+    std::vector<std::size_t> all;
     while (!text_.empty() && all.size() < most) {
-      Row row{line_++, {}};
-      for (bool more = true; more;) {
-        row.cells.emplace_back(trimmed(cell(row.line)));
-        more = text_.starts_with(ends_[0]);
-        text_.remove_prefix(text_.empty() ? 0 : 1);
-      }
-      if (!std::ranges::all_of(row.cells, &std::string::empty)) all.push_back(std::move(row));
+      std::size_t width = 0;
+      if (take_row([&](std::string_view) { ++width; })) all.push_back(width);
     }
     return all;
   }
 
  private:
+  /// Gives whether any cell has something in it.
+  template <class F>
+  bool take_row(const F& use_cell) {
+    const std::int64_t line = line_++;
+    bool is_filled = false;
+    for (bool more = true; more;) {
+      const std::string_view contents = trimmed(cell(line));
+      is_filled = is_filled || !contents.empty();
+      use_cell(contents);
+      more = take(1).starts_with(ends_[0]);
+    }
+    return is_filled;
+  }
+
   std::string_view take(std::size_t count) {
     const std::string_view taken = text_.substr(0, count);
     text_.remove_prefix(taken.size());
     return taken;
   }
 
-  std::string cell(std::int64_t line) {
+  std::string_view take_plain() {
+    return take(std::ranges::find_first_of(text_, ends_) - text_.begin());
+  }
+
+  /// It is good until the next call.
+  std::string_view cell(std::int64_t line) {
     if (ends_[0] != ' ') take(text_.find_first_not_of(' '));
-    if (!text_.starts_with('"')) return std::string(take(text_.find_first_of(ends_)));
-    std::string contents;
-    for (take(1);; contents += take(1)) {
-      contents += take(text_.find('"'));
+    if (!text_.starts_with('"')) return take_plain();
+    unquoted_.clear();
+    for (take(1);; unquoted_ += take(1)) {
+      unquoted_ += take(text_.find('"'));
       require(!take(1).empty(), "a quote that opens on line {} is never closed", line);
       if (!text_.starts_with('"')) break;
     }
-    line_ += std::ranges::count(contents, '\n');
-    require(trimmed(take(text_.find_first_of(ends_))).empty(),
-            "line {} has text after a closing quote", line);
-    return contents;
+    line_ += std::ranges::count(unquoted_, '\n');
+    require(trimmed(take_plain()).empty(), "line {} has text after a closing quote", line);
+    return unquoted_;
   }
 
   std::string_view text_;
-  std::string ends_;
+  std::array<char, 2> ends_;
   std::int64_t line_;
+  std::string unquoted_;
 };
 
 /// The commonest number of cells, and how many rows have it.
-std::pair<std::size_t, std::size_t> usual_width(const Rows& rows) {
+std::pair<std::size_t, std::size_t> usual_width(const std::vector<std::size_t>& widths) {
   std::map<std::size_t, std::size_t, std::greater<>> counts;
-  for (const Row& row : rows) ++counts[row.cells.size()];
+  for (const std::size_t width : widths) ++counts[width];
   return counts.empty() ? std::pair<std::size_t, std::size_t>()
                         : std::pair<std::size_t, std::size_t>(*std::ranges::max_element(
                               counts, {}, [](const auto& entry) { return entry.second; }));
@@ -79,7 +114,7 @@ char find_delimiter(std::string_view text) {
   std::pair<std::size_t, char> best{0, ','};
   for (const char delimiter : {'\t', ';', '|', ','}) {
     try {
-      const auto [width, rows] = usual_width(Splitter(text, delimiter, 1).rows(kSample));
+      const auto [width, rows] = usual_width(Splitter(text, delimiter, 1).widths(kSample));
       if (width > 1 && rows > best.first) best = {rows, delimiter};
     } catch (const Error&) {
       continue;  // its quotes do not fit this delimiter
@@ -154,11 +189,15 @@ Rows rows_in(std::string_view text, CsvOptions& options) {
     skip_line();
   }
   if (!options.delimiter) options.delimiter = find_delimiter(text);
-  Rows rows = Splitter(text, *options.delimiter, line).rows(SIZE_MAX);
-  rows.resize(rows.size() -
-              std::clamp<std::int64_t>(options.skip_last.value_or(0), 0, std::ssize(rows)));
+  const unsigned char delimiter = *options.delimiter;
+  require(delimiter != '\n' && delimiter != '"' && delimiter < 0x80,
+          "a delimiter must be ASCII, and neither a quote nor a line's end");
+  Rows rows = Splitter(text, *options.delimiter, line).rows();
+  rows.resize(rows.size() - std::min<std::size_t>(options.skip_last.value_or(0), rows.size()));
   drop_empty_columns(rows);
-  const std::size_t width = usual_width(rows).first;
+  std::vector<std::size_t> widths;
+  for (const Row& row : rows) widths.push_back(row.cells.size());
+  const std::size_t width = usual_width(widths).first;
   if (!options.skip_lines) drop_titles(rows, width);
   require(!rows.empty(), "it has no rows");
   for (const Row& row : rows) {
@@ -173,12 +212,12 @@ Rows rows_in(std::string_view text, CsvOptions& options) {
 
 Table::Table(std::string path, const CsvOptions& options)
     : path_(std::move(path)), options_(options) {
-  const std::string text = to_utf8(read_text(path_));
-  try {
+  reading(path_, [&] {
     require(options.decimal.value_or('.') == '.' || options.decimal == ',',
             "the decimal mark must be '.' or ','");
-    require(options.delimiter != '\n' && options.delimiter != '"', "that cannot be a delimiter");
-    rows_ = rows_in(text, options_);
+    require(options.skip_lines.value_or(0) >= 0 && options.skip_last.value_or(0) >= 0,
+            "skip_lines and skip_last cannot be negative");
+    rows_ = rows_in(read_utf8(path_), options_);
     if (options.header ? *options.header : has_header(rows_)) {
       columns_ = rows_.front().cells;
       rows_.erase(rows_.begin());
@@ -188,9 +227,9 @@ Table::Table(std::string path, const CsvOptions& options)
     }
     while (columns_.size() < rows_[0].cells.size())
       columns_.push_back(std::to_string(columns_.size() + 1));
-  } catch (const Error& error) {
-    fail("cannot read \"{}\": {}", path_, error.what());
-  }
+    for (std::size_t i = 0; i < columns_.size(); ++i) indices_.emplace(columns_[i], i);
+    decimals_ = decimals();
+  });
 }
 
 }  // namespace freshet::data

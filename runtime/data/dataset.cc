@@ -19,13 +19,38 @@ namespace {
 using Next = std::optional<Element>;
 using Count = std::optional<std::int64_t>;
 
-/// `next`, with one state for all copies, and nothing but ends after its first.
+/// Gives `function()`, which may run the caller's code.
+template <class F>
+auto guarded(const F& function) try {
+  return function();
+} catch (const Error&) {
+  throw;
+} catch (const std::bad_alloc&) {
+  fail("a dataset ran out of memory");
+} catch (const std::exception& error) {
+  fail("a dataset's function failed: {}", error.what());
+} catch (...) {
+  fail("a dataset's function threw something that is not a std::exception");
+}
+
+/// `next`, with one state for all copies. Its first end or error is repeated from then on, since
+/// going on after an error would silently lose the elements that were on their way.
 template <class F>
 Iterator shared(F next) {
-  return [state = std::make_shared<std::optional<F>>(std::move(next))]() -> Next {
-    Next element = *state ? (**state)() : std::nullopt;
-    if (!element) state->reset();
-    return element;
+  struct State {
+    std::optional<F> next;
+    std::exception_ptr error{};
+  };
+  return [state = std::make_shared<State>(State{std::move(next)})]() -> Next {
+    if (state->error) std::rethrow_exception(state->error);
+    try {
+      Next element = guarded([&] { return state->next ? (*state->next)() : Next(); });
+      if (!element) state->next.reset();
+      return element;
+    } catch (const Error&) {
+      state->error = std::current_exception();
+      throw;
+    }
   };
 }
 
@@ -82,6 +107,11 @@ class Prefetcher {
 
 }  // namespace
 
+Next Iterator::operator()() const {
+  require(next_ != nullptr, "this Iterator is empty or has been moved from");
+  return next_();
+}
+
 Dataset::Dataset(Count size, Start start) : start_(std::move(start)), size_(size) {
   require(size.value_or(0) >= 0, "a dataset cannot have {} elements", size.value_or(0));
 }
@@ -97,7 +127,8 @@ Dataset::Dataset(std::function<Iterator(std::uint64_t)> start, Count size)
 
 Iterator Dataset::iterate(std::uint64_t pass, std::int64_t first) const {
   require(first >= 0, "a pass cannot begin at element {}", first);
-  return start_(pass, first);
+  require(start_ != nullptr, "this Dataset has been moved from");
+  return guarded([&] { return start_(pass, first); });
 }
 
 Dataset Dataset::from_tensors(std::vector<Tensor> columns) {

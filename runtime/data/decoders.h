@@ -9,6 +9,7 @@
 namespace freshet::internal {
 
 constexpr std::int64_t kMostPixels = 250'000'000;
+constexpr std::int64_t kLongestSide = 1'000'000;
 
 struct Decoded {
   /// RGB, as it is stored.

@@ -14,30 +14,32 @@ namespace {
 
 Shape read_shape(InputFile& file, std::int64_t rank) {
   const std::string sizes = file.read(4 * rank);
-  if (std::ssize(sizes) < 4 * rank) file.fail("it is cut short within its header");
+  require(std::ssize(sizes) == 4 * rank, "it is cut short within its header");
   try {
     return Stored{'u', 4, true}.decode(sizes, {rank}).to_vector<std::int64_t>();
   } catch (const Error& error) {
-    file.fail("its header is damaged: {}", error.what());
+    fail("its header is damaged: {}", error.what());
   }
 }
 
-}  // namespace
-
-Tensor read_idx(const std::string& path) {
-  InputFile file(path);
+Tensor idx_in(InputFile file) {
   const std::string magic = file.read(4);
-  if (magic.empty()) file.fail("it is empty");
-  if (magic.size() < 4 || magic[0] != 0 || magic[1] != 0) {
-    file.fail("it is not an IDX file, which starts with two zero bytes, a type and a rank");
-  }
+  require(!magic.empty(), "it is empty");
+  require(magic.size() == 4 && magic[0] == 0 && magic[1] == 0,
+          "it is not an IDX file, which starts with two zero bytes, a type and a rank");
   const Shape shape = read_shape(file, static_cast<unsigned char>(magic[3]));
   const std::map<char, Stored> types{{0x08, {'u', 1}},       {0x09, {'i', 1}},
                                      {0x0b, {'i', 2, true}}, {0x0c, {'i', 4, true}},
                                      {0x0d, {'f', 4, true}}, {0x0e, {'f', 8, true}}};
   if (!types.contains(magic[2]))
-    file.fail("{} is not an IDX element type", internal::hex(static_cast<unsigned char>(magic[2])));
+    fail("{} is not an IDX element type", internal::hex(static_cast<unsigned char>(magic[2])));
   return file.read_rest(types.at(magic[2]), shape);
+}
+
+}  // namespace
+
+Tensor read_idx(const std::string& path) {
+  return reading(path, [&] { return idx_in(InputFile(path)); });
 }
 
 }  // namespace freshet::data

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "core/hash.h"
 #include "core/storage.h"
@@ -15,8 +14,10 @@ namespace freshet {
 using namespace internal;
 
 void internal::require_pixels(std::int64_t height, std::int64_t width) {
-  require(height > 0 && width > 0 && height <= kMostPixels / width,
-          "an image cannot be {} by {} pixels; the most in all is {}", width, height, kMostPixels);
+  require(std::min(height, width) > 0 && std::max(height, width) <= kLongestSide &&
+              height * width <= kMostPixels,
+          "an image cannot be {} by {} pixels; the most is {} on a side, and {} in all", width,
+          height, kLongestSide, kMostPixels);
 }
 
 Tensor internal::new_image(std::int64_t height, std::int64_t width, std::int64_t channels) {
@@ -73,17 +74,15 @@ Tensor upright(const Tensor& image, int orientation) {
 }
 
 Tensor read_upright(const std::string& path, std::int64_t least_side) {
-  InputFile file(path);
-  const std::string bytes = file.read(std::numeric_limits<std::size_t>::max());
-  const bool is_jpeg = bytes.starts_with("\xff\xd8");
-  if (bytes.empty()) file.fail("it is empty");
-  if (!is_jpeg && !bytes.starts_with("\x89PNG")) file.fail("it is neither a JPEG nor a PNG image");
-  try {
+  return reading(path, [&] {
+    const std::string start = InputFile(path).read(4);
+    const bool is_jpeg = start.starts_with("\xff\xd8");
+    require(!start.empty(), "it is empty");
+    require(is_jpeg || start == "\x89PNG", "it is neither a JPEG nor a PNG image");
+    const std::string bytes = InputFile(path).read_rest();
     const Decoded decoded = is_jpeg ? decode_jpeg(bytes, least_side) : decode_png(bytes);
     return upright(decoded.pixels, orientation_in(decoded.exif));
-  } catch (const Error& error) {
-    file.fail("{}", error.what());
-  }
+  });
 }
 
 /// The pixels along one axis that a new pixel is made of.
@@ -186,8 +185,9 @@ Tensor load_image(const std::string& path, const ImageOptions& options) {
   const double share = options.augment ? std::sqrt(options.least_area) : options.crop;
   const double side = 2 * static_cast<double>(std::max(options.height, options.width)) / share;
   const Tensor image = read_upright(path, std::llround(std::min<double>(side, kMostPixels)));
-  const Tensor resized =
-      resize_image(image, options.height, options.width, part_for(image.shape(), options));
+  const Tensor resized = reading(path, [&] {
+    return resize_image(image, options.height, options.width, part_for(image.shape(), options));
+  });
   return options.augment && mix(options.seed, 4) % 2 == 1 ? flip_image(resized) : resized;
 }
 

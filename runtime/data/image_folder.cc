@@ -12,6 +12,7 @@
 #include "core/storage.h"
 #include "runtime/cpu/thread_pool.h"
 #include "runtime/data/cells.h"
+#include "runtime/data/decoders.h"
 
 namespace freshet::data {
 
@@ -19,6 +20,8 @@ using namespace internal;
 namespace fs = std::filesystem;
 
 namespace {
+
+constexpr int kMostThreads = 4096;
 
 bool is_hidden(const fs::path& path) {
   const std::string name = path.filename();
@@ -65,15 +68,18 @@ class Scanner {
   std::vector<std::string> passed_over;
 };
 
+using Labels = std::map<std::string, std::int32_t>;
+
+/// With no `known` classes, each folder is a new one.
 void add_class(ImageFolder& folder, const fs::path& path, const std::vector<std::string>& images,
-               bool is_open) {
+               const Labels& known) {
   const std::string name = path.filename();
-  require(!images.empty() || !is_open, "cannot use \"{}\" as a class: it has no JPEG or PNG files",
-          path.string());
-  if (is_open) folder.classes.push_back(name);
-  const auto label = std::ranges::find(folder.classes, name) - folder.classes.begin();
-  require(label < std::ssize(folder.classes), "cannot use \"{}\": there is no class of that name",
-          path.string());
+  require(!images.empty() || !known.empty(),
+          "cannot use \"{}\" as a class: it has no JPEG or PNG files", path.string());
+  require(known.empty() || known.contains(name),
+          "cannot use \"{}\": there is no class of that name", path.string());
+  const auto label = known.empty() ? std::ssize(folder.classes) : known.at(name);
+  if (known.empty()) folder.classes.push_back(name);
   folder.paths.insert(folder.paths.end(), images.begin(), images.end());
   folder.labels.resize(folder.paths.size(), static_cast<std::int32_t>(label));
 }
@@ -83,10 +89,12 @@ void add_class(ImageFolder& folder, const fs::path& path, const std::vector<std:
 ImageFolder ImageFolder::scan(const std::string& root,
                               const std::vector<std::string>& classes) try {
   ImageFolder folder{classes, {}, {}};
+  Labels known;
+  for (std::int32_t i = 0; i < std::ssize(classes); ++i) known.emplace(classes[i], i);
   Scanner scanner;
   for (const fs::path& path : visible_in(root)) {
     if (fs::is_directory(path)) {
-      add_class(folder, path, scanner.images_in(path), classes.empty());
+      add_class(folder, path, scanner.images_in(path), known);
     } else if (scanner.is_readable(path)) {
       scanner.passed_over.push_back(path);
     }
@@ -101,6 +109,8 @@ ImageFolder ImageFolder::scan(const std::string& root,
   return folder;
 } catch (const fs::filesystem_error& error) {
   fail("cannot read \"{}\": {}", error.path1().string(), error.code().message());
+} catch (const std::bad_alloc&) {
+  fail("cannot read \"{}\": out of memory", root);
 }
 
 std::pair<ImageFolder, ImageFolder> ImageFolder::split(double fraction) const {
@@ -132,23 +142,27 @@ std::pair<ImageFolder, ImageFolder> ImageFolder::split(double fraction) const {
 Dataset ImageFolder::batches(std::int64_t size, const ImageOptions& options) const {
   require(labels.size() == paths.size(), "there are {} labels for {} images", labels.size(),
           paths.size());
-  require(options.threads >= 0, "images cannot be decoded by {} threads", options.threads);
+  require(!paths.empty(), "there are no images to make batches of");
+  require(options.threads >= 0 && options.threads <= kMostThreads,
+          "images cannot be decoded by {} threads", options.threads);
+  require_pixels(options.height, options.width);
+  const auto pool =
+      std::make_shared<ThreadPool>(options.threads > 0 ? options.threads : hardware_threads());
   const auto files = std::make_shared<const ImageFolder>(*this);
   Dataset numbers = Dataset::generate([](std::int64_t i) { return Element{i}; }, std::ssize(paths));
   if (options.shuffle) numbers = numbers.shuffle(options.seed);
-  const auto decode = [files, options](Element batch, std::uint64_t key) {
+  const auto decode = [files, options, pool](Element batch, std::uint64_t key) {
     const std::span<const std::int64_t> chosen = batch[0].data<std::int64_t>();
     const Tensor images = uninitialized(u8, {std::ssize(chosen), options.height, options.width, 3});
     std::vector<std::int32_t> classes(chosen.size());
-    ThreadPool(options.threads > 0 ? options.threads : hardware_threads())
-        .parallel_for(std::ssize(chosen), 1, [&](std::int64_t i, std::int64_t last) {
-          for (ImageOptions own = options; i < last; ++i) {
-            own.seed = mix(mix(options.seed, key), i);
-            const Tensor image = load_image(files->paths[chosen[i]], own);
-            std::ranges::copy(image.bytes(), raw<std::byte>(images) + (i * image.size()));
-            classes[i] = files->labels[chosen[i]];
-          }
-        });
+    pool->parallel_for(std::ssize(chosen), 1, [&](std::int64_t i, std::int64_t last) {
+      for (ImageOptions own = options; i < last; ++i) {
+        own.seed = mix(mix(options.seed, key), i);
+        const Tensor image = load_image(files->paths[chosen[i]], own);
+        std::ranges::copy(image.bytes(), raw<std::byte>(images) + (i * image.size()));
+        classes[i] = files->labels[chosen[i]];
+      }
+    });
     return Element{images, classes};
   };
   return numbers.batch(size).map_with_key(decode).prefetch();

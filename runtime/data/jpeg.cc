@@ -10,19 +10,22 @@
 #include <jerror.h>
 // clang-format on
 
-#include "core/message.h"
 #include "core/storage.h"
 #include "runtime/data/decoders.h"
+#include "runtime/data/file.h"
 
 namespace freshet::internal {
 namespace {
 
-/// libjpeg reports an error by a call that must not return.
+/// Each scan goes over the whole image, and can take only a few bytes of the file.
+constexpr int kMostScans = 256;
+
 class Decoder {
  public:
-  Decoder() {
-    info.err = jpeg_std_error(&errors_);
-    info.client_data = this;
+  /// Reads up to the pixels.
+  Decoder(std::string_view bytes, std::int64_t least_side) {
+    info_.err = jpeg_std_error(&errors_);
+    info_.client_data = this;
     errors_.error_exit = leave;
     errors_.emit_message = [](j_common_ptr common, int level) {
       // Other warnings mean that it would make up pixels.
@@ -31,38 +34,93 @@ class Decoder {
           code != JWRN_NOT_SEQUENTIAL)
         leave(common);
     };
+    progress_.progress_monitor = count_scans;
+    run([&] {
+      jpeg_create_decompress(&info_);
+      info_.progress = &progress_;
+      jpeg_mem_src(&info_, reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size());
+      jpeg_set_marker_processor(&info_, JPEG_APP0 + 1, note_exif);
+      jpeg_read_header(&info_, TRUE);
+    });
+    require_pixels(info_.image_height, info_.image_width);
+    // libjpeg may allocate every block before it reads any, and Huffman's codes spend a bit on
+    // each.
+    std::uint64_t blocks = 0;
+    for (const jpeg_component_info& part : std::span(info_.comp_info, info_.num_components))
+      blocks += std::uint64_t{part.width_in_blocks} * part.height_in_blocks;
+    require(blocks / 8 <= bytes.size() || is_believable(blocks * sizeof(JBLOCK), bytes.size()),
+            "it is cut short: {} bytes cannot hold {} by {} pixels", bytes.size(),
+            info_.image_width, info_.image_height);
+    if (info_.out_color_space != JCS_CMYK) info_.out_color_space = JCS_RGB;
+    const std::int64_t side = std::min(info_.image_height, info_.image_width);
+    while (least_side > 0 && info_.scale_denom < 8 && side >= 2 * least_side * info_.scale_denom)
+      info_.scale_denom *= 2;
+    run([&] { jpeg_calc_output_dimensions(&info_); });
   }
 
-  /// `calls` must hold nothing that has a destructor.
-  template <class F>
-  void run(const F& calls) {
-    if (setjmp(back_) != 0) fail("the JPEG data is damaged or unsupported: {}", reason_.data());
-    calls();
-  }
+  Shape shape() const { return {info_.output_height, info_.output_width, info_.output_components}; }
+  bool is_adobes() const { return info_.saw_Adobe_marker != FALSE; }
+  std::string_view exif() const { return exif_; }
 
-  jpeg_decompress_struct info{};
+  /// Unless it `keeps` them, the rows overwrite each other, which only checks that they are there.
+  Tensor read(bool keeps) {
+    run([&] { jpeg_start_decompress(&info_); });
+    Tensor pixels = uninitialized(u8, keeps ? shape() : shape().with(0, 1));
+    const std::int64_t pitch = keeps ? shape().with(0, 1).elements() : 0;
+    run([&] {
+      while (info_.output_scanline < info_.output_height) {
+        JSAMPROW row = raw<JSAMPLE>(pixels) + (info_.output_scanline * pitch);
+        jpeg_read_scanlines(&info_, &row, 1);
+      }
+    });
+    return pixels;
+  }
 
  private:
+  /// libjpeg reports an error by a call that must not return, so `calls` must hold nothing that
+  /// has a destructor.
+  template <class F>
+  void run(const F& calls) {
+    if (setjmp(back_) == 0) return calls();
+    if (errors_.msg_code == JERR_OUT_OF_MEMORY) throw std::bad_alloc();
+    require(info_.input_scan_number <= kMostScans, "it has over {} scans, the most for a JPEG",
+            kMostScans);
+    fail("the JPEG data is damaged or unsupported: {}", reason_.data());
+  }
+
   static void leave(j_common_ptr common) {
     auto& self = *static_cast<Decoder*>(common->client_data);
     common->err->format_message(common, self.reason_.data());
     std::longjmp(self.back_, 1);
   }
 
+  static void count_scans(j_common_ptr common) {
+    auto& self = *static_cast<Decoder*>(common->client_data);
+    if (self.info_.input_scan_number > kMostScans) std::longjmp(self.back_, 1);
+  }
+
+  /// jpeg_save_markers would take time quadratic in their number.
+  static ::boolean note_exif(j_decompress_ptr info) {
+    constexpr std::string_view kSignature("Exif\0\0", 6);
+    auto& self = *static_cast<Decoder*>(info->client_data);
+    const JOCTET* next = info->src->next_input_byte;
+    const std::string_view rest(reinterpret_cast<const char*>(next), info->src->bytes_in_buffer);
+    const int length = std::max(rest.size() < 2 ? 0 : (next[0] * 256) + next[1], 2);
+    info->src->skip_input_data(info, length);  // which leaves if there is less
+    const std::string_view data = rest.substr(2, length - 2);
+    if (self.exif_.empty() && data.starts_with(kSignature))
+      self.exif_ = data.substr(kSignature.size());
+    return TRUE;
+  }
+
+  jpeg_decompress_struct info_{};
   jpeg_error_mgr errors_{};
+  jpeg_progress_mgr progress_{};
   std::jmp_buf back_{};
   std::array<char, JMSG_LENGTH_MAX> reason_{};
+  std::string_view exif_;
+  ScopeGuard destroy_{[this] { jpeg_destroy_decompress(&info_); }};
 };
-
-std::string exif_of(const jpeg_decompress_struct& info) {
-  constexpr std::string_view kSignature("Exif\0\0", 6);
-  for (const jpeg_marker_struct* marker = info.marker_list; marker != nullptr;
-       marker = marker->next) {
-    const std::string_view data(reinterpret_cast<const char*>(marker->data), marker->data_length);
-    if (data.starts_with(kSignature)) return std::string(data.substr(kSignature.size()));
-  }
-  return {};
-}
 
 /// Adobe's files hold the inverse of each ink.
 Tensor from_inks(const Tensor& inks, bool inverted) {
@@ -80,33 +138,12 @@ Tensor from_inks(const Tensor& inks, bool inverted) {
 }  // namespace
 
 Decoded decode_jpeg(std::string_view bytes, std::int64_t least_side) {
-  Decoder decoder;
-  jpeg_decompress_struct& info = decoder.info;
-  const ScopeGuard destroy([&] { jpeg_destroy_decompress(&info); });
-  decoder.run([&] {
-    jpeg_create_decompress(&info);
-    jpeg_mem_src(&info, reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size());
-    jpeg_save_markers(&info, JPEG_APP0 + 1, 0xffff);
-    jpeg_read_header(&info, TRUE);
-  });
-  const bool has_inks = info.out_color_space == JCS_CMYK;
-  if (!has_inks) info.out_color_space = JCS_RGB;
-  require_pixels(info.image_height, info.image_width);
-  const std::int64_t side = std::min(info.image_height, info.image_width);
-  while (least_side > 0 && info.scale_denom < 8 && side >= 2 * least_side * info.scale_denom)
-    info.scale_denom *= 2;
-  Decoded result{{}, exif_of(info)};
-  decoder.run([&] { jpeg_start_decompress(&info); });
-  result.pixels = new_image(info.output_height, info.output_width, info.output_components);
-  const std::int64_t pitch = result.pixels.shape().with(0, 1).elements();
-  decoder.run([&] {
-    while (info.output_scanline < info.output_height) {
-      JSAMPROW row = raw<JSAMPLE>(result.pixels) + (info.output_scanline * pitch);
-      jpeg_read_scanlines(&info, &row, 1);
-    }
-  });
-  if (has_inks) result.pixels = from_inks(result.pixels, info.saw_Adobe_marker != FALSE);
-  return result;
+  Decoder decoder(bytes, least_side);
+  // The check runs at the smallest scale, which is the fastest.
+  if (!is_believable(decoder.shape().elements(), bytes.size())) Decoder(bytes, 1).read(false);
+  const Tensor pixels = decoder.read(true);
+  return {pixels.shape()[2] == 4 ? from_inks(pixels, decoder.is_adobes()) : pixels,
+          std::string(decoder.exif())};
 }
 
 }  // namespace freshet::internal

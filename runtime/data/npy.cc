@@ -18,31 +18,32 @@ constexpr std::size_t kLongestHeader = 1 << 20;
 std::string read_header(InputFile& file) {
   const std::string magic = file.read(8);
   if (magic.starts_with("PK"))
-    file.fail("it is a zip archive, as .npz files are; save each array with numpy.save");
-  if (magic.size() < 8 || !magic.starts_with("\x93NUMPY")) file.fail("it is not an NPY file");
+    fail("it is a zip archive, as .npz files are; save each array with numpy.save");
+  if (magic.size() < 8 || !magic.starts_with("\x93NUMPY")) fail("it is not an NPY file");
   if (magic[6] < 1 || magic[6] > 3)
-    file.fail("NPY version {} is not known", int{static_cast<unsigned char>(magic[6])});
+    fail("NPY version {} is not known", int{static_cast<unsigned char>(magic[6])});
   const Stored length{'u', magic[6] == 1 ? 2U : 4U};
   const std::string bytes = file.read(length.size);
-  if (bytes.size() < length.size) file.fail("it is cut short within its header");
+  if (bytes.size() < length.size) fail("it is cut short within its header");
   const auto size = static_cast<std::size_t>(length.decode(bytes, {}).item<std::int64_t>());
-  if (size > kLongestHeader)
-    file.fail("its header has {} bytes; the most is {}", size, kLongestHeader);
+  if (size > kLongestHeader) fail("its header has {} bytes; the most is {}", size, kLongestHeader);
   std::string header = file.read(size);
-  if (header.size() < size) file.fail("it is cut short within its header");
+  if (header.size() < size) fail("it is cut short within its header");
   std::erase(header, ' ');
   std::ranges::replace(header, '"', '\'');
   return header;
 }
 
 /// What follows a key of the dict.
-std::string_view entry(const InputFile& file, std::string_view header, const std::string& key) {
-  const std::size_t at = header.find("'" + key + "':");
-  if (at == std::string_view::npos) file.fail("its header is damaged: it has no '{}'", key);
-  return header.substr(at + key.size() + 3);
+std::string_view entry(std::string_view header, const std::string& key) {
+  const std::string start = "'" + key + "':";
+  const std::size_t at = header.find(start);
+  if (at == std::string_view::npos) fail("its header is damaged: it has no '{}'", key);
+  require(header.rfind(start) == at, "its header is damaged: it has '{}' twice", key);
+  return header.substr(at + start.size());
 }
 
-Stored stored_type(const InputFile& file, std::string_view text) {
+Stored stored_type(std::string_view text) {
   const std::string_view code =
       text.starts_with('\'') ? text.substr(1, text.find('\'', 1) - 1) : "";
   if (code.size() == 3 && std::string_view("<>|=").find(code[0]) != std::string_view::npos &&
@@ -50,13 +51,13 @@ Stored stored_type(const InputFile& file, std::string_view text) {
     const Stored stored{code[1], static_cast<std::size_t>(code[2] - '0'), code[0] == '>'};
     if (stored.dtype()) return stored;
   }
-  file.fail(
+  fail(
       "it holds {}; only floats, bools and integers up to int64 are read, so convert it with "
       "astype",
-      code.empty() ? "records" : message("the dtype '{}'", code.substr(0, 16)));
+      code.empty() ? "records" : message("the dtype '{}'", excerpt(code)));
 }
 
-std::vector<std::int64_t> sizes_in(const InputFile& file, std::string_view text) {
+std::vector<std::int64_t> sizes_in(std::string_view text) {
   std::vector<std::int64_t> sizes;
   bool is_good = text.starts_with('(');
   for (text.remove_prefix(is_good ? 1 : 0); is_good && !text.starts_with(')');) {
@@ -68,32 +69,28 @@ std::vector<std::int64_t> sizes_in(const InputFile& file, std::string_view text)
               (text.starts_with(',') || text.starts_with(')'));
     if (text.starts_with(',')) text.remove_prefix(1);
   }
-  if (!is_good) file.fail("its header is damaged: the shape is not a tuple of sizes");
+  if (!is_good) fail("its header is damaged: the shape is not a tuple of sizes");
   return sizes;
+}
+
+Tensor npy_in(InputFile file) {
+  const std::string header = read_header(file);
+  const Stored stored = stored_type(entry(header, "descr"));
+  const std::string_view order = entry(header, "fortran_order");
+  const bool by_column = order.starts_with("True");
+  if (!by_column && !order.starts_with("False")) fail("its header is damaged: it gives no order");
+  std::vector<std::int64_t> sizes = sizes_in(entry(header, "shape"));
+  if (by_column) std::ranges::reverse(sizes);
+  const Tensor tensor = file.read_rest(stored, sizes);
+  std::vector<int> reversed(sizes.size());
+  std::iota(reversed.rbegin(), reversed.rend(), 0);
+  return by_column ? permuted(tensor, reversed) : tensor;
 }
 
 }  // namespace
 
 Tensor read_npy(const std::string& path) {
-  InputFile file(path);
-  const std::string header = read_header(file);
-  const Stored stored = stored_type(file, entry(file, header, "descr"));
-  const std::string_view order = entry(file, header, "fortran_order");
-  const bool by_column = order.starts_with("True");
-  if (!by_column && !order.starts_with("False"))
-    file.fail("its header is damaged: it gives no order");
-  std::vector<std::int64_t> sizes = sizes_in(file, entry(file, header, "shape"));
-  if (by_column) std::ranges::reverse(sizes);
-  Shape shape;
-  try {
-    shape = sizes;
-  } catch (const Error& error) {
-    file.fail("{}", error.what());
-  }
-  const Tensor tensor = file.read_rest(stored, shape);
-  std::vector<int> reversed(sizes.size());
-  std::iota(reversed.rbegin(), reversed.rend(), 0);
-  return by_column ? permuted(tensor, reversed) : tensor;
+  return reading(path, [&] { return npy_in(InputFile(path)); });
 }
 
 }  // namespace freshet::data

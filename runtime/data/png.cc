@@ -6,9 +6,9 @@
 #include <array>
 #include <cstdio>
 
-#include "core/message.h"
 #include "core/storage.h"
 #include "runtime/data/decoders.h"
+#include "runtime/data/file.h"
 
 namespace freshet::internal {
 namespace {
@@ -29,6 +29,9 @@ void supply(png_structp png, png_bytep to, std::size_t count) {
   if (count > rest.size()) png_error(png, "it is cut short");
   std::ranges::copy(rest.substr(0, count), to);
   rest.remove_prefix(count);
+  // libpng would allocate some chunks at the length that they claim.
+  if ((png_get_io_state(png) & PNG_IO_CHUNK_HDR) != 0 && png_get_uint_32(to) > rest.size())
+    png_error(png, "it is cut short");
 }
 
 /// `calls` must hold nothing that has a destructor, since libpng jumps out of them on an error.
@@ -49,39 +52,71 @@ Tensor on_white(const Tensor& layered) {
   return image;
 }
 
+class Decoder {
+ public:
+  /// Reads up to the pixels.
+  explicit Decoder(std::string_view bytes) : source_{bytes} {
+    require(info_ != nullptr, "libpng could not start");
+    run(png_, source_, [&] {
+      png_set_read_fn(png_, &source_, supply);
+      png_set_user_limits(png_, PNG_UINT_31_MAX, PNG_UINT_31_MAX);  // ours apply below
+      // Texts and colour profiles are of no use here, and may unpack to gigabytes.
+      png_set_keep_unknown_chunks(png_, PNG_HANDLE_CHUNK_NEVER, nullptr, -1);
+      png_set_keep_unknown_chunks(png_, PNG_HANDLE_CHUNK_AS_DEFAULT,
+                                  reinterpret_cast<png_const_bytep>("eXIf"), 1);
+      png_read_info(png_, info_);
+    });
+    require_pixels(png_get_image_height(png_, info_), png_get_image_width(png_, info_));
+    run(png_, source_, [&] {
+      png_set_expand(png_);  // palettes, fewer than 8 bits, and a transparent colour
+      png_set_scale_16(png_);
+      png_set_gray_to_rgb(png_);
+      passes_ = png_set_interlace_handling(png_);
+      png_read_update_info(png_, info_);
+    });
+  }
+
+  Shape shape() const {
+    return {png_get_image_height(png_, info_), png_get_image_width(png_, info_),
+            png_get_channels(png_, info_)};
+  }
+
+  /// With null, it only checks that all the pixels are there.
+  void read(png_bytep pixels) {
+    const std::size_t height = png_get_image_height(png_, info_);
+    const std::size_t pitch = png_get_rowbytes(png_, info_);
+    run(png_, source_, [&] {
+      for (std::size_t row = 0; row < passes_ * height; ++row)
+        png_read_row(png_, pixels != nullptr ? pixels + (row % height * pitch) : nullptr, nullptr);
+      png_read_end(png_, info_);
+    });
+  }
+
+  std::string exif() const {
+    png_uint_32 size = 0;
+    png_bytep bytes = nullptr;
+    png_get_eXIf_1(png_, info_, &size, &bytes);
+    return {bytes, bytes + size};
+  }
+
+ private:
+  Source source_;
+  png_structp png_ = png_create_read_struct(PNG_LIBPNG_VER_STRING, &source_, leave,
+                                            [](png_structp, png_const_charp) {});
+  png_infop info_ = png_create_info_struct(png_);
+  ScopeGuard destroy_{[this] { png_destroy_read_struct(&png_, &info_, nullptr); }};
+  int passes_ = 1;
+};
+
 }  // namespace
 
 Decoded decode_png(std::string_view bytes) {
-  Source source{bytes};
-  png_structp png = png_create_read_struct(PNG_LIBPNG_VER_STRING, &source, leave,
-                                           [](png_structp, png_const_charp) {});
-  png_infop info = png_create_info_struct(png);
-  const ScopeGuard destroy([&] { png_destroy_read_struct(&png, &info, nullptr); });
-  require(info != nullptr, "libpng could not start");
-  int passes = 1;
-  run(png, source, [&] {
-    png_set_read_fn(png, &source, supply);
-    png_read_info(png, info);
-    png_set_expand(png);  // palettes, fewer than 8 bits, and a transparent colour
-    png_set_scale_16(png);
-    png_set_gray_to_rgb(png);
-    passes = png_set_interlace_handling(png);
-    png_read_update_info(png, info);
-  });
-  Decoded result{new_image(png_get_image_height(png, info), png_get_image_width(png, info),
-                           png_get_channels(png, info))};
-  const Shape shape = result.pixels.shape();
-  run(png, source, [&] {
-    for (std::int64_t row = 0; row < passes * shape[0]; ++row)
-      png_read_row(png, raw<png_byte>(result.pixels) + (row % shape[0] * shape[1] * shape[2]),
-                   nullptr);
-    png_read_end(png, info);
-  });
-  png_uint_32 size = 0;
-  png_bytep exif = nullptr;
-  if (png_get_eXIf_1(png, info, &size, &exif) != 0) result.exif.assign(exif, exif + size);
-  if (shape[2] == 4) result.pixels = on_white(result.pixels);
-  return result;
+  Decoder decoder(bytes);
+  const Shape shape = decoder.shape();
+  if (!is_believable(shape.elements(), bytes.size())) Decoder(bytes).read(nullptr);
+  const Tensor pixels = uninitialized(u8, shape);
+  decoder.read(raw<png_byte>(pixels));
+  return {shape[2] == 4 ? on_white(pixels) : pixels, decoder.exif()};
 }
 
 }  // namespace freshet::internal

@@ -22,15 +22,19 @@ std::optional<DType> Stored::dtype() const {
 }
 
 Tensor Stored::decode(std::string_view bytes, const Shape& shape) const {
+  return decode(shape, [&](std::span<char> to) { bytes.copy(to.data(), to.size()); });
+}
+
+Tensor Stored::decode(const Shape& shape, const std::function<void(std::span<char>)>& fill) const {
   Tensor tensor = uninitialized(*dtype(), shape);
-  char* out = raw<char>(tensor);
+  char* const bytes = raw<char>(tensor);
   const std::size_t width = size_of(tensor.dtype());
-  if (width == size && !big_endian && kind != 'b') {
-    std::ranges::copy(bytes, out);
-    return tensor;
-  }
-  for (std::size_t at = 0; at < bytes.size(); at += size, out += width) {
-    std::ranges::copy(bytes.substr(at, size), out);
+  fill({bytes, tensor.size() * size});
+  if (width == size && (!big_endian || size == 1) && kind != 'b') return tensor;
+  // From the back, an element that widens covers only those that have moved already.
+  for (std::int64_t i = tensor.size(); i-- > 0;) {
+    char* const out = bytes + (i * width);
+    if (width != size) std::memmove(out, bytes + (i * size), size);
     if (big_endian) std::reverse(out, out + size);
     if (kind == 'b') *out = *out != 0 ? 1 : 0;
     const bool negative = kind == 'i' && (static_cast<unsigned char>(out[size - 1]) & 0x80U) != 0;

@@ -3,6 +3,7 @@
 
 #include <freshet/tensor.h>
 
+#include <functional>
 #include <optional>
 #include <string_view>
 
@@ -18,6 +19,8 @@ struct Stored {
   std::optional<DType> dtype() const;
   /// `bytes` are as many as `shape` needs.
   Tensor decode(std::string_view bytes, const Shape& shape) const;
+  /// `fill` writes the stored bytes, straight into the tensor's memory.
+  Tensor decode(const Shape& shape, const std::function<void(std::span<char>)>& fill) const;
 };
 
 /// A copy of `tensor` whose axis i is its axis `order[i]`.

@@ -1,13 +1,14 @@
 // Text files as characters.
+#include "runtime/data/text.h"
+
 #include <freshet/data.h>
 
 #include <algorithm>
-#include <limits>
 
 #include "core/utf8.h"
 #include "runtime/data/file.h"
 
-namespace freshet::data {
+namespace freshet {
 
 using namespace internal;
 
@@ -32,53 +33,65 @@ char32_t take_utf16(std::string_view& bytes, bool big_endian) {
              : kNoCharacter;
 }
 
-}  // namespace
+void append(std::u32string& text, char32_t c) { text.push_back(c); }
 
-std::u32string read_text(const std::string& path) {
-  InputFile file(path);
-  const std::string contents = file.read(std::numeric_limits<std::size_t>::max());
+void append(std::string& bytes, char32_t c) {
+  const unsigned more = (c >= 0x80 ? 1U : 0U) + (c >= 0x800 ? 1U : 0U) + (c >= 0x10000 ? 1U : 0U);
+  const unsigned marker = more == 0 ? 0 : 0xff80U >> more;
+  bytes.push_back(static_cast<char>(marker | (c >> (6 * more))));
+  for (unsigned i = more; i-- > 0;)
+    bytes.push_back(static_cast<char>(0x80U | ((c >> (6 * i)) & 0x3fU)));
+}
+
+template <class Text>
+Text text_in(const std::string& path) {
+  const std::string contents = InputFile(path).read_rest();
   const bool big_endian = contents.starts_with("\xfe\xff");
   const bool wide = big_endian || contents.starts_with("\xff\xfe");
-  std::u32string text;
+  Text text;
   char32_t previous = 0;
   for (std::string_view bytes = contents; !bytes.empty();) {
     const char32_t c = wide ? take_utf16(bytes, big_endian) : take_utf8(bytes);
     if (c == 0 || !is_character(c)) {
-      const auto line = std::ranges::count(text, U'\n') + 1;
-      if (c == 0)
-        file.fail("line {} has a NUL, so it is not text, or it is UTF-16 without a byte-order mark",
-                  line);
-      file.fail(
+      const auto line = std::ranges::count(text, '\n') + 1;
+      require(c != 0,
+              "line {} has a NUL, so it is not text, or it is UTF-16 without a byte-order mark",
+              line);
+      fail(
           "line {} is not valid {}; if it is in another encoding, convert it, as with "
           "`iconv -f WINDOWS-1252 -t UTF-8`",
           line, wide ? "UTF-16" : "UTF-8");
     }
     const bool skip = (c == U'\n' && previous == U'\r') || (c == kByteOrderMark && text.empty());
-    if (!skip) text.push_back(c == U'\r' ? U'\n' : c);
+    if (!skip) append(text, c == U'\r' ? U'\n' : c);
     previous = c;
   }
   return text;
 }
 
-std::u32string from_utf8(std::string_view text) {
+}  // namespace
+
+std::string internal::read_utf8(const std::string& path) { return text_in<std::string>(path); }
+
+std::u32string data::read_text(const std::string& path) {
+  return reading(path, [&] { return text_in<std::u32string>(path); });
+}
+
+std::u32string data::from_utf8(std::string_view text) {
   std::u32string characters;
   for (std::string_view rest = text; !rest.empty();) characters += take_utf8(rest);
   if (characters.find(kNoCharacter) != std::u32string::npos)
-    internal::fail("\"{}\" is not valid UTF-8", valid_utf8(text));
+    internal::fail("\"{}\" is not valid UTF-8", excerpt(text));
   return characters;
 }
 
-std::string to_utf8(std::u32string_view text) {
+std::string data::to_utf8(std::u32string_view text) {
   std::string bytes;
   for (const char32_t c : text) {
     if (!is_character(c)) internal::fail("{} is not a Unicode character", internal::hex(c));
-    const unsigned more = (c >= 0x80 ? 1U : 0U) + (c >= 0x800 ? 1U : 0U) + (c >= 0x10000 ? 1U : 0U);
-    const unsigned marker = more == 0 ? 0 : 0xff80U >> more;
-    bytes.push_back(static_cast<char>(marker | (c >> (6 * more))));
-    for (unsigned i = more; i-- > 0;)
-      bytes.push_back(static_cast<char>(0x80U | ((c >> (6 * i)) & 0x3fU)));
+    append(bytes, c);
   }
   return bytes;
 }
 
-}  // namespace freshet::data
+}  // namespace freshet

@@ -2,13 +2,12 @@
 #include "runtime/storage/checkpoint.h"
 
 #include <fmt/format.h>
-#include <zlib.h>
 
 #include <algorithm>
-#include <charconv>
 #include <filesystem>
 
-#include "runtime/storage/damage.h"
+#include "runtime/data/file.h"
+#include "runtime/storage/checksums.h"
 #include "runtime/storage/output_file.h"
 
 namespace freshet {
@@ -18,49 +17,12 @@ namespace fs = std::filesystem;
 
 namespace {
 
-constexpr std::string_view kOwnKeys = "freshet.";
-constexpr const char* kFormat = "freshet.format";
-constexpr const char* kVersion = "1";
-constexpr const char* kSeed = "freshet.seed";
-constexpr const char* kRandomSteps = "freshet.random_steps";
-constexpr const char* kHeaderChecksum = "freshet.crc32";
 constexpr std::string_view kPrefix = "step-";
 constexpr std::string_view kSuffix = ".safetensors";
 
-std::string checksum_key(const std::string& tensor) { return "freshet.crc32:" + tensor; }
-
-std::string checksum(std::span<const std::byte> bytes) {
-  return fmt::format("{:08x}",
-                     crc32_z(0, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
-}
-
-/// Of what the header says, not of its bytes, so that another library may write the file again.
-std::string header_checksum(const TensorFile& file) {
-  std::string text;
-  for (const auto& [key, value] : file.metadata) {
-    if (key != kHeaderChecksum) text += key + '\0' + value + '\0';
-  }
-  for (const auto& [name, tensor] : file.tensors)
-    text += fmt::format("{}{}{}[{}]{}", name, '\0', to_string(tensor.dtype()),
-                        fmt::join(tensor.shape(), ","), '\0');
-  return checksum(std::as_bytes(std::span(text)));
-}
-
-std::string value_in(const TensorFile& file, const std::string& key) {
-  return file.metadata.contains(key) ? file.metadata.at(key) : "";
-}
-
-template <class T>
-std::optional<T> number_in(std::string_view text) {
-  T number = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  return error == std::errc() && end == text.data() + text.size() ? std::optional(number)
-                                                                  : std::nullopt;
-}
-
 TensorFile read_verified(const std::string& path) {
   TensorFile file = read_safetensors(path);
-  if (verify_checkpoint(path, file)) return file;
+  if (reading(path, [&] { return verify_checkpoint(path, file); })) return file;
   throw Damage(path, "it is not a checkpoint; import_weights reads other safetensors files");
 }
 
@@ -83,9 +45,13 @@ TensorFile assign(SessionState& session, const std::string& path, TensorFile fil
             variable->types[0]);
     values.emplace_back(variable, entry.mapped());
   }
-  session.set(values, RandomState{*number_in<std::uint64_t>(value_in(file, kSeed)),
-                                  *number_in<std::uint64_t>(value_in(file, kRandomSteps))});
+  session.set(values, RandomState{*integer_in<std::uint64_t>(file.metadata.at(kSeed)),
+                                  *integer_in<std::uint64_t>(file.metadata.at(kRandomSteps))});
   return without_own_keys(std::move(file));
+}
+
+void require_folder(const std::string& folder) {
+  require(!folder.empty(), "this Checkpoints has been moved from");
 }
 
 std::vector<fs::path> files_in(const std::string& folder) {
@@ -101,7 +67,7 @@ std::vector<fs::path> files_in(const std::string& folder) {
 
 std::optional<std::int64_t> step_of(std::string_view name) {
   if (!name.starts_with(kPrefix) || !name.ends_with(kSuffix)) return {};
-  return number_in<std::int64_t>(
+  return integer_in<std::int64_t>(
       name.substr(kPrefix.size(), name.size() - kPrefix.size() - kSuffix.size()));
 }
 
@@ -136,24 +102,6 @@ std::vector<Node*> internal::lasting_variables(SessionState& session) {
   return variables;
 }
 
-bool internal::verify_checkpoint(const std::string& path, const TensorFile& file) {
-  if (!file.metadata.contains(kFormat) && !file.metadata.contains(kHeaderChecksum)) return false;
-  if (value_in(file, kHeaderChecksum) != header_checksum(file))
-    throw Damage(path, "it is damaged: its header does not match its checksum");
-  require(value_in(file, kFormat) == kVersion,
-          "cannot read \"{}\": it has format version {}, which needs a newer Freshet", path,
-          value_in(file, kFormat));
-  for (const auto& [name, tensor] : file.tensors) {
-    if (value_in(file, checksum_key(name)) != checksum(tensor.bytes()))
-      throw Damage(path, message("it is damaged: \"{}\" does not match its checksum", name));
-  }
-  for (const char* key : {kSeed, kRandomSteps}) {
-    if (!number_in<std::uint64_t>(value_in(file, key)))
-      throw Damage(path, message("it has no {}", key));
-  }
-  return true;
-}
-
 void save_checkpoint(Session& session, const std::string& path, const TensorFile& extras) {
   SessionState& state = SessionAccess::state(session);
   const std::vector<Node*> variables = lasting_variables(state);
@@ -172,9 +120,7 @@ void save_checkpoint(Session& session, const std::string& path, const TensorFile
   file.metadata.insert({{kFormat, kVersion},
                         {kSeed, std::to_string(random.seed)},
                         {kRandomSteps, std::to_string(random.steps)}});
-  for (const auto& [name, tensor] : file.tensors)
-    file.metadata[checksum_key(name)] = checksum(tensor.bytes());
-  file.metadata[kHeaderChecksum] = header_checksum(file);
+  add_checksums(file);
   write_safetensors(path, file);
 }
 
@@ -193,6 +139,7 @@ Checkpoints::Checkpoints(std::string folder, int keep) : folder_(std::move(folde
 
 std::string Checkpoints::save(Session& session, std::int64_t step, const TensorFile& extras) const {
   require(step >= 0, "a checkpoint's step cannot be {}", step);
+  require_folder(folder_);
   const bool writes = SessionAccess::state(session).is_first_process();
   std::error_code ignored;  // a file that cannot be removed only takes room
   if (writes) make_folder(folder_);
@@ -212,6 +159,7 @@ std::string Checkpoints::save(Session& session, std::int64_t step, const TensorF
 }
 
 std::vector<std::string> Checkpoints::paths() const {
+  require_folder(folder_);
   std::vector<std::string> all;
   for (const auto& [step, path] : by_step(folder_)) all.push_back(path);
   return all;

@@ -2,15 +2,12 @@
 #include <freshet/checkpoint.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "core/message.h"
 #include "core/utf8.h"
-#include "runtime/data/stored.h"
-#include "runtime/storage/damage.h"
+#include "runtime/data/file.h"
 #include "runtime/storage/output_file.h"
 
 namespace freshet {
@@ -22,6 +19,7 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr std::uint64_t kLongestHeader = 100'000'000;
+constexpr int kDeepest = 8;
 constexpr const char* kMetadata = "__metadata__";
 
 const std::map<std::string, Stored>& stored_types() {
@@ -41,84 +39,181 @@ const std::string& stored_name(DType dtype) {
 
 struct Entry {
   std::string name;
-  Stored stored;
-  Shape shape;
-  std::int64_t begin;
-  std::int64_t end;
+  Stored stored{};
+  Shape shape{};
+  std::vector<std::int64_t> offsets{};
 };
 
-std::vector<std::int64_t> sizes_in(const Json& list) {
-  const auto is_size = [](const Json& n) {
-    return n.is_number_unsigned() && n.get<std::int64_t>() >= 0;
-  };
-  require(list.is_array() && std::all_of(list.begin(), list.end(), is_size),
-          "sizes must be whole numbers");
-  return list;
-}
+struct Header {
+  std::vector<Entry> entries;
+  std::map<std::string, std::string> metadata;
+};
 
-Entry entry_for(const std::string& name, const Json& fields) try {
-  const auto type = stored_types().find(fields.at("dtype").get<std::string>());
-  require(type != stored_types().end(), "its dtype {} is not supported", fields.at("dtype").dump());
-  const std::vector<std::int64_t> offsets = sizes_in(fields.at("data_offsets"));
-  require(offsets.size() == 2, "it needs two offsets");
-  Entry entry{name, type->second, sizes_in(fields.at("shape")), offsets[0], offsets[1]};
-  require(std::cmp_equal(entry.end - entry.begin, entry.shape.elements() * entry.stored.size),
-          "its {} bytes do not fit its shape {}", entry.end - entry.begin, entry.shape);
-  return entry;
-} catch (const std::exception& error) {
-  fail("the tensor \"{}\": {}", name, error.what());
-}
+/// Takes the header as it is parsed, and refuses the first thing that is out of place. A tree of
+/// JSON values would keep only the later of two equal keys, and needs memory even to be destroyed.
+class HeaderReader final : public nlohmann::json_sax<Json> {
+ public:
+  Header header;
 
-Json parsed(const std::string& text) {
-  constexpr int kDeepest = 8;
-  require(text.find('\0') == std::string::npos, "its header is damaged: it has a NUL");
-  std::set<std::string> names;
-  // The parser would let the later of two equal names win.
-  return Json::parse(text, [&](int depth, Json::parse_event_t event, const Json& value) {
-    require(depth < kDeepest, "its header is nested too deeply");
-    if (depth == 1 && event == Json::parse_event_t::key)
-      require(names.insert(value.get<std::string>()).second, "it has {} twice", value.dump());
+  bool null() override { return (depth_ == 1 && in_metadata()) || expect(Kind::null); }
+  bool boolean(bool /*value*/) override { return expect(Kind::boolean); }
+  bool number_integer(std::int64_t /*value*/) override { return expect(Kind::number_integer); }
+  bool number_float(double /*value*/, const std::string& /*text*/) override {
+    return expect(Kind::number_float);
+  }
+  bool binary(binary_t& /*value*/) override { return expect(Kind::binary); }
+
+  bool number_unsigned(std::uint64_t value) override {
+    const auto size = static_cast<std::int64_t>(value);
+    expect(size >= 0 ? Kind::number_unsigned : Kind::number_float);
+    if (is_in("shape")) entry_.shape.push_back(size);
+    if (is_in("data_offsets")) entry_.offsets.push_back(size);
+    require(entry_.offsets.size() <= 2, "it needs two offsets");
     return true;
-  });
+  }
+
+  bool string(std::string& text) override {
+    expect(Kind::string);
+    if (in_metadata()) header.metadata[field_] = text;
+    if (!is_in("dtype")) return true;
+    if (!stored_types().contains(text)) fail("its dtype \"{}\" is not supported", excerpt(text));
+    entry_.stored = stored_types().at(text);
+    return true;
+  }
+
+  bool key(std::string& key) override {
+    if (depth_ > 2) return true;
+    if (!(depth_ == 1 ? names_ : fields_).insert(key).second)
+      fail("it has \"{}\" twice", excerpt(key));
+    if (depth_ == 1) entry_ = {key};
+    field_ = depth_ == 1 ? "" : key;
+    return true;
+  }
+
+  bool start_object(std::size_t /*size*/) override { return open(Kind::object); }
+  bool start_array(std::size_t /*size*/) override { return open(Kind::array); }
+  bool end_array() override { return --depth_ >= 0; }
+  bool end_object() override {
+    if (depth_ == 2 && !in_metadata()) add_entry();
+    if (--depth_ == 1) fields_.clear();
+    return true;
+  }
+
+  bool parse_error(std::size_t /*position*/, const std::string& /*token*/,
+                   const Json::exception& error) override {
+    fail("its header is damaged: {}", excerpt(error.what()));
+  }
+
+  /// Where it has got to, as the start of a message.
+  std::string place() const {
+    if (depth_ < 2) return "";
+    return in_metadata() ? "the metadata: " : message("the tensor \"{}\": ", excerpt(entry_.name));
+  }
+
+ private:
+  using Kind = Json::value_t;
+
+  bool in_metadata() const { return entry_.name == kMetadata; }
+  bool is_in(std::string_view field) const { return !in_metadata() && field_ == field; }
+
+  /// Fields that the format does not have may hold anything.
+  bool expect(Kind kind) const {
+    if (depth_ == 0) {
+      require(kind == Kind::object, "its header is not a JSON object");
+    } else if (depth_ == 1) {
+      if (kind != Kind::object) fail("its \"{}\" is not a JSON object", excerpt(entry_.name));
+    } else if (in_metadata() || is_in("dtype")) {
+      if (kind != Kind::string) fail("its \"{}\" is not a string", excerpt(field_));
+    } else if (is_in("shape") || is_in("data_offsets")) {
+      require(kind == (depth_ == 2 ? Kind::array : Kind::number_unsigned),
+              "its {} must be a list of whole numbers", field_);
+    }
+    return true;
+  }
+
+  bool open(Kind kind) {
+    expect(kind);
+    require(++depth_ <= kDeepest, "it is nested too deeply; the most is {} levels", kDeepest);
+    return true;
+  }
+
+  void add_entry() {
+    for (const char* field : {"dtype", "shape", "data_offsets"})
+      require(fields_.contains(field), "it has no {}", field);
+    require(entry_.offsets.size() == 2, "it needs two offsets");
+    const std::int64_t bytes = entry_.offsets[1] - entry_.offsets[0];
+    require(std::cmp_equal(bytes, entry_.shape.elements() * entry_.stored.size),
+            "its {} bytes do not fit its shape {}", bytes, entry_.shape);
+    header.entries.push_back(std::exchange(entry_, {}));
+  }
+
+  int depth_ = 0;
+  Entry entry_;
+  std::string field_;
+  std::set<std::string> names_;
+  std::set<std::string> fields_;
+};
+
+Header parsed(const std::string& text) {
+  require(text.find('\0') == std::string::npos, "its header is damaged: it has a NUL");
+  HeaderReader reader;
+  try {
+    Json::sax_parse(text, &reader);
+  } catch (const Error& error) {
+    throw Error(reader.place() + error.what());
+  }
+  return std::move(reader.header);
 }
 
-TensorFile read_contents(std::istream& file, std::uint64_t size) {
-  std::string bytes;
-  const auto read = [&](std::uint64_t count) -> const std::string& {
-    bytes.resize(count);
+/// Its entries are in the file's order, and fill the rest of the file exactly.
+Header read_header(std::istream& file, std::uint64_t size) {
+  const auto read = [&](std::uint64_t count) {
+    std::string bytes(count, '\0');
     require(file.read(bytes.data(), std::ssize(bytes)).good(), "it is cut short");
     return bytes;
   };
+  const std::string start = read(8);
   const auto length =
-      static_cast<std::uint64_t>(Stored{'i', 8}.decode(read(8), {}).item<std::int64_t>());
-  require(length <= kLongestHeader || !(bytes.starts_with("PK") || bytes.starts_with('\x80')),
+      static_cast<std::uint64_t>(Stored{'i', 8}.decode(start, {}).item<std::int64_t>());
+  require(length <= kLongestHeader || !(start.starts_with("PK") || start.starts_with('\x80')),
           "it is a PyTorch pickle; convert it with safetensors.torch.save_file(state_dict, path)");
-  require(length <= kLongestHeader, "it is not a safetensors file: its header would have {} bytes",
-          length);
-  require(length <= size - 8, "it is cut short within its header");
-  const Json header = parsed(read(length));
-  require(header.is_object(), "its header is not a JSON object");
-  TensorFile result;
-  std::vector<Entry> entries;
-  for (const auto& [name, fields] : header.items()) {
-    if (name != kMetadata) entries.push_back(entry_for(name, fields));
-    if (name == kMetadata && !fields.is_null()) fields.get_to(result.metadata);
-  }
-  std::ranges::sort(entries, {},
-                    [](const Entry& entry) { return std::pair(entry.begin, entry.end); });
+  require(length <= kLongestHeader,
+          "it is not a safetensors file: its header would have {} bytes, and the most is {}",
+          length, kLongestHeader);
+  require(length + 8 <= size, "it is cut short within its header");
+  Header header = parsed(read(length));
+  std::ranges::sort(header.entries, {}, &Entry::offsets);
   std::int64_t end = 0;
-  for (const Entry& entry : entries)
-    require(std::exchange(end, entry.end) == entry.begin,
-            "\"{}\" overlaps another tensor or leaves a gap", entry.name);
+  for (const Entry& entry : header.entries) {
+    if (std::exchange(end, entry.offsets[1]) != entry.offsets[0])
+      fail("\"{}\" overlaps another tensor or leaves a gap", excerpt(entry.name));
+  }
   const auto data = static_cast<std::int64_t>(size - 8 - length);
   require(end == data, "{}: its tensors have {} bytes, and there are {}",
           end > data ? "it is cut short" : "it is too long", end, data);
-  for (const Entry& entry : entries) {
-    read(entry.end - entry.begin);
-    require(entry.stored.kind != 'b' ||
-                bytes.find_first_not_of(std::string_view("\0\1", 2)) == std::string::npos,
-            "the tensor \"{}\" has a bool that is neither 0 nor 1", entry.name);
-    result.tensors[entry.name] = entry.stored.decode(bytes, entry.shape);
+  return header;
+}
+
+/// A want of memory must not count as Damage, or resuming would pass over a good checkpoint.
+TensorFile read_contents(const std::string& path) {
+  const std::uint64_t size = size_of_file(path);
+  std::ifstream file(path, std::ios::binary);
+  if (!file) fail("{}", std::generic_category().message(errno));
+  Header header;
+  try {
+    header = read_header(file, size);
+  } catch (const Error& error) {
+    throw Damage(path, error.what());
+  }
+  TensorFile result{.metadata = std::move(header.metadata)};
+  for (const Entry& entry : header.entries) {
+    result.tensors[entry.name] = entry.stored.decode(entry.shape, [&](std::span<char> bytes) {
+      if (!file.read(bytes.data(), std::ssize(bytes))) throw Damage(path, "it is cut short");
+      if (entry.stored.kind == 'b' &&
+          std::ranges::any_of(bytes, [](unsigned char c) { return c > 1; }))
+        throw Damage(path, message("the tensor \"{}\" has a bool that is neither 0 nor 1",
+                                   excerpt(entry.name)));
+    });
   }
   return result;
 }
@@ -126,18 +221,7 @@ TensorFile read_contents(std::istream& file, std::uint64_t size) {
 }  // namespace
 
 TensorFile read_safetensors(const std::string& path) {
-  std::error_code error;
-  const std::uint64_t size = std::filesystem::file_size(path, error);
-  require(!error, "cannot read \"{}\": {}", path, error.message());
-  std::ifstream file(path, std::ios::binary);
-  if (!file) fail("cannot read \"{}\": {}", path, std::generic_category().message(errno));
-  try {
-    return read_contents(file, size);
-  } catch (const Json::exception& problem) {
-    throw Damage(path, message("its header is damaged: {}", problem.what()));
-  } catch (const Error& problem) {
-    throw Damage(path, problem.what());
-  }
+  return reading(path, [&] { return read_contents(path); });
 }
 
 void write_safetensors(const std::string& path, const TensorFile& file) {

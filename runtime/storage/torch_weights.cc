@@ -1,11 +1,11 @@
 // Weights under PyTorch's names and layouts.
 #include <algorithm>
 
-#include "core/message.h"
 #include "core/scopes.h"
 #include "core/storage.h"
-#include "runtime/data/stored.h"
+#include "runtime/data/file.h"
 #include "runtime/storage/checkpoint.h"
+#include "runtime/storage/checksums.h"
 
 namespace freshet {
 
@@ -60,7 +60,9 @@ Tensor relaid(const Weight& weight, const Tensor& tensor, bool to_torch) {
 class Importer {
  public:
   Importer(const std::string& path, const ImportOptions& options)
-      : file_(read_safetensors(path)), is_own_(verify_checkpoint(path, file_)), options_(options) {}
+      : file_(read_safetensors(path)),
+        is_own_(reading(path, [&] { return verify_checkpoint(path, file_); })),
+        options_(options) {}
 
   /// In Freshet's layout.
   std::optional<Tensor> find(const Weight& weight) {
@@ -136,7 +138,7 @@ std::string ImportReport::text() const {
        {std::pair{"missing", &missing}, {"mismatched", &mismatched}, {"unused", &unused}}) {
     result += message("; {} {}", names->size(), kind);
     for (std::size_t i = 0; i < std::min(names->size(), kShown); ++i)
-      result += (i == 0 ? ": " : ", ") + (*names)[i];
+      result += (i == 0 ? ": " : ", ") + excerpt((*names)[i]);
     if (names->size() > kShown) result += ", ...";
   }
   return result;
@@ -158,7 +160,7 @@ ImportReport import_weights(Session& session, const std::string& path,
   ImportReport report;
   std::vector<std::pair<const Node*, Tensor>> values;
   for (const Weight& weight : weights) {
-    const std::optional<Tensor> tensor = importer.find(weight);
+    const std::optional<Tensor> tensor = reading(path, [&] { return importer.find(weight); });
     if ((!options.include.empty() && !in_any(weight.name, options.include)) ||
         in_any(weight.name, options.exclude))
       continue;

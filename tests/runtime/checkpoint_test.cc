@@ -58,7 +58,15 @@ TEST(Safetensors, RefusesWhatIsWrongWithTheCause) {
            {"PK\3\4 and so on", "pickle"},
            {"<!DOCTYPE html>", "not a safetensors file"},
            {safetensors("[]", ""), "not a JSON object"},
-           {safetensors(std::string(100'000, '['), ""), "nested too deeply"},
+           {safetensors("{\"a\":1}", ""), "its \"a\" is not a JSON object"},
+           {safetensors("{\"a\":", ""), "its header is damaged"},
+           {safetensors(R"({"__metadata__":{"k":1}})", ""), "\"k\" is not a string"},
+           {safetensors(R"({"__metadata__":{"k":"1","k":"2"}})", ""), "\"k\" twice"},
+           {one(R"("shape":[1],"shape":[2])", 1), "the tensor \"a\": it has \"shape\" twice"},
+           {one(R"("dtype":"U8","data_offsets":[0,1])", 1), "it has no shape"},
+           {one(R"("dtype":"U8","shape":[1],"data_offsets":[0])", 1), "two offsets"},
+           {one(R"("dtype":"U8","shape":[[1]])", 1), "whole numbers"},
+           {one(R"("dtype":"BOOL","shape":[1],"data_offsets":[0,1])", 0) + "\2", "neither 0 nor 1"},
            {safetensors("{\"a\":" + byte + ",\"a\":" + byte + "}", "x"), "twice"},
            {safetensors("{\"a\":" + byte + ",\"b\":" + byte + "}", "x"), "overlaps"},
            {one(R"("dtype":"F32","shape":[2],"data_offsets":[0,4])", 4), "do not fit"},
@@ -182,6 +190,21 @@ TEST_F(Checkpoint, AFolderKeepsTheLastAndPassesOverTheDamaged) {
   EXPECT_EQ(checkpoints.restore(session)->metadata.at("at"), "10");
   fs::resize_file(checkpoints.paths()[0], 100);
   EXPECT_TRUE(fails_with([&] { checkpoints.restore(session); }, {"step-000000010", "cut short"}));
+}
+
+TEST_F(Checkpoint, MisuseIsAnError) {
+  EXPECT_TRUE(fails_with([] { fr::Checkpoints(""); }, {"the name of a folder"}));
+  EXPECT_TRUE(fails_with([&] { fr::Checkpoints(folder.path(), 0); }, {"at least one"}));
+  std::vector<fr::Checkpoints> moved{fr::Checkpoints(folder.path())};
+  const fr::Checkpoints checkpoints = std::move(moved[0]);
+  fr::Session session(g);
+  EXPECT_TRUE(fails_with([&] { checkpoints.save(session, -1); }, {"step cannot be -1"}));
+  EXPECT_TRUE(fails_with([&] { moved[0].save(session, 1); }, {"moved from"}));
+  EXPECT_TRUE(fails_with([&] { moved[0].restore(session); }, {"moved from"}));
+  EXPECT_TRUE(fails_with([&] { fr::save_checkpoint(session, folder.path()); }, {"Is a directory"}));
+  const auto save = [&] { checkpoints.save(session, 1); };
+  const fr::Session taken = std::move(session);
+  EXPECT_TRUE(fails_with(save, {"Session has been moved from"}));
 }
 
 TEST_F(CpuCheckpoint, ADiskThatFillsGivesAnErrorAndLeavesThePreviousOne) {

@@ -148,4 +148,46 @@ TEST(Dataset, BadArgumentsAndFailingGeneratorsAreErrors) {
   EXPECT_TRUE(fails_with([&] { next(); }, {"cannot batch column 0", "f32[1]", "f32[2]"}));
 }
 
+TEST(Dataset, NegativeSizesAreErrors) {
+  EXPECT_TRUE(fails_with([] { counting(-1); }, {"cannot have -1 elements"}));
+  EXPECT_TRUE(fails_with([] { counting(3).take(-1); }, {"cannot take -1"}));
+  EXPECT_TRUE(fails_with([] { counting(3).skip(-1); }, {"cannot skip -1"}));
+  EXPECT_TRUE(fails_with([] { counting(3).repeat(-1); }, {"-1 times"}));
+  EXPECT_TRUE(fails_with([] { counting(3).shuffle(1, 0); }, {"a buffer of 0"}));
+  EXPECT_TRUE(fails_with([] { counting(3).iterate(0, -1); }, {"element -1"}));
+}
+
+TEST(Dataset, EmptyAndMovedFromHandlesAreErrors) {
+  std::vector moved{counting(3)};
+  const Dataset taken = std::move(moved[0]);
+  EXPECT_TRUE(fails_with([&] { moved[0].iterate(); }, {"Dataset has been moved from"}));
+  EXPECT_TRUE(fails_with([&] { moved[0].batch(2).iterate(); }, {"Dataset has been moved from"}));
+  EXPECT_TRUE(fails_with([] { fr::data::Iterator()(); }, {"Iterator is empty"}));
+  const Dataset hollow([](std::uint64_t) { return fr::data::Iterator(); });
+  EXPECT_TRUE(fails_with([&] { hollow.iterate()(); }, {"Iterator is empty"}));
+  EXPECT_TRUE(fails_with([&] { taken.map(nullptr); }, {"needs a function"}));
+}
+
+TEST(Dataset, AnIteratorOutlivesIt) {
+  const fr::data::Iterator next =
+      Dataset::from_tensors({floats({7, 7, 7})}).shuffle(1).repeat(2).batch(4).prefetch().iterate();
+  EXPECT_TRUE(near(next()->at(0), {7, 7, 7, 7}));
+  EXPECT_TRUE(near(next()->at(0), {7, 7}));
+}
+
+TEST(Dataset, WhatAFunctionThrowsIsAnErrorThatEndsThePass) {
+  const Dataset failing = counting(9).map([](Element element) {
+    if (element[0].item<int>() == 3) throw std::out_of_range("no three");
+    return element;
+  });
+  for (const Dataset& dataset : {failing.batch(2), failing.batch(2).prefetch()}) {
+    const fr::data::Iterator next = dataset.iterate();
+    EXPECT_TRUE(near(next()->at(0), {0, 1}));
+    for (int call = 0; call < 2; ++call)
+      EXPECT_TRUE(fails_with([&] { next(); }, {"a dataset's function failed: no three"}));
+  }
+  const Dataset odd([](std::uint64_t) -> fr::data::Iterator { throw 1; });
+  EXPECT_TRUE(fails_with([&] { odd.iterate(); }, {"not a std::exception"}));
+}
+
 }  // namespace

@@ -73,6 +73,14 @@ TEST_F(Images, ThatAreDamagedGiveTheCause) {
   EXPECT_TRUE(fails_with([&] { read(huge); }, {"61441 by 61441 pixels"}));
 }
 
+TEST(Image, BatchesRefuseBadOptionsAtOnce) {
+  const ImageFolder one{{"a"}, {"a.png"}, {0}};
+  EXPECT_TRUE(fails_with([] { ImageFolder().batches(1); }, {"no images"}));
+  EXPECT_TRUE(fails_with([&] { one.batches(-1); }, {"at least one row"}));
+  EXPECT_TRUE(fails_with([&] { one.batches(1, {.height = -1}); }, {"224 by -1 pixels"}));
+  EXPECT_TRUE(fails_with([&] { one.batches(1, {.threads = 1 << 30}); }, {"threads"}));
+}
+
 TEST(Image, IsResizedCroppedAndFlipped) {
   const fr::Tensor ramp = painted(2, 16, 1, [](int, int x, int) { return 10 * x; });
   EXPECT_TRUE(near(fr::data::resize_image(ramp, 1, 3, {{0, 5, 2, 6}}), {55, 75, 95}, 0));

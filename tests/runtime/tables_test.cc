@@ -32,6 +32,7 @@ TEST(Npy, ReadsEitherByteOrderAndEitherLayout) {
            {of("'<f4'", "(100000000000,)"), "cut short"},
            {of("'|u1'", "(3,)"), "more data"},
            {of("'|u1'", "(-4,)"), "tuple of sizes"},
+           {of("'|u1'", "(4,), 'shape': (2, 2)"), "'shape' twice"},
            {of("'|u1'", "(4"), "tuple of sizes"}})
     EXPECT_TRUE(fails_with([&] { read(contents); }, {"a.npy", cause}));
 }
@@ -92,9 +93,21 @@ TEST_F(Csv, SaysWhereAndWhyWhenItCannotBeSure) {
     EXPECT_TRUE(fails_with([&] { table(contents).numbers({"a"}); }, {"a.csv", cause}));
   EXPECT_TRUE(
       fails_with([&] { table("a,b\n1,Yes\n2,yes\n").classes("b"); }, {"line 3", "only in case"}));
+  EXPECT_TRUE(
+      fails_with([&] { table("a,b\n1,x y\n2,x\u00a0y\n").classes("b"); }, {"kind of space"}));
   EXPECT_TRUE(near(table("a;b\n1,234;NA\nsum;1\n", {.decimal = ',', .skip_last = 1, .missing = -1})
                        .numbers({"a", "b"}, fr::f64),
                    {1.234, -1}, 0));
+}
+
+TEST_F(Csv, MisuseIsAnError) {
+  EXPECT_TRUE(fails_with([&] { table("a\n1\n", {.skip_last = -1}); }, {"cannot be negative"}));
+  EXPECT_TRUE(fails_with([&] { table("a\n1\n", {.delimiter = '\xa7'}); }, {"must be ASCII"}));
+  EXPECT_TRUE(fails_with([&] { table("sep=\"\na\n1\n"); }, {"neither a quote"}));
+  std::vector moved{table("a\n1\n")};
+  const Table taken = std::move(moved[0]);
+  EXPECT_TRUE(near(taken.numbers({"a"}), {1}));
+  EXPECT_TRUE(fails_with([&] { moved[0].numbers({}); }, {"moved from"}));
 }
 
 }  // namespace

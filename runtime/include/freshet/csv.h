@@ -3,6 +3,7 @@
 
 #include <freshet/tensor.h>
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -50,16 +51,21 @@ class Table {
   };
 
  private:
+  template <class F>
+  auto read(const F& function) const;
   std::size_t index_of(const std::string& column) const;
   std::optional<char> decimal_of(std::size_t column) const;
   std::vector<std::optional<char>> decimals() const;
-  double number_at(const Row& row, std::size_t column, std::optional<char> mark, DType dtype) const;
+  double number_at(const Row& row, std::size_t column, DType dtype) const;
+  Classes classes_in(std::size_t index) const;
   [[noreturn]] void refuse(const Row& row, std::size_t column, const std::string& why) const;
 
   std::string path_;
   CsvOptions options_;
   std::vector<std::string> columns_;
+  std::multimap<std::string, std::size_t> indices_;
   std::vector<Row> rows_;
+  std::vector<std::optional<char>> decimals_;
 };
 
 }  // namespace freshet::data

@@ -25,8 +25,22 @@ std::string to_utf8(std::u32string_view text);
 
 /// One example or batch: a tensor for each column, such as an image and its label.
 using Element = std::vector<Tensor>;
-/// Gives the next element, or nothing at the end.
-using Iterator = std::function<std::optional<Element>()>;
+
+/// A function that gives the next element, or nothing at the end. Call it from one thread at a
+/// time.
+class Iterator {
+ public:
+  Iterator() = default;
+  template <class F>
+    requires(!std::is_same_v<F, Iterator> && std::is_invocable_r_v<std::optional<Element>, F&>)
+  Iterator(F next) : next_(std::move(next)) {}
+
+  std::optional<Element> operator()() const;
+  explicit operator bool() const { return next_ != nullptr; }
+
+ private:
+  std::function<std::optional<Element>()> next_;
+};
 
 /// A recipe for a sequence of elements. It is a cheap value, and its functions give new ones.
 class Dataset {
@@ -42,6 +56,8 @@ class Dataset {
 
   /// Begins a pass, at its element `first`. Shuffles depend on its number and their seeds alone.
   /// The `map`s at the end of a recipe are not called for the elements before the first.
+  /// The iterator may outlive the dataset. What a recipe's function throws comes out as an Error,
+  /// which ends the pass: later calls give it again.
   Iterator iterate(std::uint64_t pass = 0, std::int64_t first = 0) const;
   /// Nothing if it is endless or not known.
   std::optional<std::int64_t> size() const { return size_; }

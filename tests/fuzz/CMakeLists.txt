@@ -1,0 +1,40 @@
+# By itself, with clang, this builds the fuzzers from the parsers' sources alone; see run.sh.
+# In Freshet's own build it only compiles the harnesses, which keeps them up to date.
+set(harnesses safetensors npy idx csv device image)
+list(TRANSFORM harnesses APPEND .cc OUTPUT_VARIABLE sources)
+
+if(NOT CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
+  add_library(fuzz_harnesses OBJECT harness.cc ${sources})
+  freshet_compile_options(fuzz_harnesses)
+  target_link_libraries(fuzz_harnesses PRIVATE freshet::freshet ZLIB::ZLIB)
+  return()
+endif()
+
+cmake_minimum_required(VERSION 3.22)
+project(freshet_fuzz LANGUAGES CXX)
+foreach(package fmt ZLIB JPEG PNG nlohmann_json)
+  find_package(${package} REQUIRED)
+endforeach()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(root ${CMAKE_CURRENT_SOURCE_DIR}/../..)
+include_directories(${root} ${root}/core/include ${root}/runtime/include)
+add_compile_options(-O1 -gline-tables-only -D_GLIBCXX_ASSERTIONS -fno-sanitize-recover=all
+  -fsanitize=fuzzer-no-link,address,undefined)
+add_link_options(-fsanitize=fuzzer,address,undefined)
+
+file(GLOB core CONFIGURE_DEPENDS ${root}/core/*.cc)
+set(runtime data/cells data/csv data/file data/idx data/image data/jpeg data/npy data/png data/stored
+  data/table data/text device_name storage/checksums storage/output_file storage/safetensors)
+list(TRANSFORM runtime REPLACE ".+" ${root}/runtime/\\0.cc)
+add_library(parsers STATIC ${core} ${runtime} harness.cc)
+target_link_libraries(parsers PUBLIC fmt::fmt ZLIB::ZLIB JPEG::JPEG PNG::PNG nlohmann_json::nlohmann_json)
+# Clang warns about the inside of libstdc++ 12's stable_sort.
+set_source_files_properties(${root}/runtime/storage/safetensors.cc PROPERTIES
+  COMPILE_OPTIONS -Wno-deprecated-declarations)
+
+foreach(name ${harnesses})
+  add_executable(fuzz_${name} ${name}.cc)
+  target_link_libraries(fuzz_${name} PRIVATE parsers)
+endforeach()

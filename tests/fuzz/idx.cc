@@ -1,0 +1,6 @@
+// Fuzzes the IDX reader, and gzip under it.
+#include <freshet/data.h>
+
+#include "tests/fuzz/harness.h"
+
+void fuzz(std::string_view input) { fuzz_array(fr::data::read_idx, input); }
