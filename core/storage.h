@@ -73,6 +73,8 @@ T* raw(const Tensor& tensor) {
 std::size_t byte_size(DType dtype, const Shape& shape);
 /// An uninitialized tensor on the heap.
 Tensor uninitialized(DType dtype, const Shape& shape);
+/// A tensor on the heap with `scalar` everywhere.
+Tensor filled(const Tensor& scalar, const Shape& shape);
 /// Part of `base`, from element `offset` on, without a copy.
 Tensor view(const Tensor& base, const Shape& shape, std::int64_t offset = 0);
 /// A tensor of dtype `none`.

@@ -52,6 +52,14 @@ Tensor uninitialized(DType dtype, const Shape& shape) {
   return TensorAccess::adopt(storage.release(), data, dtype, shape);
 }
 
+Tensor filled(const Tensor& scalar, const Shape& shape) {
+  Tensor tensor = uninitialized(scalar.dtype(), shape);
+  auto* next = raw<std::byte>(tensor);
+  for (std::int64_t i = tensor.size(); i > 0; --i)
+    next = std::ranges::copy(scalar.bytes(), next).out;
+  return tensor;
+}
+
 Tensor view(const Tensor& base, const Shape& shape, std::int64_t offset) {
   Storage* storage = TensorAccess::storage(base);
   if (storage != nullptr) storage->retain();

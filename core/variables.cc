@@ -85,12 +85,7 @@ Node* create(GraphState& graph, const std::string& name, const Type& type,
 Initializer::Initializer(const Tensor& tensor)
     : function_([tensor](Graph& graph, const Shape& shape, DType dtype) {
         const Tensor converted = converted_if_exact(tensor, dtype);
-        if (tensor.shape().rank() > 0) return graph.constant(converted);
-        const Tensor filled = uninitialized(converted.dtype(), shape);
-        auto* next = raw<std::byte>(filled);
-        for (std::int64_t i = filled.size(); i > 0; --i)
-          next = std::ranges::copy(converted.bytes(), next).out;
-        return graph.constant(filled);
+        return graph.constant(tensor.shape().rank() > 0 ? converted : filled(converted, shape));
       }) {}
 
 Initializer::Initializer(const Value& value)

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "core/hash.h"
 #include "core/message.h"
@@ -67,13 +68,36 @@ Element stacked(const std::vector<Element>& rows) {
     for (std::size_t k = 0; k < batch.size(); ++k) {
       const Type first{rows[0][k].dtype(), rows[0][k].shape()};
       const Type type{rows[i][k].dtype(), rows[i][k].shape()};
-      require(type == first, "cannot batch column {}: one element has {} and another {}", k, first,
-              type);
+      require(type == first, "cannot batch column {}: one element has {} and another {}{}", k,
+              first, type,
+              first.dtype == type.dtype ? "; padded_batch evens out the first axis" : "");
       std::ranges::copy(rows[i][k].bytes(),
                         raw<std::byte>(batch[k]) + (i * rows[i][k].bytes().size()));
     }
   }
   return batch;
+}
+
+/// Lengthens each tensor to the longest first axis in its column.
+void pad_rows(std::vector<Element>& rows, double padding) {
+  std::map<std::size_t, std::int64_t> longest;
+  for (const Element& row : rows) {
+    for (std::size_t k = 0; k < row.size(); ++k) {
+      if (row[k].shape().rank() > 0) longest[k] = std::max(longest[k], row[k].shape()[0]);
+    }
+  }
+  for (Element& row : rows) {
+    for (std::size_t k = 0; k < row.size(); ++k) {
+      const Tensor& old = row[k];
+      if (old.shape().rank() == 0 || old.shape()[0] == longest[k]) continue;
+      const Tensor filler = converted_if_exact(padding, old.dtype());
+      require(filler.dtype() == old.dtype(), "cannot pad column {}, of {}, with {}", k, old.dtype(),
+              padding);
+      Tensor padded = filled(filler, old.shape().with(0, longest[k]));
+      std::ranges::copy(old.bytes(), raw<std::byte>(padded));
+      row[k] = std::move(padded);
+    }
+  }
 }
 
 class Prefetcher {
@@ -212,14 +236,24 @@ Dataset Dataset::repeat(Count times) const {
 }
 
 Dataset Dataset::batch(std::int64_t size, bool drop_remainder) const {
+  return batches(size, drop_remainder, {});
+}
+
+Dataset Dataset::padded_batch(std::int64_t size, double padding) const {
+  return batches(size, false, padding);
+}
+
+Dataset Dataset::batches(std::int64_t size, bool drop_remainder,
+                         std::optional<double> padding) const {
   require(size > 0, "a batch must have at least one row, not {}", size);
   const auto count = [&] { return drop_remainder ? *size_ / size : ceil_div(*size_, size); };
   return Dataset(
-      [*this, size, drop_remainder](std::uint64_t pass) {
-        return shared([next = iterate(pass), size, drop_remainder] {
+      [*this, size, drop_remainder, padding](std::uint64_t pass) {
+        return shared([next = iterate(pass), size, drop_remainder, padding] {
           std::vector<Element> rows;
           for (Next row; std::ssize(rows) < size && (row = next());)
             rows.push_back(std::move(*row));
+          if (padding) pad_rows(rows, *padding);
           return std::ssize(rows) < (drop_remainder ? size : 1) ? Next() : stacked(rows);
         });
       },

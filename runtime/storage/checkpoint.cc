@@ -92,6 +92,48 @@ std::optional<std::pair<std::string, TensorFile>> newest(std::vector<std::string
   return {};
 }
 
+/// Every process takes part, since some variables must be added up.
+TensorFile contents(SessionState& state, const std::string& path, const TensorFile& extras) {
+  const std::vector<Node*> variables = lasting_variables(state);
+  TensorFile file = extras;
+  for (const auto& [key, value] : extras.metadata)
+    require(!key.starts_with(kOwnKeys), "cannot save \"{}\": the key \"{}\" is reserved", path,
+            key);
+  const std::vector<Tensor> values = state.snapshot(variables);
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const std::string& name = variables[i]->get<VariableInfo>().name;
+    require(file.tensors.emplace(name, values[i]).second,
+            "cannot save \"{}\": an extra tensor has the name of the variable \"{}\"", path, name);
+  }
+  const RandomState random = state.random_state();
+  file.metadata.insert({{kFormat, kVersion},
+                        {kSeed, std::to_string(random.seed)},
+                        {kRandomSteps, std::to_string(random.steps)}});
+  return file;
+}
+
+void write(const std::string& path, TensorFile& file) {
+  add_checksums(file);
+  write_safetensors(path, file);
+}
+
+void remove_unfinished(const std::string& folder) {
+  std::error_code ignored;  // a file that cannot be removed only takes room
+  for (const fs::path& path : files_in(folder)) {
+    const std::string name = path.filename();
+    const std::size_t mark = name.find(kUnfinished);
+    if (mark != std::string::npos && step_of(name.substr(0, mark))) fs::remove(path, ignored);
+  }
+}
+
+void keep_only(const std::string& folder, std::int64_t step, int count) {
+  std::error_code ignored;
+  auto older = by_step(folder);
+  older.erase(older.lower_bound(step), older.end());
+  for (; std::ssize(older) >= count; older.erase(older.begin()))
+    fs::remove(older.begin()->second, ignored);
+}
+
 }  // namespace
 
 std::vector<Node*> internal::lasting_variables(SessionState& session) {
@@ -104,24 +146,8 @@ std::vector<Node*> internal::lasting_variables(SessionState& session) {
 
 void save_checkpoint(Session& session, const std::string& path, const TensorFile& extras) {
   SessionState& state = SessionAccess::state(session);
-  const std::vector<Node*> variables = lasting_variables(state);
-  TensorFile file = extras;
-  for (const auto& [key, value] : extras.metadata)
-    require(!key.starts_with(kOwnKeys), "cannot save \"{}\": the key \"{}\" is reserved", path,
-            key);
-  const std::vector<Tensor> values = state.snapshot(variables);
-  for (std::size_t i = 0; i < values.size(); ++i) {
-    const std::string& name = variables[i]->get<VariableInfo>().name;
-    require(file.tensors.emplace(name, values[i]).second,
-            "cannot save \"{}\": an extra tensor has the name of the variable \"{}\"", path, name);
-  }
-  if (!state.is_first_process()) return;
-  const RandomState random = state.random_state();
-  file.metadata.insert({{kFormat, kVersion},
-                        {kSeed, std::to_string(random.seed)},
-                        {kRandomSteps, std::to_string(random.steps)}});
-  add_checksums(file);
-  write_safetensors(path, file);
+  TensorFile file = contents(state, path, extras);
+  if (state.is_first_process()) write(path, file);
 }
 
 TensorFile load_checkpoint(Session& session, const std::string& path) {
@@ -140,21 +166,22 @@ Checkpoints::Checkpoints(std::string folder, int keep) : folder_(std::move(folde
 std::string Checkpoints::save(Session& session, std::int64_t step, const TensorFile& extras) const {
   require(step >= 0, "a checkpoint's step cannot be {}", step);
   require_folder(folder_);
-  const bool writes = SessionAccess::state(session).is_first_process();
-  std::error_code ignored;  // a file that cannot be removed only takes room
-  if (writes) make_folder(folder_);
-  for (const fs::path& path : writes ? files_in(folder_) : std::vector<fs::path>()) {
-    const std::string name = path.filename();
-    const std::size_t mark = name.find(kUnfinished);
-    if (mark != std::string::npos && step_of(name.substr(0, mark))) fs::remove(path, ignored);
-  }
+  SessionState& state = SessionAccess::state(session);
   std::string path = fs::path(folder_) / fmt::format("{}{:09}{}", kPrefix, step, kSuffix);
-  save_checkpoint(session, path, extras);
-  if (!writes) return path;
-  auto older = by_step(folder_);
-  older.erase(older.lower_bound(step), older.end());
-  for (; std::ssize(older) >= keep_; older.erase(older.begin()))
-    fs::remove(older.begin()->second, ignored);
+  TensorFile file = contents(state, path, extras);
+  // The others wait for the first, or they might read too early, or exit and so have it killed.
+  try {
+    if (state.is_first_process()) {
+      make_folder(folder_);
+      remove_unfinished(folder_);
+      write(path, file);
+      keep_only(folder_, step, keep_);
+    }
+  } catch (...) {
+    state.largest_of_all(1);
+    throw;
+  }
+  require(state.largest_of_all(0) == 0, "cannot save \"{}\": the first process failed to", path);
   return path;
 }
 

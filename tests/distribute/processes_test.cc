@@ -24,7 +24,9 @@ class Ranks : public testing::Test {
     if (on_ranks(2).empty()) GTEST_SKIP() << "this build has no MPI";
   }
   static Outcome run_case(const std::string& name) {
-    return run("rank_tests --gtest_color=no --gtest_filter=Rank." + name, on_ranks(2));
+    const TemporaryFolder folder;
+    return run("rank_tests --gtest_color=no --gtest_filter=Rank." + name,
+               "env FOLDER=" + folder.path() + " " + on_ranks(2));
   }
   static bool ended_with_an_error(const Outcome& outcome) {
     return outcome.status != 0 && outcome.status != 124;
@@ -40,7 +42,7 @@ TEST_F(Ranks, PassTheScenariosWithTwoReplicasEach) {
 
 TEST_F(Ranks, GatherWhatIsFetchedAndMustAgreeOnTheirSessions) {
   const Outcome outcome = run_case("Agrees*");
-  EXPECT_TRUE(outcome.status == 0 && outcome.has("PASSED  ] 3 tests")) << outcome.output;
+  EXPECT_TRUE(outcome.status == 0 && outcome.has("PASSED  ] 4 tests")) << outcome.output;
 }
 
 TEST_F(Ranks, OneThatDiesOrFailsEndsTheJob) {

@@ -59,6 +59,25 @@ TEST(Rank, AgreesThatARunFailedAndCommitsNothing) {
   EXPECT_TRUE(near(skewed.get(w), {0}));
 }
 
+TEST(Rank, AgreesOnWhatACheckpointFolderHolds) {
+  fr::Graph g;
+  const fr::Variable w = g.variable("w", {1 << 22}, fr::init::zeros());
+  const fr::Value first = fr::gather(w, 0);
+  const fr::Value bump = w.assign_add(1);
+  fr::Session session(g, {.strategy = fr::mirrored()});
+  const char* folder = std::getenv("FOLDER");  // NOLINT(concurrency-mt-unsafe): nothing sets it
+  ASSERT_NE(folder, nullptr);
+  const fr::Checkpoints checkpoints(folder);
+  for (int step = 1; step <= 3; ++step) {
+    session.run({}, {}, {bump});
+    checkpoints.save(session, step);
+    EXPECT_TRUE(checkpoints.restore(session).has_value());
+    EXPECT_TRUE(near(session.run({first})[0], {static_cast<double>(step)}));
+  }
+  EXPECT_TRUE(fails_with([&] { fr::Checkpoints(checkpoints.paths().at(0)).save(session, 4); },
+                         {fr::process_rank() == 0 ? "step-" : "the first process failed"}));
+}
+
 TEST(Rank, FailsAfterTheLastCollective) {
   fr::Graph g;
   const fr::Value x = g.input("x", fr::f32, {-1});

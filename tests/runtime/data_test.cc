@@ -127,6 +127,22 @@ TEST(Dataset, StepsCompose) {
   EXPECT_LT(std::ranges::max(one_pass(counting({}).shuffle(1, 4).take(10))), 13);
 }
 
+TEST(Dataset, APaddedBatchIsAsLongAsItsLongestSequence) {
+  const auto make = [](std::int64_t i) {
+    return fr::data::Element{fr::Tensor(std::vector<int>(2 * i, 7), {i, 2}), i};
+  };
+  const fr::data::Dataset sequences = fr::data::Dataset::generate(make, 4);
+  const fr::data::Iterator next = sequences.padded_batch(3, -1).iterate();
+  const fr::data::Element first = *next();
+  EXPECT_EQ(first[0].shape(), (fr::Shape{3, 2, 2}));
+  EXPECT_TRUE(near(first[0], {-1, -1, -1, -1, 7, 7, -1, -1, 7, 7, 7, 7}));
+  EXPECT_TRUE(near(first[1], {0, 1, 2}));
+  EXPECT_EQ(next()->at(0).shape(), (fr::Shape{1, 3, 2}));
+  EXPECT_TRUE(fails_with([&] { sequences.batch(2).iterate()(); }, {"padded_batch"}));
+  EXPECT_TRUE(
+      fails_with([&] { sequences.padded_batch(2, 0.5).iterate()(); }, {"of i32, with 0.5"}));
+}
+
 TEST(Dataset, ASplitsPartsNeverShareAnElement) {
   const auto [train, held_out] = counting(20).shuffle(1).split(0.25);
   Numbers all = one_pass(train, 3);

@@ -33,7 +33,8 @@ class Checkpoints {
  public:
   explicit Checkpoints(std::string folder, int keep = 3);
 
-  /// Saves, and then removes all but the last `keep` up to this step. It gives the new file's path.
+  /// Saves, and then removes all but the last `keep` up to this step. It gives the new file's path,
+  /// in every process once the file is there.
   std::string save(Session& session, std::int64_t step, const TensorFile& extras = {}) const;
   /// Loads the newest, passing over damaged ones with a warning; nothing if the folder has none.
   std::optional<TensorFile> restore(Session& session) const;

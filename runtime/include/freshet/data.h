@@ -72,6 +72,8 @@ class Dataset {
   Dataset repeat(std::optional<std::int64_t> times = {}) const;
   /// Stacks that many elements; the last batch may be short unless it is dropped.
   Dataset batch(std::int64_t size, bool drop_remainder = false) const;
+  /// The same for sequences: each tensor's first axis is padded to the longest in its batch.
+  Dataset padded_batch(std::int64_t size, double padding = 0) const;
   /// Makes the next element on a spare thread while the current one is in use.
   Dataset prefetch() const;
   Dataset take(std::int64_t count) const;
@@ -85,6 +87,7 @@ class Dataset {
  private:
   using Start = std::function<Iterator(std::uint64_t pass, std::int64_t first)>;
   Dataset(std::optional<std::int64_t> size, Start start);
+  Dataset batches(std::int64_t size, bool drop_remainder, std::optional<double> padding) const;
 
   Start start_;
   std::optional<std::int64_t> size_;
