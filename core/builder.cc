@@ -234,6 +234,8 @@ Values apply(const Primitive& primitive, const Values& inputs, std::any attribut
   for (const internal::Port port : ports) signature.inputs.push_back(port.type());
   try {
     signature.outputs = primitive.infer(signature);
+  } catch (const std::bad_alloc&) {
+    check.fail("out of memory");
   } catch (const std::exception& error) {
     // Under mixed precision, an op that refuses f32 beside 16 bits gets all in f32.
     Values wide = inputs;

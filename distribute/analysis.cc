@@ -183,6 +183,8 @@ class Analyzer {
     try {
       s.outputs = node.primitive->infer(s);
       way = ask_rule(*node.primitive, s);
+    } catch (const std::bad_alloc&) {
+      throw;  // it may pass, and must not shape a plan that is kept
     } catch (const std::exception&) {
       s.outputs = node.types;  // if it runs, on whole inputs, it fails as on one device
     }

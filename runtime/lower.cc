@@ -277,6 +277,8 @@ class Lowering {
     try {
       if (fixed) prepared = prepare(node, signature.inputs, device, options_.threads);
       signature.outputs = fixed ? prepared.outputs : primitive.infer(signature);
+    } catch (const std::bad_alloc&) {
+      fail("{}: out of memory", describe(node));  // it must not shape a plan that is kept
     } catch (...) {
       // It may lie in a branch that is not taken. If it does run, it fails then in the same way.
       fixed = false;

@@ -80,6 +80,8 @@ Port KnownValues::folded(const Node& node) {
     if (prepared.kernel)
       prepared.kernel(KernelContext({&level, slots.data(), &result, &host, &one_thread, nullptr}));
     return constant(result, node);
+  } catch (const std::bad_alloc&) {
+    throw;  // it may pass, and must not shape a plan that is kept
   } catch (const std::exception&) {
     return {};  // it fails if it runs
   }

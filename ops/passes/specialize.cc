@@ -194,6 +194,8 @@ class Specializer {
     try {
       draft.types = draft.primitive->infer(signature_of(draft));
       return draft.types.size() == outputs;
+    } catch (const std::bad_alloc&) {
+      throw;  // it may pass, and must not shape a plan that is kept
     } catch (const std::exception&) {
       return false;  // it may lie in a branch that is not taken
     }

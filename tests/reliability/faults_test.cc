@@ -35,4 +35,47 @@ TEST_P(Faults, ACancellationAtAnyNodeChangesNothingOrComesTooLate) {
   EXPECT_GT(tally.errors, tally.strikes * 3 / 4);
 }
 
+TEST(CpuPlanning, LackOfMemoryInAnyRuleIsAnErrorAndLeavesNoWorsePlanBehind) {
+  static int calls_left = 0;
+  static constexpr auto trip = [] {
+    if (--calls_left == 0) throw std::bad_alloc();
+  };
+  static const fr::Primitive copy{
+      .name = "copy",
+      .infer =
+          [](const fr::Signature& s) {
+            trip();
+            return s.inputs;
+          },
+      .split =
+          [](const fr::Splits& s) {
+            trip();
+            return s.along({0}, {0});
+          },
+      .cpu = [](const fr::Signature& s) -> fr::Kernel {
+        trip();
+        return [count = s.shape(0).elements()](const fr::KernelContext& c) {
+          std::copy_n(c.input<float>(0), count, c.output<float>(0));
+        };
+      },
+      .traits = {.pure = true}};
+  fr::Graph g;
+  const fr::Value x = g.input("x", fr::f32, {-1});
+  const fr::Value y = fr::sum(fr::apply(copy, {x})[0]) + fr::apply(copy, {g.constant(1.0F)})[0];
+  const fr::Tensor batch = std::vector{1.0F, 2.0F, 3.0F};
+
+  calls_left = 0;
+  fr::Session(g, {.strategy = replicas(2)}).run({y}, {{x, batch}});
+  const int calls = -calls_left;
+  EXPECT_GT(calls, 6);
+  for (int failing = 1; failing <= calls; ++failing) {
+    fr::Session session(g, {.strategy = replicas(2)});
+    const fr::Step step = session.prepare({y}, {x});
+    calls_left = failing;
+    EXPECT_TRUE(fails_with([&] { step({batch}); }, {"out of memory"})) << "call " << failing;
+    EXPECT_TRUE(near(step({batch})[0], {7}));
+    EXPECT_TRUE(step.traffic({batch}).gathers.empty());
+  }
+}
+
 }  // namespace
