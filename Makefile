@@ -2,11 +2,12 @@
 BUILD ?= build
 CMAKE_FLAGS ?=
 COMPARE_FLAGS ?=
+SANITIZERS ?= asan tsan
 FUZZ_SECONDS ?= 600
 FUZZERS ?= safetensors npy idx csv device image
 PEERS ?= $(BUILD)/peers
 
-.PHONY: train test peers compare compare-logits gpu-bundle fuzz lint format
+.PHONY: train test peers compare compare-logits gpu-bundle sanitize fuzz lint format
 
 # Without a GPU, it would be a waste to compile the CUDA kernels.
 train:
@@ -41,6 +42,13 @@ gpu-bundle:
 	$(call configure,-DFRESHET_CUDA=ON)
 	cmake --build $(BUILD) --target gpu_tests freshet_bench
 	bash tests/cuda/bundle/pack.sh $(BUILD)
+
+# Each is a preset in CMakePresets.json, which builds in a folder of its own.
+sanitize:
+	@sh cmake/setup.sh build data test
+	set -e; for preset in $(SANITIZERS); do \
+	  cmake --preset $${preset%-quick} $(CMAKE_FLAGS); cmake --build --preset $$preset; ctest --preset $$preset; \
+	done
 
 fuzz:
 	@sh cmake/setup.sh build fuzz

@@ -57,7 +57,8 @@ LearningRate piecewise(const std::vector<std::int64_t>& boundaries,
 LearningRate warmup(std::int64_t steps, const LearningRate& then) {
   require(steps >= 0, "a warm-up cannot have {} steps", steps);
   return [=](const Value& step) {
-    return then.at(maximum(step - steps, 0)) * minimum((step + 1) / (steps + 1), 1);
+    return then.at(maximum(step - steps, 0)) *
+           minimum((step + 1) / (static_cast<double>(steps) + 1), 1);
   };
 }
 

@@ -6,6 +6,12 @@ target_compile_options(freshet_ops PRIVATE -fwrapv)
 # targets left out here would add build time and no speed.
 target_compile_definitions(freshet_ops PRIVATE
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
+if(CMAKE_CXX_FLAGS MATCHES "sanitize=address")
+  # These checks would keep every vector out of its register. Accesses to tensors are still checked.
+  set_source_files_properties(cpu/gemm.cc cpu/sweep.cc cpu/winograd_transforms.cc PROPERTIES
+    SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS
+    "-fno-sanitize-address-use-after-scope;-fno-sanitize=null,alignment,pointer-overflow,object-size")
+endif()
 if(FRESHET_WITH_CUDA)
   file(GLOB kernels CONFIGURE_DEPENDS cuda/*.cu)
   add_library(freshet_kernels OBJECT ${kernels})

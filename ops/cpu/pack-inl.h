@@ -98,9 +98,22 @@ HWY_INLINE Pack<T> smaller(Pack<T> a, Pack<T> b) {
   return where(hn::Or(a <= b, is_nan(a)), a, b);
 }
 
+/// For the rare functions that the C library does better over their whole range.
+template <class T, class F>
+HWY_INLINE Pack<T> by_lane(Pack<T> a, Pack<T> b, F function) {
+  auto lanes = a.lanes();
+  const auto others = b.lanes();
+  for (std::size_t i = 0; i < lanes.size(); ++i) lanes[i] = function(lanes[i], others[i]);
+  return Pack<T>::load(lanes.data());
+}
+
+// Without vector instructions, Highway's exp and tanh would convert a NaN to an integer.
+constexpr bool kIsEmulated = HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128;
+
 // Highway's functions are right only within a range; these add the rest of the line, and NaN.
 template <class T>
 HWY_INLINE Pack<T> exp(Pack<T> a) {
+  if constexpr (kIsEmulated) return by_lane(a, a, [](T x, T) { return std::exp(x); });
   using P = Pack<T>;
   const P overflow(sizeof(T) == 4 ? 88.7228317 : 709.782712893384);
   return where(a <= overflow, P(hn::Exp(typename P::Tag(), a.v)), a + P(P::kInfinity));
@@ -124,16 +137,8 @@ HWY_INLINE Pack<T> log1p(Pack<T> a) {
 
 template <class T>
 HWY_INLINE Pack<T> tanh(Pack<T> a) {
+  if constexpr (kIsEmulated) return by_lane(a, a, [](T x, T) { return std::tanh(x); });
   return where(is_nan(a), a, Pack<T>(hn::Tanh(typename Pack<T>::Tag(), a.v)));
-}
-
-/// For the rare functions that the C library does better over their whole range.
-template <class T, class F>
-HWY_INLINE Pack<T> by_lane(Pack<T> a, Pack<T> b, F function) {
-  auto lanes = a.lanes();
-  const auto others = b.lanes();
-  for (std::size_t i = 0; i < lanes.size(); ++i) lanes[i] = function(lanes[i], others[i]);
-  return Pack<T>::load(lanes.data());
 }
 
 // clang-format off
