@@ -2,6 +2,7 @@
 #include "core/liveness.h"
 
 #include <algorithm>
+#include <ranges>
 
 namespace freshet::internal {
 namespace {
@@ -38,10 +39,10 @@ void require_complete(const GraphState& graph, const std::vector<Node*>& roots) 
   const auto is_open = [](const Frame& frame) { return frame.depth > 0 && frame.owner == nullptr; };
   if (std::ranges::none_of(graph.frames, is_open)) return;
   const std::vector<bool> needed = needed_by(graph, roots, Edges::all);
-  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
-    if (!needed[node->id] || !is_open(*node->frame)) continue;
+  for (const Node& node : std::views::reverse(graph.nodes)) {
+    if (!needed[node.id] || !is_open(*node.frame)) continue;
     fail("{}: it cannot be run, because its loop or branch was not built to the end",
-         describe(*node));
+         describe(node));
   }
 }
 

@@ -1,5 +1,6 @@
 // Every function that builds, given handles, types and numbers that make no sense.
 #include <climits>
+#include <cmath>
 
 #include "tests/support.h"
 
@@ -236,6 +237,14 @@ V from_a_loop(const V& value, bool finishes) {
   return inner;
 }
 
+/// A value like `good` whose use is an error that mentions `cause`.
+V unusable(std::string_view cause, const V& good, const fr::Tensor& tensor, fr::Graph& other) {
+  if (cause == "empty") return {};
+  if (cause == "another graph") return fr::identity(other.constant(tensor));
+  if (cause == "destroyed") return fr::Graph().constant(tensor);
+  return from_a_loop(good, cause == "escapes");
+}
+
 TEST(Misuse, AnEmptyForeignOrphanedOrEscapedValueIsAnErrorAnywhere) {
   for (const Function& function : all_functions()) {
     SCOPED_TRACE(function.text);
@@ -247,11 +256,7 @@ TEST(Misuse, AnEmptyForeignOrphanedOrEscapedValueIsAnErrorAnywhere) {
         fr::Graph g;
         fr::Graph other;
         Given given = good_arguments(g, function);
-        V& bad = argument(given, i);
-        bad = cause == "empty"           ? V()
-              : cause == "another graph" ? fr::identity(other.constant(tensor))
-              : cause == "destroyed"     ? fr::Graph().constant(tensor)
-                                         : from_a_loop(bad, cause == "escapes");
+        argument(given, i) = unusable(cause, argument(given, i), tensor, other);
         EXPECT_TRUE(fails_with([&] { fr::Session(g).run({function.call(given)}); }, {cause}))
             << "argument " << i;
       }
@@ -261,7 +266,7 @@ TEST(Misuse, AnEmptyForeignOrphanedOrEscapedValueIsAnErrorAnywhere) {
   }
 }
 
-TEST(Misuse, AnyTypeOfArgumentWorksOrIsAnError) {
+std::vector<fr::Tensor> odd_tensors() {
   std::vector<fr::Tensor> odd{std::vector{INT_MIN, INT_MAX}, INT64_MIN, -1, 0, NAN};
   for (const fr::DType dtype : {fr::f32, fr::f64, fr::f16, fr::i32, fr::i64, fr::u8, fr::boolean}) {
     for (const fr::Shape& shape : std::vector<fr::Shape>{{},
@@ -281,6 +286,18 @@ TEST(Misuse, AnyTypeOfArgumentWorksOrIsAnError) {
                                                          {1, 1, 1, 1, 1, 1, 2, 2}})
       odd.push_back(ones(dtype, shape));
   }
+  return odd;
+}
+
+/// Replaces argument `i`, or all of them if `i` is their count.
+void replace_argument(Given& given, std::size_t i, std::size_t count, const V& value) {
+  for (std::size_t j = 0; j < count; ++j) {
+    if (i == j || i == count) argument(given, j) = value;
+  }
+}
+
+TEST(Misuse, AnyTypeOfArgumentWorksOrIsAnError) {
+  const std::vector<fr::Tensor> odd = odd_tensors();
   int worked = 0;
   for (const Function& function : all_functions()) {
     // One argument is odd, or else all are. Its sizes are known at once, or only when it is fed.
@@ -294,9 +311,7 @@ TEST(Misuse, AnyTypeOfArgumentWorksOrIsAnError) {
         fr::Graph g;
         Given given = good_arguments(g, function);
         const V fed = g.input("odd", tensor.dtype(), pick % 2 == 0 ? tensor.shape() : unknown);
-        for (std::size_t j = 0; j < function.good.size(); ++j) {
-          if (i == j || i == function.good.size()) argument(given, j) = fed;
-        }
+        replace_argument(given, i, function.good.size(), fed);
         worked += works(function, given, {{fed, tensor}}) ? 1 : 0;
       }
     }

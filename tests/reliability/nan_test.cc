@@ -1,4 +1,6 @@
 // Finding where a NaN comes from, and keeping it out of the variables.
+#include <cmath>
+
 #include "tests/reliability/model.h"
 
 namespace {
