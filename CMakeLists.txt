@@ -20,6 +20,8 @@ if(PROJECT_IS_TOP_LEVEL)
   set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 endif()
 set(CMAKE_CXX_EXTENSIONS OFF)
+# Inside a project that names none of CMake's build types, these folders are still optimized.
+add_compile_options("$<$<NOT:$<CONFIG:Debug,Release,RelWithDebInfo,MinSizeRel>>:-O3;-DNDEBUG>")
 
 include(GNUInstallDirs)
 include(cmake/dependencies.cmake)

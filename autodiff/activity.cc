@@ -31,43 +31,42 @@ std::span<const Port> differentiable_inputs(const Node& node) {
 
 /// Visits what `next(id, stack)` leads to from the nodes of `start`.
 template <class Next>
-std::vector<bool> reach(std::size_t count, const Ports& start, Next next) {
-  std::vector<bool> seen(count);
+ByAge<std::uint8_t> reach(const GraphState& graph, const Ports& start, Next next) {
+  ByAge<std::uint8_t> seen(graph, 0);
   std::vector<int> stack;
   for (const Port port : start) stack.push_back(port.node->id);
   while (!stack.empty()) {
     const int id = stack.back();
     stack.pop_back();
-    if (seen[id]) continue;
-    seen[id] = true;
-    next(id, stack);
+    if (seen.exchange(id, 1) == 0) next(id, stack);
   }
   return seen;
 }
 
 }  // namespace
 
-std::vector<bool> active_nodes(const GraphState& graph, const Ports& xs, const Ports& ys) {
+ByAge<std::uint8_t> active_nodes(const GraphState& graph, const Ports& xs, const Ports& ys) {
   // Walking back from ys notes each node's users, as linked lists; then they lead forward from xs.
   struct Use {
     int user;
     int next;
   };
   std::vector<Use> uses;
-  std::vector<int> first_use(graph.nodes.size(), -1);
+  ByAge<int> first_use(graph, -1);
   int oldest = static_cast<int>(graph.nodes.size());
   for (const Port x : xs) oldest = std::min(oldest, x.node->id);
-  reach(graph.nodes.size(), ys, [&](int id, std::vector<int>& stack) {
-    // Only in a finished loop can a node depend on a younger one.
-    if (id < oldest && graph.nodes[id].frame->owner == nullptr) return;
+  reach(graph, ys, [&](int id, std::vector<int>& stack) {
     for (const Port input : differentiable_inputs(graph.nodes[id])) {
-      if (!is_float(input.type().dtype)) continue;
-      uses.push_back({id, std::exchange(first_use[input.node->id], static_cast<int>(uses.size()))});
+      // Only in a finished loop can a node depend on a younger one.
+      const bool is_too_old = input.node->id < oldest && input.node->frame->owner == nullptr;
+      if (is_too_old || !is_float(input.type().dtype)) continue;
+      uses.push_back({id, first_use.exchange(input.node->id, static_cast<int>(uses.size()))});
       stack.push_back(input.node->id);
     }
   });
-  return reach(graph.nodes.size(), xs, [&](int id, std::vector<int>& stack) {
-    for (int use = first_use[id]; use >= 0; use = uses[use].next) stack.push_back(uses[use].user);
+  return reach(graph, xs, [&](int id, std::vector<int>& stack) {
+    for (int use = first_use.get(id); use >= 0; use = uses[use].next)
+      stack.push_back(uses[use].user);
   });
 }
 

@@ -67,7 +67,7 @@ Values gradients(const Values& ys, const Sources& sources, const Values& seeds, 
     if (!seeds[i].defined()) continue;
     check(seeds[i].dtype() == type.dtype && compatible(seeds[i].shape(), type.shape),
           "a seed of {} does not fit a value of {}", port_of(seeds[i]).type(), type);
-    fitted[i] = broadcast_to_shape(seeds[i], shape_of(ys[i]));
+    fitted[i] = expect_shape(seeds[i], shape_of(ys[i]), "the seed of a gradient");
   }
   Ports xs;
   for (const auto& source : sources) {
@@ -78,21 +78,22 @@ Values gradients(const Values& ys, const Sources& sources, const Values& seeds, 
     const Port seen = capture(graph, x, "gradients");
     xs.push_back(restored_value(*seen.node).node != nullptr ? restored_value(*seen.node) : seen);
   }
-  Values results = differentiate(graph, ys, fitted, xs);
+  Values results = differentiate(graph, ys, fitted, xs, false);
   for (std::size_t i = 0; i < xs.size(); ++i) {
     if (!results[i].defined()) results[i] = zeros_like(value_of(graph, xs[i]));
+    if (results[i].dtype() != xs[i].type().dtype) results[i] = cast(results[i], xs[i].type().dtype);
   }
   return results;
 }
 
 Values custom_gradient(const Values& outputs, const Values& inputs,
-                       std::function<Values(const Backward&)> rule, Site /*site*/) {
+                       std::function<Values(const Backward&)> rule, Site site) {
   Check(graph_of(first_graph(outputs, "custom_gradient")), "custom_gradient")(rule != nullptr,
                                                                               "it needs a rule");
   Values operands = outputs;
   operands.insert(operands.end(), inputs.begin(), inputs.end());
   return freshet::apply(custom_gradient_record(), operands,
-                        CustomGradient{std::ssize(outputs), std::move(rule)});
+                        CustomGradient{std::ssize(outputs), std::move(rule)}, site);
 }
 
 }  // namespace freshet

@@ -17,15 +17,14 @@ constexpr double kLargestScale = 0x1p60;
 Variable state(Graph& graph, std::string_view name, double initial, DType dtype) {
   const auto at_top = graph.scope("/", Reuse::automatic);
   const auto anywhere = graph.device("");
-  return graph.variable(name, {}, init::constant(initial), {.dtype = dtype, .trainable = false});
+  return owned_by(Owner::optimizer, graph.variable(name, {}, init::constant(initial),
+                                                   {.dtype = dtype, .trainable = false}));
 }
 
 const LossScaling& options_of(Graph& graph) {
   return std::any_cast<const LossScaling&>(graph_of(graph).loss_scaling);
 }
-Variable scale_of(Graph& graph) {
-  return state(graph, "loss_scale", options_of(graph).initial, f32);
-}
+Variable scale_of(Graph& graph) { return state(graph, kLossScale, options_of(graph).initial, f32); }
 
 /// For each lasting variable that `updates` write, the first of those writes.
 std::vector<Node*> first_writes(std::vector<Node*> updates) {
@@ -59,27 +58,33 @@ Value read_before(GraphState& graph, Node* write) {
   return value_of(graph, {read});
 }
 
-Op adjust_scale(const Value& finite) {
+Op adjust_scale(const Value& finite, const Values& losses) {
   Graph& graph = finite.graph();
   const LossScaling& options = options_of(graph);
   const Variable scale = scale_of(graph);
   const Variable good = state(graph, "loss_scale/good_steps", 0, i64);
   const Variable in_all = state(graph, kSkippedSteps, 0, i64);
   // The optimizer's own, or else a healthy one would hide another that always skips.
-  const Variable skipped = graph.variable("skips_in_a_row", {}, init::zeros(), {.dtype = i64});
+  const auto counter = [&](Owner owner, std::string_view name) {
+    return owned_by(owner, graph.variable(name, {}, init::zeros(), {.dtype = i64}));
+  };
+  const Variable skipped = counter(Owner::optimizer, "skips_in_a_row");
+  const Variable in_vain = counter(Owner::optimizer_scratch, "skips_in_vain");
   const Value streak = select(finite, good + 1, 0);
   const Value grows = streak >= options.growth_interval;
   const Value skips = select(finite, 0, skipped + 1);
-  const Value bearable =
-      assert_that(skips <= options.most_skips,
-                  message("the gradients have not been finite for {} steps in a row, whatever the "
-                          "loss scale; look for "
-                          "NaN or huge values in the data, lower the learning rate, or use bf16",
-                          options.most_skips + 1));
+  // No scale would save these, so good steps between them do not start the count again.
+  const Value vain = in_vain + cast(!finite && (scale <= 1 || !all_finite(losses, graph)), i64);
+  const Value bearable = assert_that(
+      maximum(skips, vain) <= options.most_skips,
+      message("the gradients have not been finite for {} steps, in a row or whatever the "
+              "loss scale; look for NaN or huge values in the data, lower the "
+              "learning rate, or use bf16",
+              options.most_skips + 1));
   return group(
       {scale.assign(clip(scale * select(finite, select(grows, 2, 1), 0.5), 1, kLargestScale)),
        good.assign(select(grows, 0, streak)), in_all.assign_add(cast(!finite, i64)),
-       skipped.assign(with_dependencies({bearable}, skips))});
+       in_vain.assign(vain), skipped.assign(with_dependencies({bearable}, skips))});
 }
 
 }  // namespace
@@ -88,13 +93,17 @@ Value loss_scale(Graph& graph) {
   return graph_of(graph).loss_scaling.has_value() ? scale_of(graph).read() : Value();
 }
 
-Op unless_overflowed(const Values& gradients, const std::vector<Node*>& updates,
-                     const std::function<Op()>& step) {
-  Graph& graph = gradients.front().graph();
-  GraphState& ir = graph_of(graph);
+Value all_finite(const Values& values, Graph& graph) {
   Value finite = graph.constant(true);
-  for (const Value& gradient : gradients)
-    finite = finite && max(abs(gradient)) < std::numeric_limits<double>::infinity();
+  for (const Value& value : values)
+    finite = finite && max(abs(value)) < std::numeric_limits<double>::infinity();
+  return finite;
+}
+
+Op unless_overflowed(const Value& finite, const Values& losses, const std::vector<Node*>& updates,
+                     const std::function<Op()>& step) {
+  Graph& graph = finite.graph();
+  GraphState& ir = graph_of(graph);
   std::vector<std::pair<Variable, Value>> before;
   for (Node* write : first_writes(updates))
     before.emplace_back(HandleAccess::make<Variable>(ir, write->inputs[1]), read_before(ir, write));
@@ -104,7 +113,7 @@ Op unless_overflowed(const Values& gradients, const std::vector<Node*>& updates,
   });
   // Plain writes ask for the updates, so that in a frame they run whenever the step does.
   const auto after = graph.control_dependencies({op_of(ir, add_group(ir, updates)), either});
-  return adjust_scale(finite);
+  return adjust_scale(finite, losses);
 }
 
 }  // namespace freshet::internal

@@ -7,7 +7,9 @@
 #include "autodiff/loss_scale.h"
 #include "autodiff/reverse.h"
 #include "autodiff/update.h"
+#include "core/elements.h"
 #include "core/liveness.h"
+#include "core/storage.h"
 #include "ops/elementwise.h"
 #include "ops/internal.h"
 
@@ -15,11 +17,8 @@ namespace freshet {
 namespace internal {
 namespace {
 
-/// The updates of the layers that `values` are computed from.
-std::vector<Node*> updates_behind(GraphState& graph, const Values& values) {
-  std::vector<Node*> roots;
-  for (const Port port : ports_in(graph, values)) roots.push_back(port.node);
-  const std::vector<bool> used = needed_by(graph, roots, Edges::data);
+/// The updates of the layers whose results are `used`.
+std::vector<Node*> updates_behind(const GraphState& graph, const std::vector<bool>& used) {
   std::vector<Node*> updates;
   const auto add_used = [&](const std::vector<UpdateEntry::Use>& uses) {
     for (const UpdateEntry::Use use : uses) {
@@ -30,6 +29,17 @@ std::vector<Node*> updates_behind(GraphState& graph, const Values& values) {
   add_used(graph.unasked_updates);
   return updates;
 }
+
+/// The losses that are `used`, as far as the current frame sees them.
+Values losses_behind(GraphState& graph, const std::vector<bool>& used) {
+  Ports losses = graph.losses;
+  std::erase_if(losses, [&](Port loss) {
+    return !used[loss.node->id] || !within(graph.context.frame, loss.node->frame);
+  });
+  return values_of(graph, losses);
+}
+
+Value in_f32_if_half(const Value& x) { return is_half(x.dtype()) ? cast(x, f32) : x; }
 
 /// In f64: the squares of the gradients that most need clipping overflow f32.
 Value wide_norm(const Values& values) {
@@ -45,25 +55,52 @@ void check_gradients(GraphState& graph, const Gradients& gradients) {
     const Port port = port_in(graph, variable);
     const Type& type = port_in(graph, value).type();
     check(seen.insert(port.node).second, "\"{}\" is listed twice", variable.name());
-    check(is_float(type.dtype) && type.dtype == variable.dtype() &&
-              compatible(type.shape, variable.shape()),
-          "a gradient of {} does not fit \"{}\", which is {}", type, variable.name(), port.type());
+    check(
+        is_float(type.dtype) &&
+            (type.dtype == variable.dtype() || (type.dtype == f32 && is_half(variable.dtype()))) &&
+            compatible(type.shape, variable.shape()),
+        "a gradient of {} does not fit \"{}\", which is {}", type, variable.name(), port.type());
   }
 }
 
 }  // namespace
 
+Update::Update(Variable variable, Value gradient, Value rate, Ops& writes)
+    : variable_(std::move(variable)),
+      weights_(variable_.read()),
+      gradient_(std::move(gradient)),
+      rate_(std::move(rate)),
+      writes_(writes) {
+  if (!is_half(variable_.dtype())) return;
+  // The copy follows the variable wherever something else has set that.
+  master_ = owned_by(Owner::optimizer_scratch, declare("master", variable_.shape(), f32));
+  const Value exact = master_->read();
+  weights_ = select(cast(exact, variable_.dtype()) == weights_, exact, cast(weights_, f32));
+}
+
 Value Update::gradient(double weight_decay) const {
   return weight_decay == 0
              ? gradient_
-             : elementwise(Elementwise::blend, {gradient_, 1, variable_, weight_decay});
+             : elementwise(Elementwise::blend, {gradient_, 1, weights_, weight_decay});
 }
 
-Value Update::narrow(const Value& scalar) const { return cast(scalar, variable_.dtype()); }
+Value Update::narrow(const Value& scalar) const { return cast(scalar, weights_.dtype()); }
+
+Variable Update::declare(std::string_view name, const Shape& shape, DType dtype) const {
+  return variable_.graph().variable(name, shape, init::zeros(),
+                                    {.dtype = dtype, .trainable = false});
+}
 
 Variable Update::slot(std::string_view name) const {
-  return variable_.graph().variable(name, variable_.shape(), init::zeros(),
-                                    {.dtype = variable_.dtype(), .trainable = false});
+  return owned_by(Owner::optimizer, declare(name, variable_.shape(), weights_.dtype()));
+}
+
+Variable Update::counter(std::string_view name) const {
+  return owned_by(Owner::optimizer, declare(name, {}, i64));
+}
+
+void Update::set_weights(const Value& value) {
+  write(variable_, master_ ? cast(write(*master_, value), variable_.dtype()) : value);
 }
 
 Value Update::write(const Variable& target, const Value& value) {
@@ -78,7 +115,8 @@ using namespace internal;
 
 Variable global_step(Graph& graph) {
   const auto at_top = graph.scope("/", Reuse::automatic);
-  return graph.variable("global_step", {}, init::zeros(), {.dtype = i64});
+  return owned_by(Owner::optimizer,
+                  graph.variable("global_step", {}, init::zeros(), {.dtype = i64}));
 }
 
 Value global_norm(const Values& values, Site /*site*/) {
@@ -91,7 +129,10 @@ Values clip_by_global_norm(const Values& values, const Operand& limit) {
   const Value bound = cast(limit.to_value(norm.graph(), f64), f64);
   const Value scale = select(norm <= bound, 1, bound / norm);
   Values clipped;
-  for (const Value& value : values) clipped.push_back(value * cast(scale, value.dtype()));
+  for (const Value& value : values) {
+    const Value wide = in_f32_if_half(value);
+    clipped.push_back(cast(wide * cast(scale, wide.dtype()), value.dtype()));
+  }
   return clipped;
 }
 
@@ -120,10 +161,12 @@ Gradients Optimizer::compute_gradients(const Arg& loss, const Variables& variabl
   const Value scale = loss_scale(loss.graph());
   const Value seed =
       scale.defined() ? reshape_to(cast(scale, loss.dtype()), shape_of(loss)) : Value();
-  Values values = differentiate(graph, {loss}, {seed}, xs);
+  Values values = differentiate(graph, {loss}, {seed}, xs, scale.defined());
+  graph.losses.push_back(port_of(loss));
   for (Value& value : values) {
-    if (scale.defined() && value.defined())
-      value = reconciled(value / (value.dtype() == f64 ? cast(scale, f64) : scale), value.dtype());
+    if (value.defined()) value = in_f32_if_half(value);
+    if (value.defined() && scale.defined())
+      value /= value.dtype() == f64 ? cast(scale, f64) : scale;
   }
   Gradients gradients;
   for (std::size_t i = 0; i < values.size(); ++i) {
@@ -151,7 +194,19 @@ Op Optimizer::apply_gradients(const Gradients& gradients, Site /*site*/) {
 
   const ContextGuard plain(state);
   state.context.precision = f32;
-  const std::vector<Node*> updates = updates_behind(state, values);
+  std::vector<Node*> roots;
+  OptimizerStep record{};
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const Variable& variable = gradients[i].variable;
+    // Sizes that only a run knows would otherwise broadcast.
+    values[i] =
+        expect_shape(in_f32_if_half(values[i]), graph.constant(bare_shape(variable.shape())),
+                     message("the gradient of \"{}\"", variable.name()));
+    roots.push_back(port_of(values[i]).node);
+    record.gradients.emplace_back(port_of(variable).node, port_of(values[i]));
+  }
+  const std::vector<bool> used = needed_by(state, roots, Edges::data);
+  const std::vector<Node*> updates = updates_behind(state, used);
   const auto take_step = [&](const Op& first) {
     Ops writes;
     const Values clipped =
@@ -159,7 +214,8 @@ Op Optimizer::apply_gradients(const Gradients& gradients, Site /*site*/) {
     const Variable step = global_step(graph);
     Value taken = graph.constant(0.0);
     if (recipe_->learning_rate.reads_step_) {
-      const Variable count = graph.variable("step", {}, init::zeros(), {.dtype = i64});
+      const Variable count =
+          owned_by(Owner::optimizer, graph.variable("step", {}, init::zeros(), {.dtype = i64}));
       taken = count.read();
       writes.emplace_back(count.assign(taken + 1));
     }
@@ -168,17 +224,26 @@ Op Optimizer::apply_gradients(const Gradients& gradients, Site /*site*/) {
       const Variable& variable = gradients[i].variable;
       const auto slots = graph.scope(variable.name());
       const auto beside = graph.colocate_with(variable);
-      // Reshaping checks the sizes that only a run knows, which would otherwise broadcast.
-      Update update(variable, reshape(clipped[i], variable.shape()), rate, writes);
+      Update update(variable, clipped[i], rate, writes);
       recipe_->update(update);
     }
     writes.emplace_back(step.assign(with_dependencies({first}, step + 1)));
     return group(writes);
   };
-  if (state.loss_scaling.has_value())
-    return unless_overflowed(values, updates, [&] { return take_step({}); });
-  // A plain write asks for the updates, so that in a frame they run whenever the step's writes do.
-  return take_step(op_of(state, add_group(state, updates)));
+  Op step;
+  if (state.loss_scaling.has_value()) {
+    const Value finite = all_finite(values, graph);
+    record.is_finite = port_of(finite);
+    step = unless_overflowed(finite, losses_behind(state, used), updates,
+                             [&] { return take_step({}); });
+  } else {
+    // A plain write asks for the updates, so that in a frame they run whenever the step's writes
+    // do.
+    step = take_step(op_of(state, add_group(state, updates)));
+  }
+  record.op = port_of(step).node;
+  state.optimizer_steps.push_back(std::move(record));
+  return step;
 }
 
 }  // namespace freshet

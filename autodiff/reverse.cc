@@ -2,14 +2,18 @@
 //
 // Each backward frame mirrors its forward frame, so a gradient rule simply uses forward values:
 // `capture` saves exactly those, and what a rule does not use is never kept.
+//
+// The gradient of a 16-bit value is added up in f32, and narrowed only for the rule that takes it.
 #include "autodiff/reverse.h"
 
 #include <algorithm>
 
 #include "autodiff/activity.h"
 #include "autodiff/replay.h"
+#include "core/elements.h"
 #include "core/frames.h"
 #include "ops/internal.h"
+#include "ops/records.h"
 
 namespace freshet::internal {
 namespace {
@@ -27,10 +31,26 @@ Value take(Totals& totals, Port port) {
   return entry.empty() ? Value() : entry.mapped();
 }
 
+Value as(const Value& x, DType dtype) {
+  return x.dtype() == dtype || port_of(x).type().list_depth > 0 ? x : cast(x, dtype);
+}
+
+/// Whether a user's op, which was built for f16, would take f32 too.
+bool takes_f32(const Node& node) try {
+  Signature wide{node.attributes};
+  for (const Port input : node.inputs) {
+    Type& type = wide.inputs.emplace_back(input.type());
+    if (type.dtype == f16) type.dtype = f32;
+  }
+  return std::ranges::count(node.primitive->infer(wide), f16, &Type::dtype) == 0;
+} catch (const std::exception&) {
+  return false;
+}
+
 class Reverse {
  public:
-  Reverse(GraphState& graph, const Ports& xs, const Ports& ys)
-      : graph_(graph), active_(active_nodes(graph, xs, ys)), replay_(graph) {
+  Reverse(GraphState& graph, const Ports& xs, const Ports& ys, bool is_scaled)
+      : graph_(graph), is_scaled_(is_scaled), active_(active_nodes(graph, xs, ys)), replay_(graph) {
     for (const Port x : xs) results_[x] = {};
   }
 
@@ -68,13 +88,19 @@ class Reverse {
   const Value& result(Port x) const { return results_.at(x); }
 
  private:
-  bool is_active(const Node& node) const {
-    return node.id < std::ssize(active_) && active_[node.id];
-  }
+  bool is_active(const Node& node) const { return active_.get(node.id) != 0; }
   Value primal(Port port) { return value_of(graph_, port); }
   Port visible(const Value& value) { return capture(graph_, port_of(value), "gradients"); }
-  Value or_zeros(const Value& gradient, Port port) {
-    return gradient.defined() ? gradient : zero_gradient(primal(port));
+  /// What rules get and give for that value. Small gradients vanish in f16 unless they are scaled.
+  DType for_rules(Port port) const {
+    return port.type().dtype == f16 && !is_scaled_ ? f32 : port.type().dtype;
+  }
+  /// What its gradient adds up in.
+  DType for_sums(Port port) const {
+    return is_half(port.type().dtype) && port.type().list_depth == 0 ? f32 : for_rules(port);
+  }
+  Value or_zeros(const Value& gradient, Port port, DType dtype) {
+    return gradient.defined() ? as(gradient, dtype) : zero_gradient(primal(port), dtype);
   }
 
   void note_results(Node& node, const Totals& totals) {
@@ -108,12 +134,7 @@ class Reverse {
           "custom_gradient",
           describe(node));
     }
-    for (const Port input : node.inputs) backward.inputs.push_back(primal(input));
-    for (const Port output : outputs) {
-      backward.outputs.push_back(primal(output));
-      Value& gradient = backward.gradients[output.index];
-      if (is_float(output.type().dtype)) gradient = or_zeros(gradient, output);
-    }
+    fill_in(backward, node);
     const Values gradients = as_node(node, [&] { return node.primitive->gradient(backward); });
     const Check check(graph_, node.primitive->name);
     check(gradients.size() <= node.inputs.size(), "its rule gives {} gradients for {} inputs",
@@ -122,9 +143,36 @@ class Reverse {
       if (!gradients[i].defined() || !wanted(node.inputs[i])) continue;
       const Type& type = node.inputs[i].type();
       const Type& given = port_in(graph_, gradients[i]).type();
-      check(given.dtype == type.dtype && compatible(given.shape, type.shape),
+      check((given.dtype == type.dtype || (given.dtype == f32 && is_half(type.dtype))) &&
+                compatible(given.shape, type.shape),
             "its rule gives a gradient of {} for an input of {}", given, type);
-      add(totals, node.inputs[i], gradients[i]);
+      // Sizes that only a run knows would otherwise broadcast.
+      add(totals, node.inputs[i],
+          node.marks.is_users
+              ? expect_shape(gradients[i], shape_of(primal(node.inputs[i])),
+                             message("the gradient that the rule of {} gives for input {}",
+                                     node.primitive->name, i))
+              : gradients[i]);
+    }
+  }
+
+  /// Adds the forward values, and gives them and the gradients the dtypes that the rule is to see.
+  void fill_in(Backward& backward, Node& node) {
+    // A user's rule may bring values of its own, which mix with f32 only under a policy.
+    const bool is_as_built = node.marks.is_users && (graph_.cast == nullptr || !takes_f32(node));
+    const auto dtype_of = [&](Port port) {
+      return is_as_built ? port.type().dtype : for_rules(port);
+    };
+    // These only hand a gradient on, which in a loop is a running sum.
+    const bool keeps_sum = node.primitive == &cast_record() ||
+                           (table_op(node.primitive) == Elementwise::add && node.frame->depth > 0);
+    for (const Port input : node.inputs)
+      backward.inputs.push_back(as(primal(input), dtype_of(input)));
+    for (const Port output : outputs_of(&node)) {
+      backward.outputs.push_back(as(primal(output), dtype_of(output)));
+      Value& gradient = backward.gradients[output.index];
+      if (is_float(output.type().dtype) && !(keeps_sum && gradient.defined()))
+        gradient = or_zeros(gradient, output, dtype_of(output));
     }
   }
 
@@ -161,7 +209,7 @@ class Reverse {
     std::erase_if(inner, [&](const auto& entry) {
       Node* node = entry.first.node;
       if (node->frame == forward && node->role == Role::item)
-        items.emplace_back(node, visible(entry.second));
+        items.emplace_back(node, visible(as(entry.second, for_rules(entry.first))));
       return node->frame == forward;
     });
     return items;
@@ -190,7 +238,8 @@ class Reverse {
     std::vector<Carried> carried;
     for (Node* exit : std::vector(forward->exits)) {
       if (exit->role != Role::last || !is_active(*exit->inputs[1].node)) continue;
-      carried.push_back({exit->inputs[1], visible(or_zeros(take(outer, {exit}), {exit}))});
+      carried.push_back(
+          {exit->inputs[1], visible(or_zeros(take(outer, {exit}), {exit}, for_sums({exit})))});
     }
     const std::size_t variables = carried.size();
     Frame* backward = replay_.mirror_of(forward, true);
@@ -200,13 +249,15 @@ class Reverse {
       Totals inner;
       for (auto& [variable, gradient] : carried) {
         const bool changes_shape = variable.node->get<bool>();
-        gradient = add_carried(graph_, gradient, (changes_shape ? variable : gradient).type(),
-                               changes_shape);
+        Type type = gradient.type();
+        if (changes_shape) type.shape = variable.type().shape;
+        gradient = add_carried(graph_, gradient, type, changes_shape);
         add(inner, variable.node->inputs[1], value_of(graph_, gradient));
       }
       build_side(forward, 0, outer, inner);
       for (const auto& [variable, gradient] : carried) {
-        set_next(graph_, gradient, port_of(or_zeros(take(inner, variable), variable)));
+        set_next(graph_, gradient,
+                 port_of(or_zeros(take(inner, variable), variable, for_sums(variable))));
       }
       items = take_items(forward, inner);
       for (const auto& [captured, gradient] : inner)
@@ -226,7 +277,7 @@ class Reverse {
     Port zeros;
     {
       const ContextGuard outside(graph_, graph_.context.frame->parent);
-      zeros = visible(zero_gradient(primal(captured)));
+      zeros = visible(zero_gradient(primal(captured), for_sums(captured)));
     }
     const Port total = add_carried(graph_, zeros, zeros.type(), false);
     set_next(graph_, total, port_of(add_gradients(value_of(graph_, total), gradient)));
@@ -239,17 +290,23 @@ class Reverse {
     std::array<Totals, 2> inner;
     std::array<std::vector<std::pair<Node*, Port>>, 2> items;
     std::map<Port, Ports, InProgramOrder> captured;
+    std::set<Port> summed;
     for (std::size_t side = 0; side < 2; ++side) {
       backward[side] = replay_.mirror_of(forward[side], false);
       const ContextGuard inside(graph_, backward[side]);
       build_side(forward[side], side, outer, inner[side]);
       items[side] = take_items(forward[side], inner[side]);
-      for (const auto& entry : inner[side]) captured[entry.first];
+      for (const auto& [port, gradient] : inner[side]) {
+        captured[port];
+        if (gradient.dtype() != for_rules(port)) summed.insert(port);
+      }
     }
     for (std::size_t side = 0; side < (forward[0]->always_taken ? 1 : 2); ++side) {
       const ContextGuard inside(graph_, backward[side]);
-      for (auto& [port, sides] : captured)
-        sides.push_back(visible(or_zeros(take(inner[side], port), port)));
+      for (auto& [port, sides] : captured) {
+        const DType dtype = summed.contains(port) ? for_sums(port) : for_rules(port);
+        sides.push_back(visible(or_zeros(take(inner[side], port), port, dtype)));
+      }
     }
     Node* branch =
         finish_branch(graph_, backward[0], backward[1], visible(primal(owner.inputs[0])));
@@ -260,18 +317,21 @@ class Reverse {
   }
 
   GraphState& graph_;
-  std::vector<bool> active_;
+  bool is_scaled_;
+  ByAge<std::uint8_t> active_;
   Replay replay_;
   Totals results_;
 };
 
 }  // namespace
 
-Values differentiate(GraphState& graph, const Values& ys, const Values& seeds, const Ports& xs) {
+Values differentiate(GraphState& graph, const Values& ys, const Values& seeds, const Ports& xs,
+                     bool is_scaled) {
   const Ports outputs = capture(graph, ports_in(graph, ys), "gradients");
   const ContextGuard as_built(graph);
-  graph.context.precision = f32;  // a gradient has its value's dtype, whatever the policy
-  Reverse reverse(graph, xs, outputs);
+  graph.context.precision = f32;  // a rule keeps the dtypes that it is given, whatever the policy
+  graph.context.marks.is_gradient = true;
+  Reverse reverse(graph, xs, outputs, is_scaled);
   Totals totals;
   // A gradient needs its y even where the arithmetic does not, so that fetching one runs the
   // writes and control dependencies that fetching y would.

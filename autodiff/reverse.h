@@ -7,6 +7,8 @@ namespace freshet::internal {
 
 /// The gradient for each of `xs`, built in the current frame; empty where there is no path.
 /// A variable is named by the port of its node. An empty seed stands for ones.
-Values differentiate(GraphState& graph, const Values& ys, const Values& seeds, const Ports& xs);
+/// That of a 16-bit source may be f32. Unless the seeds are scaled, f16 ops' rules compute in f32.
+Values differentiate(GraphState& graph, const Values& ys, const Values& seeds, const Ports& xs,
+                     bool is_scaled);
 
 }  // namespace freshet::internal

@@ -1,6 +1,5 @@
 // The update rule of each optimizer. Every write is one element-wise pass, made in place.
 #include <freshet/optimizers.h>
-#include <freshet/random.h>
 
 #include "autodiff/update.h"
 #include "ops/elementwise.h"
@@ -26,8 +25,7 @@ void check_options(std::string_view kind,
 }
 
 void descend(Update& u, const Value& direction) {
-  u.write(u.variable(),
-          elementwise(Elementwise::blend, {u.variable(), 1, direction, u.narrow(-u.rate())}));
+  u.set_weights(elementwise(Elementwise::blend, {u.weights(), 1, direction, u.narrow(-u.rate())}));
 }
 
 Value average_square(Update& u, const Value& gradient, double decay) {
@@ -55,7 +53,7 @@ auto adam_rule(const Options& options, bool decoupled) {
                  {"clip_norm", options.clip_norm}});
   return [options, decoupled](Update& u) {
     const Value gradient = u.gradient(decoupled ? 0 : options.weight_decay);
-    const Variable count = u.variable().graph().variable("step", {}, init::zeros(), {.dtype = i64});
+    const Variable count = u.counter("step");
     const Value step = cast(u.write(count, count + 1), f64);
     const Variable slot = u.slot("momentum");
     const Value momentum = u.write(
@@ -65,24 +63,22 @@ auto adam_rule(const Options& options, bool decoupled) {
     const Value root = sqrt(1 - pow(options.beta2, step));
     const Value rate = u.rate() * root / (1 - pow(options.beta1, step));
     const Value keep = 1 - (u.rate() * (decoupled ? options.weight_decay : 0));
-    u.write(u.variable(), elementwise(Elementwise::adaptive_step,
-                                      {u.variable(), u.narrow(keep), u.narrow(rate), momentum,
-                                       squares, u.narrow(root * options.epsilon)}));
+    u.set_weights(elementwise(Elementwise::adaptive_step,
+                              {u.weights(), u.narrow(keep), u.narrow(rate), momentum, squares,
+                               u.narrow(root * options.epsilon)}));
   };
 }
 
 void rms_prop(Update& u, const RmsPropOptions& options) {
   const Value gradient = u.gradient(options.weight_decay);
   const Value squares = average_square(u, gradient, options.decay);
-  const auto move = [&](const Variable& target, double keep, const Operand& rate) {
-    return u.write(target, elementwise(Elementwise::adaptive_step,
-                                       {target, keep, rate, gradient, squares, options.epsilon}));
+  const auto moved = [&](const Value& from, double keep, const Operand& rate) {
+    return elementwise(Elementwise::adaptive_step,
+                       {from, keep, rate, gradient, squares, options.epsilon});
   };
-  if (options.momentum == 0) {
-    move(u.variable(), 1, u.narrow(u.rate()));
-  } else {
-    descend(u, move(u.slot("momentum"), options.momentum, -1));
-  }
+  if (options.momentum == 0) return u.set_weights(moved(u.weights(), 1, u.narrow(u.rate())));
+  const Variable slot = u.slot("momentum");
+  descend(u, u.write(slot, moved(slot, options.momentum, -1)));
 }
 
 }  // namespace

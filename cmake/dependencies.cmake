@@ -15,6 +15,8 @@ set_target_properties(freshet::dnnl PROPERTIES
   IMPORTED_LOCATION ${FRESHET_DNNL_LIBRARY}
   INTERFACE_INCLUDE_DIRECTORIES ${FRESHET_DNNL_INCLUDE_DIR})
 
+include(${CMAKE_CURRENT_LIST_DIR}/utf8proc.cmake)
+
 option(FRESHET_MPI "Support several hosts, if MPI is there" ON)
 if(FRESHET_MPI)
   set(MPI_CXX_SKIP_MPICXX ON)

@@ -10,9 +10,9 @@ newest_tidy() {
 packages=""
 for set in "$@"; do
   case $set in
-    build) packages="$packages g++ cmake ninja-build ccache libtbb-dev libdnnl-dev libhwy-dev libfmt-dev zlib1g-dev libcli11-dev nlohmann-json3-dev libjpeg-dev libpng-dev" ;;
+    build) packages="$packages g++ cmake ninja-build ccache libtbb-dev libdnnl-dev libhwy-dev libfmt-dev zlib1g-dev libcli11-dev nlohmann-json3-dev libjpeg-dev libpng-dev libutf8proc-dev" ;;
     data) packages="$packages dataset-fashion-mnist fortunes" ;;
-    test) packages="$packages libgtest-dev libbenchmark-dev libopenmpi-dev openmpi-bin" ;;
+    test) packages="$packages libgtest-dev libbenchmark-dev libopenmpi-dev openmpi-bin valgrind" ;;
     compare) packages="$packages python3-venv python3-dev" ;;
     fuzz) packages="$packages clang-19 libclang-rt-19-dev llvm-19" ;;
     lint) packages="$packages clang-format-19 $(newest_tidy) python3-venv" ;;

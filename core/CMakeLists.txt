@@ -1,2 +1,2 @@
 freshet_library(freshet_core)
-target_link_libraries(freshet_core PRIVATE fmt::fmt)
+target_link_libraries(freshet_core PRIVATE fmt::fmt freshet::utf8proc)

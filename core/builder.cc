@@ -128,6 +128,7 @@ Node* add_node(GraphState& graph, Role role, Ports inputs, Types types, std::any
   Node& node = graph.nodes.emplace_back();
   node.id = static_cast<int>(graph.nodes.size()) - 1;
   node.role = role;
+  node.marks = context.marks;
   node.attributes = std::move(attributes);
   node.inputs = std::move(inputs);
   node.types = std::move(types);
@@ -146,6 +147,7 @@ Node* copy_node(GraphState& graph, const Node& original, Ports inputs) {
       add_node(graph, original.role, std::move(inputs), original.types, original.attributes);
   node->primitive = original.primitive;
   node->arrives_later = original.arrives_later;
+  node->marks = original.marks;
   node->scope = original.scope;
   node->device = original.device;
   node->source = original.source;
@@ -186,8 +188,8 @@ Value random_key(Graph& graph) {
 using internal::graph_of;
 using internal::port_of;
 
-Site::Site(const char* file, int line) {
-  if (file != nullptr) internal::current_line() = {file, line};
+Site::Site(const char* file, int line) : is_users(file != nullptr) {
+  if (is_users) internal::current_line() = {file, line};
 }
 
 DType Value::dtype() const { return port_of(*this).type().dtype; }
@@ -223,7 +225,7 @@ std::optional<Splitting> Splits::along(const std::vector<int>& input_axes,
   return way;
 }
 
-Values apply(const Primitive& primitive, const Values& inputs, std::any attributes, Site /*site*/) {
+Values apply(const Primitive& primitive, const Values& inputs, std::any attributes, Site site) {
   const internal::Check check(inputs.empty() ? Value() : inputs.front(), primitive.name);
   check(primitive.infer && primitive.cpu, "a primitive needs a shape rule and a kernel");
   for (const Value& input : inputs) check(input.defined(), "an operand is an empty Value");
@@ -243,12 +245,13 @@ Values apply(const Primitive& primitive, const Values& inputs, std::any attribut
       for (Value& input : wide) input = internal::reconciled(input, f32);
     }
     if (ports_in(graph, wide) == ports_in(graph, inputs)) check.fail("{}", error.what());
-    return freshet::apply(primitive, wide, std::move(attributes));
+    return freshet::apply(primitive, wide, std::move(attributes), site);
   }
   check(!signature.outputs.empty(), "its shape rule gives no outputs");
   internal::Node* node = add_node(graph, internal::Role::kernel, std::move(ports),
                                   std::move(signature.outputs), std::move(attributes));
   node->primitive = &primitive;
+  node->marks.is_users = site.is_users;
   return values_of(graph, outputs_of(node));
 }
 

@@ -24,7 +24,7 @@ class Check {
   }
   template <class... Args>
   [[noreturn]] void fail(std::string_view pattern, const Args&... args) const {
-    throw Error(describe_here(graph_, what_) + ": " + message(pattern, args...));
+    internal::fail("{}: {}", describe_here(graph_, what_), message(pattern, args...));
   }
   /// `axis` of `shape`, counted from the front.
   int axis(const Shape& shape, int axis) const {
@@ -115,6 +115,9 @@ Node* add_group(GraphState& graph, std::vector<Node*> controls);
 Value needing(const Values& values);
 /// An i64 that differs for each call of this function, each iteration, each step and each seed.
 Value random_key(Graph& graph);
+
+/// Says whose `variable` is, and gives it back.
+Variable owned_by(Owner owner, const Variable& variable, std::string total = {});
 
 /// Under mixed precision, `value` cast to `dtype` if one is f32 and the other has 16 bits; else
 /// itself.

@@ -17,13 +17,14 @@ namespace {
 /// A string that Graphviz shows as it is. It would read backslashes and HTML's entities.
 std::string quoted_text(std::string_view text) {
   std::string result = "\"";
-  for (const char c : valid_utf8(text)) {
-    if (c == '"' || c == '\\') result += '\\';
-    if (c == '&' || c == '\n') {
-      result += c == '&' ? "&amp;" : "\\n";
-    } else {
-      result += static_cast<unsigned char>(c) < ' ' ? ' ' : c;
+  while (!text.empty()) {
+    const std::size_t end = std::min(text.find('\n'), text.size());
+    for (const char c : escaped(valid_utf8(text.substr(0, end)))) {
+      if (c == '"' || c == '\\') result += '\\';
+      result += c == '&' ? "&amp;" : std::string(1, c);
     }
+    if (end < text.size()) result += "\\n";
+    text.remove_prefix(std::min(end + 1, text.size()));
   }
   return result + '"';
 }

@@ -64,6 +64,7 @@ void Graph::add_update(const Op& update, const Value& result) {
 Ops Graph::updates(std::string_view scope_prefix, Site /*site*/) {
   GraphState& graph = graph_of(*this);
   const std::scoped_lock lock(graph.mutex);
+  require_scope(graph, scope_prefix, "updates");
   Ops ops;
   for (UpdateEntry& entry : graph.updates) {
     if (!under_scope(*entry.scope, scope_prefix)) continue;
@@ -92,7 +93,11 @@ void Graph::add_to_collection(std::string_view collection, const Value& value) {
 Values Graph::collection(std::string_view collection, std::string_view scope_prefix) const {
   GraphState& graph = graph_of(*this);
   const auto found = graph.collections.find(collection);
-  if (found == graph.collections.end()) return {};
+  require_scope(graph, scope_prefix, "collection");
+  if (found == graph.collections.end()) {
+    warn(message("nothing has been added to a collection called \"{}\"", collection));
+    return {};
+  }
   Values values;
   for (const auto& [scope, port] : found->second) {
     if (under_scope(*scope, scope_prefix)) values.push_back(value_of(graph, port));

@@ -63,6 +63,18 @@ struct SourceLine {
   int line = 0;
 };
 
+/// How a node came about, and what its kernel must or may do. Copies and stand-ins keep them.
+struct Marks {
+  /// Its kernel or its gradient rule is a user's, and so is checked.
+  bool is_users = false;
+  /// Differentiation built it.
+  bool is_gradient = false;
+  /// Every replica computes it from the same inputs, and all must get the same bits.
+  bool repeats_bits = false;
+  /// Its f32 inputs were widened from 16 bits, so TF32 holds them exactly.
+  bool has_narrow_inputs = false;
+};
+
 struct Node {
   int id = 0;
   Role role = Role::kernel;
@@ -70,6 +82,7 @@ struct Node {
   bool on_request = false;
   /// For a collective: its kernel only starts the work, and the executor polls for it.
   bool arrives_later = false;
+  Marks marks{};
   const Primitive* primitive = nullptr;
   std::any attributes;
   Ports inputs;
@@ -140,6 +153,15 @@ struct InputInfo {
   int split_axis;
 };
 
+/// Whose state a variable is.
+enum class Owner : std::uint8_t {
+  model,
+  optimizer,
+  /// An optimizer's that sets itself up from zeros, so a checkpoint need not have it.
+  optimizer_scratch,
+  metric,
+};
+
 struct VariableInfo {
   std::string name;
   int index;
@@ -147,7 +169,28 @@ struct VariableInfo {
   Port initial;
   /// It would be trainable if its scope were not frozen.
   bool frozen = false;
+  Owner owner = Owner::model;
+  /// For a metric's total: what it is known by, however many metrics were built before it.
+  std::string total{};
+
+  /// Whether it is a weight, trained or frozen, or one of a norm's statistics.
+  bool is_weight() const {
+    return options.trainable || frozen ||
+           (owner == Owner::model &&
+            (name.ends_with("/moving_mean") || name.ends_with("/moving_variance")));
+  }
 };
+
+/// What one `apply_gradients` built.
+struct OptimizerStep {
+  Node* op;
+  /// Each variable, with its gradient.
+  std::vector<std::pair<const Node*, Port>> gradients;
+  /// With loss scaling: the bool that says whether the step is taken.
+  Port is_finite{};
+};
+
+enum class CellKind : std::uint8_t { lstm, gru };
 
 /// The updates registered under one scope.
 struct UpdateEntry {
@@ -172,6 +215,7 @@ struct BuildContext {
   std::uint64_t* random_id = nullptr;
   /// What products and convolutions of f32 values are computed in.
   DType precision = f32;
+  Marks marks{};
 };
 
 struct GraphState : std::enable_shared_from_this<GraphState> {
@@ -192,6 +236,13 @@ struct GraphState : std::enable_shared_from_this<GraphState> {
   std::map<std::string, Node*, std::less<>> variables_by_name;
   std::map<std::string, int> layer_counts;
   std::vector<std::string> frozen_scopes;
+  /// The scopes of the recurrent cells, whose weights PyTorch names and divides in its own way.
+  std::map<std::string, CellKind> cells;
+  /// How many metrics have each name.
+  std::map<std::string, int> metric_counts;
+  /// What optimizers have differentiated, and their steps.
+  Ports losses;
+  std::vector<OptimizerStep> optimizer_steps;
   std::vector<UpdateEntry> updates;
   std::map<const std::string*, std::size_t> updates_by_scope;
   std::map<std::string, std::vector<std::pair<const std::string*, Port>>, std::less<>> collections;

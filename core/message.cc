@@ -37,7 +37,7 @@ bool is_out_of_memory(const Error& error) {
 }
 
 void warn(std::string_view text) {
-  std::fprintf(stderr, "freshet: warning: %.*s\n", static_cast<int>(text.size()), text.data());
+  std::fprintf(stderr, "freshet: warning: %s\n", escaped(text).c_str());
 }
 
 }  // namespace freshet::internal

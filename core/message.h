@@ -41,7 +41,7 @@ template <class... Args>
 
 template <class... Args>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(std::string_view pattern, const Args&... args) {
-  throw Error(message(pattern, args...));
+  throw Error(escaped(message(pattern, args...)));
 }
 
 template <class... Args>

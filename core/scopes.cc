@@ -64,6 +64,22 @@ bool is_frozen(const GraphState& graph, std::string_view name) {
   });
 }
 
+void require_scope(const GraphState& graph, std::string_view prefix, std::string_view what) {
+  if (graph.self.has_scope(prefix)) return;
+  Check(graph, what)
+      .fail("there are no variables and no scope called \"{}\", which has_scope would tell; {}",
+            prefix, near_names(graph, prefix));
+}
+
+void require_frozen_scopes(const GraphState& graph) {
+  for (const std::string& pattern : graph.frozen_scopes) {
+    const auto matches = [&](const auto& entry) { return matches_scope(entry.first, pattern); };
+    if (std::ranges::any_of(graph.variables_by_name, matches)) continue;
+    fail("freeze: there is no scope \"{}\" with variables, so nothing was frozen; {}", pattern,
+         near_names(graph, pattern));
+  }
+}
+
 std::string near_names(const GraphState& graph, std::string_view name) {
   std::multimap<std::size_t, std::string> ranked;
   for (const auto& [other, node] : graph.variables_by_name) {
@@ -111,6 +127,17 @@ ScopeGuard Graph::scope(std::string_view name, Reuse reuse, Site /*site*/) {
 
 ScopeGuard Graph::scope(std::string_view name, bool reuse, Site site) {
   return scope(name, reuse ? Reuse::yes : Reuse::inherit, site);
+}
+
+bool Graph::has_scope(std::string_view name) const {
+  const GraphState& graph = graph_of(*this);
+  const std::string whole(internal::trim_slashes(name));
+  const auto inner = graph.strings.lower_bound(whole + "/");
+  const auto variable = graph.variables_by_name.lower_bound(whole + "/");
+  return graph.strings.contains(whole) || graph.variables_by_name.contains(whole) ||
+         (inner != graph.strings.end() && internal::under_scope(*inner, whole)) ||
+         (variable != graph.variables_by_name.end() &&
+          internal::under_scope(variable->first, whole));
 }
 
 ScopeGuard Graph::layer_scope(std::string_view kind, std::string_view name, Site /*site*/) {

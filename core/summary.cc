@@ -26,7 +26,7 @@ std::string summary(const Graph& graph, std::string_view scope_prefix) {
   Row total{"total"};
   std::size_t bytes = 0;
   for (const Variable& variable : graph.variables(scope_prefix)) {
-    const std::string& name = variable.name();
+    const std::string name = escaped(variable.name());
     const std::size_t leaf = name.rfind('/') + 1;  // 0 if it has no scope
     const std::string scope = name.substr(0, std::max<std::size_t>(leaf, 1) - 1);
     const auto [entry, is_new] = by_scope.emplace(scope, rows.size());

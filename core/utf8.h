@@ -14,5 +14,11 @@ constexpr bool is_character(char32_t c) { return c < 0xd800 || (c >= 0xe000 && c
 char32_t take_utf8(std::string_view& bytes);
 /// `text`, with U+FFFD for each byte that is no part of a character.
 std::string valid_utf8(std::string_view text);
+void append_utf8(std::string& bytes, char32_t c);
+
+/// Valid text in one spelling of its accents, Unicode's NFC.
+std::string composed(std::string_view text);
+/// That, without case, and with a plain form for each kind of space, ligature and the like.
+std::string folded(std::string_view text);
 
 }  // namespace freshet::internal

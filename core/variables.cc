@@ -82,6 +82,13 @@ Node* create(GraphState& graph, const std::string& name, const Type& type,
 
 }  // namespace
 
+Variable internal::owned_by(Owner owner, const Variable& variable, std::string total) {
+  const std::scoped_lock lock(graph_of(variable).mutex);
+  auto& known = std::any_cast<VariableInfo&>(port_of(variable).node->attributes);
+  if (known.owner != owner) std::tie(known.owner, known.total) = std::pair(owner, std::move(total));
+  return variable;
+}
+
 Initializer::Initializer(const Tensor& tensor)
     : function_([tensor](Graph& graph, const Shape& shape, DType dtype) {
         const Tensor converted = converted_if_exact(tensor, dtype);
@@ -132,6 +139,7 @@ void Graph::freeze(std::string_view scope_pattern, Site /*site*/) {
 
 Variables Graph::variables(std::string_view scope_prefix) const {
   GraphState& graph = graph_of(*this);
+  require_scope(graph, scope_prefix, "variables");
   Variables found;
   for (Node* node : graph.variables) {
     if (under_scope(node->get<VariableInfo>().name, scope_prefix)) {

@@ -6,10 +6,13 @@
 #include "distribute/analysis.h"
 
 #include <algorithm>
+#include <cmath>
 
+#include "core/elements.h"
 #include "core/liveness.h"
 #include "core/message.h"
 #include "core/shapes.h"
+#include "ops/records.h"
 
 namespace freshet::internal {
 namespace {
@@ -91,7 +94,7 @@ class Analyzer {
       const Reduction span{positions_[port.node->id], cursors_[port.node->frame->depth]};
       if (result_.reductions.try_emplace(port, span).second) reduced_.push_back(port);
     } else if (have.is_split() && user != nullptr) {
-      result_.gathers.push_back(describe(*user));
+      result_.gathers.push_back(escaped(describe(*user)));
     }
   }
 
@@ -155,7 +158,38 @@ class Analyzer {
     }
   }
 
-  std::optional<Splitting> ask_rule(const Primitive& primitive, Splits& s) const {
+  /// Whether it is sure to be finite and not zero: a constant, or a size.
+  bool is_ordinary(Port port) const {
+    const Node& node = *port.node;
+    if (node.role == Role::constant) {
+      return std::ranges::all_of(node.get<Tensor>().to_vector<double>(),
+                                 [](double x) { return std::isnormal(x); });
+    }
+    if (node.primitive == &count_record()) return type(node.inputs[0]).shape.elements() > 0;
+    const bool keeps = node.role == Role::identity ||
+                       (node.primitive == &cast_record() && !is_half(node.types[0].dtype));
+    return keeps && is_ordinary(node.inputs[0]);
+  }
+
+  /// Whether the terms that come out of `way` add up to what one device would have.
+  bool keeps_sum(const Node& node, const Splits& s, const Splitting& way) const {
+    if (has_widened(s.inputs, way.inputs) || has_widened(s.outputs, way.outputs)) {
+      // A 16-bit sum is rounded, and may overflow, before it is widened; but not at the price of a
+      // collective in each iteration.
+      if (node.marks.is_users || (node.primitive == &cast_record() && node.frame->depth == 0))
+        return false;
+    }
+    if (!table_op(node.primitive) || !way.outputs[0].is_partial() || !is_float(s.dtype(0)))
+      return true;
+    // Terms times infinity, or over zero, would add up to NaN.
+    for (std::size_t i = 0; i < node.inputs.size(); ++i) {
+      if (!way.inputs[i].is_partial() && !is_ordinary(node.inputs[i])) return false;
+    }
+    return true;
+  }
+
+  std::optional<Splitting> ask_rule(const Node& node, Splits& s) const {
+    const Primitive& primitive = *node.primitive;
     if (splits_ && &primitive == &as_batch_record()) {
       const Spread spread =
           s.spreads[0].axis == s.get<int>() ? s.spreads[0] : split_along(s.shape(0), s.get<int>());
@@ -166,7 +200,9 @@ class Analyzer {
       for (s.kept = 0; s.kept < s.inputs.size(); ++s.kept) {
         if (worth_keeping(s.inputs[s.kept], s.spreads[s.kept]) != wanted) continue;
         std::optional<Splitting> way = primitive.split(s);
-        if (!way || !all_fit(s.inputs, way->inputs) || !all_fit(s.outputs, way->outputs)) continue;
+        if (!way || !all_fit(s.inputs, way->inputs) || !all_fit(s.outputs, way->outputs) ||
+            !keeps_sum(node, s, *way))
+          continue;
         if (!whole_lists_ || s.outputs.empty() || s.outputs[0].list_depth == 0) return way;
       }
     }
@@ -182,7 +218,7 @@ class Analyzer {
     std::optional<Splitting> way;
     try {
       s.outputs = node.primitive->infer(s);
-      way = ask_rule(*node.primitive, s);
+      way = ask_rule(node, s);
     } catch (const std::bad_alloc&) {
       throw;  // it may pass, and must not shape a plan that is kept
     } catch (const std::exception&) {
@@ -323,6 +359,14 @@ class Analyzer {
 };
 
 }  // namespace
+
+bool is_widened(const Type& type, const Spread& spread) {
+  return spread.is_partial() && is_half(type.dtype);
+}
+
+bool has_widened(const Types& types, const Spreads& spreads) {
+  return !std::ranges::equal(types, spreads, std::not_fn(is_widened));
+}
 
 std::vector<Node*> Analysis::select(const std::vector<Node*>& nodes, Role role) const {
   std::vector<Node*> found;

@@ -37,6 +37,10 @@ struct Analysis {
 Analysis analyze(const GraphState& graph, const PlanRequest& request,
                  const std::vector<Shape>& feed_shapes, bool initializes, bool splits);
 
+/// Whether replicas hold the terms of a 16-bit sum, which they do in f32.
+bool is_widened(const Type& type, const Spread& spread);
+bool has_widened(const Types& types, const Spreads& spreads);
+
 inline bool is_shape(const Type& type) { return type.dtype == DType::none; }
 
 }  // namespace freshet::internal

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "core/builder.h"
+#include "core/elements.h"
 #include "core/storage.h"
 
 namespace freshet {
@@ -54,7 +55,9 @@ Spread split_along(const Shape& shape, int axis) {
 
 Spread spread_of_variable(const Node& variable) {
   const Holding holding = variable.get<VariableInfo>().options.holding;
-  if (holding == Holding::sync_on_read) return {Spread::kPartial};
+  // Terms of 16 bits would round and overflow as their sum does not.
+  if (holding == Holding::sync_on_read && !is_half(variable.types[0].dtype))
+    return {Spread::kPartial};
   return split_along(variable.types.front().shape, holding == Holding::split ? 0 : -1);
 }
 

@@ -2,10 +2,12 @@
 #include "distribute/rewrite.h"
 
 #include <freshet/array.h>
+#include <freshet/math.h>
 
 #include <algorithm>
 
 #include "core/builder.h"
+#include "core/elements.h"
 #include "core/frames.h"
 #include "core/storage.h"
 
@@ -97,6 +99,14 @@ class Rewriter {
     return each;
   }
 
+  Values cast_each(const Values& values, DType dtype) {
+    if (values[0].dtype() == dtype) return values;
+    return exchange_.on_each([&](int replica) { return cast(values[replica], dtype); });
+  }
+  Values widened(const Values& values) {
+    return is_half(values[0].dtype()) ? cast_each(values, f32) : values;
+  }
+
   /// Conversions are made where the value is, so a loop that uses it does not repeat them.
   Values converted(Port port, const Spread& wanted) {
     const Spread have = is_shape(analysis_.type(port)) ? Spread() : analysis_.spread(port);
@@ -113,7 +123,8 @@ class Rewriter {
       result = exchange_.gather(values(port), analysis_.type(port), have);
     } else {
       const Values whole = converted(port, {});
-      result = wanted.is_split() ? exchange_.split(whole, wanted) : exchange_.as_partial(whole);
+      result =
+          wanted.is_split() ? exchange_.split(whole, wanted) : exchange_.as_partial(widened(whole));
     }
     return known.emplace_back(wanted, result).second;
   }
@@ -134,7 +145,8 @@ class Rewriter {
       for (const Port port : bucket) sums.push_back(values(port));
       sums = exchange_.add_up(sums);
       for (std::size_t i = 0; i < bucket.size(); ++i)
-        conversions_[bucket[i]].emplace_back(Spread(), sums[i]);
+        conversions_[bucket[i]].emplace_back(Spread(),
+                                             cast_each(sums[i], analysis_.type(bucket[i]).dtype));
     }
   }
 
@@ -162,9 +174,11 @@ class Rewriter {
       Node& made = *copies.emplace_back(copy_node(*out_, node, inputs(replica)));
       made.device = out_->intern(replicas_.devices[replica]);
       made.types = decision.types;
-      for (std::size_t i = 0; i < made.types.size() && !shared; ++i)
-        made.types[i].shape =
-            replicas_.local_shape(replica, made.types[i].shape, decision.way.outputs[i]);
+      for (std::size_t i = 0; i < made.types.size() && !shared; ++i) {
+        Type& type = made.types[i];
+        type.shape = replicas_.local_shape(replica, type.shape, decision.way.outputs[i]);
+        if (is_widened(type, decision.way.outputs[i])) type.dtype = f32;
+      }
       add_controls(node, made, replica, shared);
       if (node.role != Role::input) targets_.push_back(&made);
     }
@@ -249,8 +263,12 @@ class Rewriter {
   void add_kernel(const Node& node) {
     const auto& [types, way] = analysis_.decisions[node.id];
     std::vector<Ports> inputs;
-    for (std::size_t i = 0; i < node.inputs.size(); ++i)
-      inputs.push_back(as(node.inputs[i], way.inputs[i]));
+    const bool widens = has_widened(types, way.outputs);
+    stand_in_for(node);
+    for (std::size_t i = 0; i < node.inputs.size(); ++i) {
+      const Values each = converted(node.inputs[i], way.inputs[i]);
+      inputs.push_back(ports_in(*out_, widens ? widened(each) : each));
+    }
     const auto inputs_of = [&](int replica) {
       Ports ports;
       for (const Ports& each : inputs) ports.push_back(each[replica]);
@@ -258,8 +276,15 @@ class Rewriter {
     };
     // An effect happens once in a process, as it would on one device.
     const std::vector<Node*>& copies = copy(node, inputs_of, node.primitive->traits.stateful);
-    for (int replica = 0; replica < replicas_.count() && way.attributes; ++replica)
-      copies[replica]->attributes = way.attributes(replicas_.shard(replica, way.outputs[0].batch));
+    const auto split = std::ranges::find_if(way.inputs, &Spread::is_split);
+    const std::int64_t batch = split != way.inputs.end() ? split->batch : way.outputs[0].batch;
+    const bool is_whole = std::ranges::count(way.outputs, Spread()) > 0;
+    for (int replica = 0; replica < replicas_.count(); ++replica) {
+      if (way.attributes)
+        copies[replica]->attributes = way.attributes(replicas_.shard(replica, batch));
+      copies[replica]->marks.repeats_bits = is_whole && replicas_.total > 1;
+      copies[replica]->marks.has_narrow_inputs = widens;
+    }
     if (node.primitive->traits.reads_no_data && is_shape(types[0]) && way.inputs[0].is_split()) {
       const Spread& spread = way.inputs[0];  // it is the shape of the first replica's part
       stand_in_for(node);

@@ -95,8 +95,7 @@ nn::Cell decoder(const fr::Value& memory, const fr::Value& real) {
 fr::Value forced_loss(const nn::Cell& cell, const fr::Value& start, const fr::Value& target) {
   const fr::Value before = fr::pad(fr::slice(target, 1, {.end = -1}), {{0, 0}, {1, 0}}, kPad);
   const fr::Value logits = nn::dynamic_rnn(cell, before, {start}).output;
-  const fr::Value counts = fr::cast(target != kPad, fr::f32);
-  return fr::sum(nn::softmax_cross_entropy(logits, target) * counts) / fr::sum(counts);
+  return nn::mean_softmax_cross_entropy(logits, target, {.ignore = kPad});
 }
 
 /// The likeliest token at each step, until every example has ended.

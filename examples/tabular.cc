@@ -31,7 +31,7 @@ Rows read(const std::vector<std::string>& arguments) {
   const fr::data::Table table(arguments[0]);
   std::vector<std::string> columns = table.columns();
   const std::string target = arguments.size() > 1 ? arguments[1] : columns.back();
-  std::erase(columns, target);
+  columns.erase(columns.begin() + static_cast<std::ptrdiff_t>(table.index_of(target)));
   std::erase(columns, "");  // the index that pandas writes
   Rows rows{{}, table.classes(target)};
   rows.features = table.numbers(columns);

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <numeric>
 #include <sstream>
 
@@ -30,26 +31,27 @@ fr::Value input_for(fr::Graph& g, const examples::ImageModel& model) {
 
 /// All but the last layer must be there. That one is taken too if it has as many classes.
 void start_from_pretrained(fr::Session& session, const Own& own) {
-  fr::import_weights(session, own.pretrained, {.exclude = {own.model.head()}, .strict = true});
-  examples::report("pretrained weights: " + fr::import_weights(session, own.pretrained).text());
+  fr::import_weights(session, own.pretrained, {.exclude = {own.model.head()}});
+  examples::report("pretrained weights: " +
+                   fr::import_weights(session, own.pretrained, {.strict = false}).text());
 }
 
-void check_frozen(const fr::Graph& g, const std::vector<std::string>& scopes) {
-  for (const std::string& scope : scopes) {
-    const auto starts = [&](const fr::Variable& variable) {
-      return variable.name().starts_with(scope.substr(0, scope.size() - 1));
-    };
-    if (scope.ends_with('*') ? std::ranges::none_of(g.variables(), starts)
-                             : g.variables(scope).empty())
-      throw fr::Error(
-          fmt::format("--freeze: the model has no scope \"{}\"; --summary lists them", scope));
-  }
+/// A bad path should not wait for the end of training.
+void require_writable(const std::string& path) {
+  if (fr::process_rank() > 0) return;
+  if (std::filesystem::is_directory(path))
+    throw fr::Error(fmt::format("cannot write \"{}\": it is a folder", path));
+  const std::string trial = path + ".trial";
+  fr::write_safetensors(trial, {});
+  std::filesystem::remove(trial);
 }
 
 void train(const examples::Flags& flags, Own& own) {
+  if (!own.exported.empty()) require_writable(own.exported);
   const examples::ImageSets sets =
       examples::read_image_sets(flags, own.test_images, !own.pretrained.empty(), own.model);
-  const std::int64_t steps = flags.total_steps(static_cast<double>(*sets.train.size()));
+  const auto steps_per_epoch = static_cast<double>(*sets.train.size());
+  const std::int64_t steps = flags.total_steps(steps_per_epoch);
 
   fr::Graph g;
   const auto precision = fr::mixed_precision(g, flags.precision);
@@ -59,7 +61,6 @@ void train(const examples::Flags& flags, Own& own) {
   const fr::Value training = g.input("training", fr::boolean, {});
   const fr::Value logits = own.model.logits(images, training, flags.dropout);
   const fr::Value loss = fr::mean(fr::nn::softmax_cross_entropy(logits, labels));
-  check_frozen(g, own.frozen);
   flags.show(loss);
   const fr::Op update =
       fr::Adam({.learning_rate = fr::schedule::cosine(flags.learning_rate, steps)}).minimize(loss);
@@ -74,11 +75,11 @@ void train(const examples::Flags& flags, Own& own) {
                                sets.train_images, own.model.classes.size(),
                                examples::describe(session)));
   if (!own.pretrained.empty()) start_from_pretrained(session, own);
-  if (const auto first = sets.train.iterate()()) examples::report_traffic(session, network, *first);
+  examples::report_traffic(session, network, sets.train);
 
   fr::Trainer trainer(session, network);
-  fr::FitOptions options =
-      flags.fit_options(steps, {.unit = "images", .shows_epochs = false}, own.model.metadata());
+  fr::FitOptions options = flags.fit_options(
+      steps_per_epoch, {.unit = "images", .shows_epochs = false}, own.model.metadata());
   if (!flags.log_dir.empty()) options.validation = sets.test;
   trainer.fit(sets.train, options);
   if (!own.exported.empty()) fr::export_weights(session, own.exported);
@@ -127,7 +128,7 @@ void predict(const examples::Flags& flags, Own& own) {
   const fr::Value chances = fr::softmax(own.model.logits(images, false, 0));
   fr::Session session(g, flags.session_options());
   if (flags.checkpoint_dir.empty()) {
-    fr::import_weights(session, own.pretrained, {.strict = true});
+    fr::import_weights(session, own.pretrained);
   } else {
     fr::Checkpoints(flags.checkpoint_dir).restore(session);
   }
@@ -137,9 +138,9 @@ void predict(const examples::Flags& flags, Own& own) {
     std::vector<std::size_t> order(each.size());
     std::iota(order.begin(), order.end(), 0);
     std::ranges::stable_sort(order, std::greater(), [&](std::size_t i) { return each[i]; });
-    examples::report(path);
+    examples::report(fr::escaped(path));
     for (const std::size_t i : std::span(order).first(std::min(kShown, order.size())))
-      examples::report(fmt::format("  {:.4f}  {}", each[i], own.model.classes[i]));
+      examples::report(fmt::format("  {:.4f}  {}", each[i], fr::escaped(own.model.classes[i])));
   }
 }
 

@@ -43,7 +43,8 @@ void run(const examples::Flags& flags, ClipFlags& clip) {
           .shuffle(flags.seed)
           .batch(flags.batch_size)
           .map(to_clips);
-  const std::int64_t steps = flags.total_steps(static_cast<double>(*batches.size()));
+  const auto steps_per_epoch = static_cast<double>(*batches.size());
+  const std::int64_t steps = flags.total_steps(steps_per_epoch);
 
   fr::Graph g;
   const auto precision = fr::mixed_precision(g, flags.precision);
@@ -64,8 +65,8 @@ void run(const examples::Flags& flags, ClipFlags& clip) {
 
   fr::Session session(g, flags.session_options());
   fr::Trainer(session, {.inputs = {frames, labels}, .loss = loss, .train = update})
-      .fit(batches,
-           flags.fit_options(steps, {"frames", clip.frames, false}, clip.model.metadata()));
+      .fit(batches, flags.fit_options(steps_per_epoch, {"frames", clip.frames, false},
+                                      clip.model.metadata()));
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
   examples::report(fmt::format("peak memory: {:.1f} MiB of tensors, {} MiB for the process",

@@ -149,11 +149,11 @@ void train(const examples::Flags& flags, const Lengths& lengths, const std::stri
                                     flags.batch_size, spacing)};
   };
   const fr::Model network{.inputs = {tokens}, .loss = loss, .train = fr::group({update, carry})};
-  examples::report_traffic(session, network, batch(0));
+  const fr::data::Dataset batches = fr::data::Dataset::generate(batch);
+  examples::report_traffic(session, network, batches);
   fr::Trainer(session, network)
-      .fit(fr::data::Dataset::generate(batch),
-           flags.fit_options(steps, {"characters", lengths.sequence, false},
-                             {{"alphabet", fr::data::to_utf8(corpus.alphabet)}}));
+      .fit(batches, flags.fit_options(steps_per_epoch, {"characters", lengths.sequence, false},
+                                      {{"alphabet", fr::data::to_utf8(corpus.alphabet)}}));
 
   examples::report("sample:\n" + prompt +
                    corpus.decode(session.run({sample})[0].to_vector<std::int32_t>()));

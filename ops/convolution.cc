@@ -9,7 +9,7 @@ using namespace internal;
 
 namespace {
 
-Value convolve(ConvPass pass, const Values& inputs, const std::any& options);
+Value convolve(ConvPass pass, const Values& inputs, const Convolving& how);
 
 /// The size of the image whose convolution has `size`, when nothing else says.
 std::int64_t transposed_size(std::int64_t size, std::int64_t window, const ConvOptions& options,
@@ -27,7 +27,7 @@ std::int64_t transposed_size(std::int64_t size, std::int64_t window, const ConvO
 // The inputs are (image, filter), (output, filter, image's shape if known) or
 // (image, output, filter's shape).
 Window window_of(ConvPass pass, const Signature& s) {
-  const auto& options = s.get<ConvOptions>();
+  const auto& options = s.get<Convolving>().options;
   require_float(s, 0);
   require_same_dtype(s, 0, 1);
   if (pass == ConvPass::forward) return convolution_window(s.shape(0), s.shape(1), options);
@@ -59,16 +59,18 @@ Values gradient(ConvPass pass, const Backward& b) {
   const Value& g = b.gradients[0];
   const Value& first = b.inputs[0];
   const Value& second = b.inputs[1];
+  const Convolving g_first{b.get<Convolving>().options, GradientIn::first};
+  const Convolving g_second{g_first.options, GradientIn::second};
   if (pass == ConvPass::forward) {
-    return {convolve(ConvPass::image, {g, second, shape_of(first)}, b.attributes),
-            convolve(ConvPass::filter, {first, g, shape_of(second)}, b.attributes)};
+    return {convolve(ConvPass::image, {g, second, shape_of(first)}, g_first),
+            convolve(ConvPass::filter, {first, g, shape_of(second)}, g_second)};
   }
   if (pass == ConvPass::image) {
-    return {convolve(ConvPass::forward, {g, second}, b.attributes),
-            convolve(ConvPass::filter, {g, first, shape_of(second)}, b.attributes)};
+    return {convolve(ConvPass::forward, {g, second}, g_first),
+            convolve(ConvPass::filter, {g, first, shape_of(second)}, g_first)};
   }
-  return {convolve(ConvPass::image, {second, g, shape_of(first)}, b.attributes),
-          convolve(ConvPass::forward, {first, g}, b.attributes)};
+  return {convolve(ConvPass::image, {second, g, shape_of(first)}, g_second),
+          convolve(ConvPass::forward, {first, g}, g_second)};
 }
 
 Primitive make_record(ConvPass pass, Primitive record) {
@@ -77,18 +79,20 @@ Primitive make_record(ConvPass pass, Primitive record) {
   record.split = [pass](const Splits& s) {
     return pass == ConvPass::filter ? s.along({0, 0}, {kPartial}) : s.along({0, kWhole, 0}, {0});
   };
-  record.cpu = cpu::in_f32(
-      [pass](const Signature& s) { return cpu::convolution(pass, window_of(pass, s), s); });
+  record.cpu = cpu::in_f32([pass](const Signature& s) {
+    return cpu::chained(cpu::convolution(pass, window_of(pass, s), s), s.get<Convolving>().gradient,
+                        s);
+  });
   record.cuda = FRESHET_IF_CUDA([pass](const Signature& s) {
-    return cuda::convolution(pass, window_of(pass, s), s.dtype(0));
+    return cuda::convolution(pass, window_of(pass, s), s.dtype(0), s.get<Convolving>().gradient);
   });
   record.cost = [pass](const Signature& s) { return cpu::convolution_cost(window_of(pass, s)); };
   record.traits.pure = true;
   return record;
 }
 
-Value convolve(ConvPass pass, const Values& inputs, const std::any& options) {
-  return apply_one(convolution_record(pass), inputs, options);
+Value convolve(ConvPass pass, const Values& inputs, const Convolving& how) {
+  return apply_one(convolution_record(pass), inputs, how);
 }
 
 }  // namespace
@@ -106,11 +110,11 @@ const Primitive& internal::convolution_record(ConvPass pass) {
 }
 
 Value conv2d(const Arg& x, const Arg& filter, const ConvOptions& options) {
-  return convolve(ConvPass::forward, {narrowed(x), narrowed(filter)}, options);
+  return convolve(ConvPass::forward, {narrowed(x), narrowed(filter)}, {options});
 }
 
 Value conv2d_transpose(const Arg& x, const Arg& filter, const ConvOptions& options) {
-  return convolve(ConvPass::image, {narrowed(x), narrowed(filter)}, options);
+  return convolve(ConvPass::image, {narrowed(x), narrowed(filter)}, {options});
 }
 
 }  // namespace freshet

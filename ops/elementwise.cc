@@ -11,7 +11,6 @@ namespace freshet {
 namespace internal {
 namespace {
 
-Value chain(const Value& g, const Value& x) { return elementwise(Elementwise::chain, {g, x}); }
 Value chain_divide(const Value& g, const Value& x) {
   return elementwise(Elementwise::chain_divide, {g, x});
 }
@@ -164,6 +163,8 @@ const Primitive& cast_record() {
       .traits = {.keeps_same_type = true, .pure = true}};
   return record;
 }
+
+Value chain(const Value& g, const Value& x) { return elementwise(Elementwise::chain, {g, x}); }
 
 std::optional<Elementwise> table_op(const Primitive* primitive) {
   const std::vector<Primitive>& records = table_records();

@@ -25,6 +25,8 @@ enum class Domain : std::uint8_t {
 constexpr int kMaxArity = 6;
 
 Value elementwise(Elementwise op, std::initializer_list<Operand> operands);
+/// `g * x`, but 0 wherever the gradient `g` is, even if `x` is infinite or NaN.
+Value chain(const Value& g, const Value& x);
 
 /// The gradients of the `batch_norm` row. That of x includes the paths through the moments.
 Values batch_norm_gradients(const Value& g, const Value& x, const Value& mean,

@@ -18,11 +18,12 @@ FRESHET_OP(remainder, 2, numbers, modulo(a, b), g, chain(g, (y - a) / b))
 FRESHET_OP(negate, 1, numbers, -a, -g)
 FRESHET_OP(maximum, 2, numbers, larger(a, b), select(a >= b, g, 0), select(a >= b, 0, g))
 FRESHET_OP(minimum, 2, numbers, smaller(a, b), select(a <= b, g, 0), select(a <= b, 0, g))
-FRESHET_OP(abs, 1, numbers, where(a <= V(0), V(0) - a, a), g * sign(a))
+FRESHET_OP(abs, 1, numbers, where(a <= V(0), V(0) - a, a), chain(g, sign(a)))
 FRESHET_OP(sign, 1, numbers, where(a > V(0), V(1), where(a < V(0), V(-1), a)), zero)
 FRESHET_OP(relu, 1, numbers, where(a <= V(0), V(0), a), if_positive(g, y))
 FRESHET_OP(floor, 1, floats, floor(a), zero)
-FRESHET_OP(pow, 2, floats, pow(a, b), chain(g, chain(b, pow(a, b - 1))), chain(g, chain(y, log(a))))
+FRESHET_OP(pow, 2, floats, pow(a, b), chain(g, chain(b, pow(a, b - 1))),
+           chain(g, chain(y, log(select(a == 0 && b >= 0, 1, a)))))
 FRESHET_OP(sqrt, 1, floats, sqrt(a), chain_divide(g, y + y))
 FRESHET_OP(exp, 1, floats, exp(a), chain(g, y))
 FRESHET_OP(log, 1, floats, log(a), chain_divide(g, a))
@@ -60,7 +61,7 @@ FRESHET_OP(adaptive_step, 6, floats, a * b - c * d / (sqrt(e) + f), adaptive_ste
 
 // Batch norm: (x - mean) * inverse deviation * gamma + beta, where the moments are those of x.
 FRESHET_OP(batch_norm, 5, floats, (a - b) * (c * d) + e, batch_norm_gradients(g, a, b, c, d))
-FRESHET_OP(affine, 4, floats, (a - b) * c + d, g * c, -(g * c), g * (a - b), g)
+FRESHET_OP(affine, 4, floats, (a - b) * c + d, chain(g, c), -chain(g, c), chain(g, a - b), g)
 FRESHET_OP(batch_norm_gradient, 6, floats, a * b + (c - d) * e + f,
            g * b, g * a, g * e, -(g * e), g * (c - d), g)
 // clang-format on

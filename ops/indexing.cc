@@ -24,7 +24,7 @@ int gathered_axis(const Splits& s, std::size_t input, int axis) {
 }
 
 Way split_gather(const Splits& s) {
-  const int axis = s.get<int>();
+  const int axis = s.get<Indexing>().axis;
   const int split = s.spread().axis;
   if (split == kPartial || (s.kept == 0 && split == axis)) return {};
   return s.along({s.kept == 0 ? split : kWhole, s.kept == 1 ? split : kWhole},
@@ -33,7 +33,7 @@ Way split_gather(const Splits& s) {
 
 /// Each replica adds its own updates into a partial sum, or has its own part of the array.
 Way split_scatter(const Splits& s) {
-  const auto [axis, adds] = s.get<Scatter>();
+  const auto [axis, adds, positions] = s.get<Indexing>();
   const int split = s.spread().axis;
   if (split == kPartial) return s.along({kPartial, kWhole, kPartial}, {kPartial});
   if (s.kept == 0)
@@ -46,10 +46,22 @@ Way split_scatter(const Splits& s) {
   return s.along({own, kWhole, updates}, {own});
 }
 
+/// `Rule`, with each replica told where its indices lie.
+template <SplitRule Rule>
+Way with_positions(const Splits& s) {
+  Way way = Rule(s);
+  if (!way || !way->inputs[1].is_split()) return way;
+  way->attributes = [own = s.get<Indexing>(), whole = s.shape(1),
+                     spread = way->inputs[1]](Shard shard) {
+    return Indexing{own.axis, own.adds, {whole, spread, shard}};
+  };
+  return way;
+}
+
 Types infer_scatter(const Signature& s) {
-  const Shape wanted = gathered(s, s.get<Scatter>().axis);
+  const Shape wanted = gathered(s, s.get<Indexing>().axis);
   require_same_dtype(s, 0, 2);
-  require(!s.get<Scatter>().adds || s.dtype(0) != boolean, "cannot add bools; cast first");
+  require(!s.get<Indexing>().adds || s.dtype(0) != boolean, "cannot add bools; cast first");
   require(compatible(wanted, s.shape(2)), "indices {} into {} need updates of shape {}, not {}",
           s.shape(1), s.shape(0), wanted, s.shape(2));
   return {s.inputs[0]};
@@ -67,7 +79,7 @@ Value wins(const Value& x, const Value& indices, int axis) {
 }
 
 Values scatter_gradient(const Backward& b) {
-  const auto [axis, adds] = b.get<Scatter>();
+  const auto [axis, adds, positions] = b.get<Indexing>();
   const Value& g = b.gradients[0];
   const Value& indices = b.inputs[1];
   const Value picked = gather(g, indices, axis);
@@ -87,11 +99,11 @@ Value apply_scatter(const Value& x, const Operand& indices, const Operand& updat
     sizes.insert(sizes.erase(sizes.begin() + axis), inserted.begin(), inserted.end());
     values = broadcast_to(values, sizes);
   }
-  return apply_one(scatter_record(), {x, positions, values}, Scatter{axis, adds});
+  return apply_one(scatter_record(), {x, positions, values}, Indexing{axis, adds});
 }
 
 bool is_zeros(const Node& node) {
-  if (node.primitive == nullptr || node.primitive->name != "broadcast") return false;
+  if (node.primitive != &broadcast_record()) return false;
   const Node& source = *node.inputs[0].node;
   return source.role == Role::constant && source.get<Tensor>().size() == 1 &&
          source.get<Tensor>().item<double>() == 0;
@@ -99,16 +111,27 @@ bool is_zeros(const Node& node) {
 
 }  // namespace
 
+Positions::Positions(const Shape& whole, const Spread& spread, Shard shard) {
+  const std::int64_t row = spread.inner * whole.axes(spread.axis + 1, whole.rank()).elements();
+  if (row <= 0 || shard.count == 0) return;
+  first = shard.first * row;
+  run = shard.count * row;
+  gap = (spread.batch - shard.count) * row;
+}
+
 const Primitive& gather_record() {
   static const Primitive record{
       .name = "gather",
-      .infer = [](const Signature& s) { return Types{{s.dtype(0), gathered(s, s.get<int>())}}; },
+      .infer =
+          [](const Signature& s) {
+            return Types{{s.dtype(0), gathered(s, s.get<Indexing>().axis)}};
+          },
       .gradient =
           [](const Backward& b) {
-            return Values{
-                scatter_add(zeros_like(b.inputs[0]), b.inputs[1], b.gradients[0], b.get<int>())};
+            return Values{scatter_add(zeros_like(b.inputs[0]), b.inputs[1], b.gradients[0],
+                                      b.get<Indexing>().axis)};
           },
-      .split = split_gather,
+      .split = with_positions<split_gather>,
       .cpu = cpu::gather,
       .cuda = FRESHET_IF_CUDA(cuda::gather),
       .cost =
@@ -122,7 +145,7 @@ const Primitive& scatter_record() {
   static const Primitive record{.name = "scatter",
                                 .infer = infer_scatter,
                                 .gradient = scatter_gradient,
-                                .split = split_scatter,
+                                .split = with_positions<split_scatter>,
                                 .cpu = cpu::scatter,
                                 .cuda = FRESHET_IF_CUDA(cuda::scatter),
                                 .traits = {.in_place = 1}};
@@ -131,12 +154,12 @@ const Primitive& scatter_record() {
 
 Value add_scattered(const Value& total, const Value& part) {
   const Node& node = *port_of(part).node;
-  if (node.primitive != &scatter_record() || !node.get<Scatter>().adds ||
+  if (node.primitive != &scatter_record() || !node.get<Indexing>().adds ||
       !is_zeros(*node.inputs[0].node)) {
     return {};
   }
   const Values inputs = values_of(graph_of(part), node.inputs);
-  return scatter_add(total, inputs[1], inputs[2], node.get<Scatter>().axis);
+  return scatter_add(total, inputs[1], cast(inputs[2], total.dtype()), node.get<Indexing>().axis);
 }
 
 }  // namespace internal
@@ -145,7 +168,7 @@ using namespace internal;
 
 Value gather(const Arg& x, const Operand& indices, int axis) {
   axis = Check(x, "gather").axis(x.shape(), axis);
-  return apply_one(gather_record(), {x, indices.to_value(x.graph(), i64)}, axis);
+  return apply_one(gather_record(), {x, indices.to_value(x.graph(), i64)}, Indexing{axis});
 }
 
 Value scatter(const Arg& x, const Operand& indices, const Operand& updates, int axis) {

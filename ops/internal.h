@@ -49,6 +49,8 @@ std::int64_t size_left_over(const Value& x, const Sizes& sizes);
 std::vector<int> axis_range(int first, int last);
 
 Value reshape_to(const Value& x, const Value& shape);
+/// `x`, which must have that shape once a run knows both; the error calls it `what`.
+Value expect_shape(const Value& x, const Value& shape, std::string what);
 Value broadcast_to_shape(const Value& x, const Value& shape);
 /// Sums `x` over the axes along which `shape` would be broadcast to it.
 Value sum_to_shape(const Value& x, const Value& shape);
@@ -62,8 +64,8 @@ Value sparse_cross_entropy(const Value& logits, const Value& labels);
 Value unstack_list(const Value& x, const Value& length);
 Value stack_list(const Value& list, const Value& length);
 
-/// Zeros like, and the sum of, gradients: tensors or lists.
-Value zero_gradient(const Value& like);
+/// Zeros like, and the sum of, gradients: tensors or lists. Tensors of 16 bits add up in f32.
+Value zero_gradient(const Value& like, DType dtype);
 Value add_gradients(const Value& a, const Value& b);
 /// `total + part` without the dense zeros, if `part` was scattered into zeros; else empty.
 Value add_scattered(const Value& total, const Value& part);

@@ -229,6 +229,10 @@ Value swap_axes(const Value& x, int a, int b) {
   return transpose(x, order);
 }
 
+std::vector<int> transposed_axes(const Node& node) {
+  return node.primitive == &transpose_record() ? node.get<Order>() : Order();
+}
+
 }  // namespace internal
 
 using namespace internal;

@@ -1,6 +1,7 @@
 // The lists that loops take and give, and arithmetic on gradients, which may be lists.
 #include <algorithm>
 
+#include "core/elements.h"
 #include "core/storage.h"
 #include "ops/internal.h"
 #include "ops/kernels.h"
@@ -38,12 +39,16 @@ Types infer_stack(const Signature& s) {
 }
 
 const Primitive& list_zeros_record() {
-  static const Primitive record{.name = "list_zeros",
-                                .infer = [](const Signature& s) { return s.inputs; },
-                                .split = all_alike,
-                                .cpu = cpu::list_zeros,
-                                .cuda = FRESHET_IF_CUDA(cuda::list_zeros),
-                                .traits = {.no_gradient = true, .makes_outputs = true}};
+  static const Primitive record{
+      .name = "list_zeros",
+      .infer =
+          [](const Signature& s) {
+            return Types{{s.get<DType>(), s.shape(0), s.inputs[0].list_depth}};
+          },
+      .split = all_alike,
+      .cpu = cpu::list_zeros,
+      .cuda = FRESHET_IF_CUDA(cuda::list_zeros),
+      .traits = {.no_gradient = true, .makes_outputs = true}};
   return record;
 }
 
@@ -123,15 +128,18 @@ Value stack_list(const Value& list, const Value& length) {
   return apply_one(stack_record(), {list, length});
 }
 
-Value zero_gradient(const Value& like) {
-  return is_list(like) ? apply_one(list_zeros_record(), {like}) : zeros_like(like);
+Value zero_gradient(const Value& like, DType dtype) {
+  if (is_list(like)) return apply_one(list_zeros_record(), {like}, dtype);
+  return broadcast_to_shape(like.graph().constant(Tensor(dtype, {})), shape_of(like));
 }
 
 Value add_gradients(const Value& a, const Value& b) {
   if (is_list(a)) return apply_one(list_add_record(), {a, b});
+  const auto wide = [](const Value& x) { return is_half(x.dtype()) ? cast(x, f32) : x; };
+  const Value total = wide(a);
   // Indexing in a loop then costs a row per iteration, not the whole array.
-  const Value sparse = add_scattered(a, b);
-  return sparse.defined() ? sparse : a + b;
+  const Value sparse = add_scattered(total, b);
+  return sparse.defined() ? sparse : total + wide(b);
 }
 
 }  // namespace freshet::internal

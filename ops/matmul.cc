@@ -10,7 +10,7 @@ using namespace internal;
 namespace {
 
 Types infer_matmul(const Signature& s) {
-  const auto [flip_a, flip_b] = s.get<MatmulOptions>();
+  const auto [flip_a, flip_b, gradient] = s.get<Matmul>();
   const Shape& a = s.shape(0);
   const Shape& b = s.shape(1);
   require_same_dtype(s, 0, 1);
@@ -26,19 +26,22 @@ Types infer_matmul(const Signature& s) {
 }
 
 Values matmul_gradient(const Backward& back) {
-  const auto [flip_a, flip_b] = back.get<MatmulOptions>();
+  using enum GradientIn;
+  const auto [flip_a, flip_b, gradient] = back.get<Matmul>();
   const Value& a = back.inputs[0];
   const Value& b = back.inputs[1];
   const Value& g = back.gradients[0];
-  const Value da = flip_a ? matmul(b, g, {flip_b, true}) : matmul(g, b, {false, !flip_b});
-  const Value db = flip_b ? matmul(g, a, {true, flip_a}) : matmul(a, g, {!flip_a, false});
+  const Value da =
+      flip_a ? multiply(b, g, {flip_b, true, second}) : multiply(g, b, {false, !flip_b, first});
+  const Value db =
+      flip_b ? multiply(g, a, {true, flip_a, first}) : multiply(a, g, {!flip_a, false, second});
   if (g.rank() == 2) return {da, db};
   return {sum_to_shape(da, shape_of(a)), sum_to_shape(db, shape_of(b))};
 }
 
 Way split_matmul(const Splits& s) {
   if (s.spread().is_partial()) return {};
-  const auto [flip_a, flip_b] = s.get<MatmulOptions>();
+  const auto [flip_a, flip_b, gradient] = s.get<Matmul>();
   const int rank = s.outputs[0].shape.rank();
   const int axis = s.spread().axis + rank - s.shape(s.kept).rank();
   if (axis < rank - 2)
@@ -53,7 +56,7 @@ Way split_matmul(const Splits& s) {
 }
 
 double matmul_cost(const Signature& s) {
-  const std::int64_t inner = s.shape(0)[s.get<MatmulOptions>().transpose_a ? -2 : -1];
+  const std::int64_t inner = s.shape(0)[s.get<Matmul>().transpose_a ? -2 : -1];
   return cpu::kNanosecondsPerMultiply * static_cast<double>(s.outputs[0].shape.elements()) *
          static_cast<double>(inner);
 }
@@ -65,11 +68,25 @@ const Primitive& internal::matmul_record() {
                                 .infer = infer_matmul,
                                 .gradient = matmul_gradient,
                                 .split = split_matmul,
-                                .cpu = cpu::in_f32(cpu::matmul),
+                                .cpu = cpu::in_f32([](const Signature& s) {
+                                  return cpu::chained(cpu::matmul(s), s.get<Matmul>().gradient, s);
+                                }),
                                 .cuda = FRESHET_IF_CUDA(cuda::matmul),
                                 .cost = matmul_cost,
                                 .traits = {.pure = true}};
   return record;
+}
+
+Value internal::multiply(const Value& a, const Value& b, const Matmul& how) {
+  if (a.rank() == 2 || b.rank() > 2 || how.transpose_a ||
+      !compatible(a.shape()[-1], b.shape()[how.transpose_b ? 1 : 0])) {
+    return apply_one(matmul_record(), {narrowed(a), narrowed(b)}, how);
+  }
+  // A batch times one matrix is one large product, and so is the matrix's gradient.
+  Sizes sizes = dims(a);
+  const Value rows = reshape(a, {count_along(a, axis_range(0, a.rank() - 1), i64), sizes.back()});
+  sizes.back() = dim(b, how.transpose_b ? 0 : 1, i64);
+  return reshape(multiply(rows, b, how), sizes);
 }
 
 Value matmul(const Arg& a, const Arg& b, const MatmulOptions& options) {
@@ -78,15 +95,7 @@ Value matmul(const Arg& a, const Arg& b, const MatmulOptions& options) {
         b.shape());
   if (b.rank() == 1) return squeeze(matmul(a, expand_dims(b, 1), {options.transpose_a, false}), -1);
   if (a.rank() == 1) return squeeze(matmul(expand_dims(a, 0), b, {false, options.transpose_b}), -2);
-  if (a.rank() == 2 || b.rank() > 2 || options.transpose_a ||
-      !compatible(a.shape()[-1], b.shape()[options.transpose_b ? 1 : 0])) {
-    return apply_one(matmul_record(), {narrowed(a), narrowed(b)}, options);
-  }
-  // A batch times one matrix is one large product, and so is the matrix's gradient.
-  Sizes sizes = dims(a);
-  const Value rows = reshape(a, {count_along(a, axis_range(0, a.rank() - 1), i64), sizes.back()});
-  sizes.back() = dim(b, options.transpose_b ? 0 : 1, i64);
-  return reshape(matmul(rows, b, options), sizes);
+  return multiply(a, b, {options.transpose_a, options.transpose_b});
 }
 
 }  // namespace freshet

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "ops/elementwise.h"
+#include "ops/products.h"
 #include "ops/window.h"
 
 namespace freshet::internal {
@@ -15,7 +16,10 @@ const Primitive& broadcast_record();
 const Primitive& cast_record();
 const Primitive& concat_record();
 const Primitive& convolution_record(ConvPass pass);
+const Primitive& count_record();
+const Primitive& expect_shape_record();
 const Primitive& gather_record();
+const Primitive& make_shape_record();
 const Primitive& matmul_record();
 const Primitive& reshape_record();
 const Primitive& scatter_record();
@@ -24,6 +28,12 @@ const Primitive& split_record();
 const Primitive& stack_record();
 const Primitive& sum_to_record();
 const Primitive& unstack_record();
+
+/// Whether it is a sum over some axes; and whether it folds some, but not the last.
+bool is_sum(const Node& node);
+bool reduces_rows(const Node& node);
+/// The order of a transpose's axes; empty for any other node.
+std::vector<int> transposed_axes(const Node& node);
 
 /// The geometry of a use of `convolution_record(pass)`.
 Window convolution_window(ConvPass pass, const Signature& s);

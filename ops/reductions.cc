@@ -151,6 +151,15 @@ const Primitive& sum_to_record() {
   return record;
 }
 
+bool is_sum(const Node& node) {
+  return node.primitive == &reduce_record() && node.get<Reduce>().fold == Fold::sum;
+}
+
+bool reduces_rows(const Node& node) {
+  return node.primitive == &reduce_record() &&
+         std::ranges::count(node.get<Reduce>().axes, node.inputs[0].type().shape.rank() - 1) == 0;
+}
+
 Value sum_to_shape(const Value& x, const Value& shape) {
   if (shape.shape().known() && x.shape() == shape.shape()) return x;
   return apply_one(sum_to_record(), {x, shape});

@@ -124,6 +124,34 @@ const Primitive& broadcast_record() {
   return record;
 }
 
+/// The attribute is what the error calls input 0.
+const Primitive& expect_shape_record() {
+  static const Primitive record{
+      .name = "shape check",
+      .infer =
+          [](const Signature& s) {
+            require(compatible(s.shape(0), s.shape(1)), "{} must have the shape {}, not {}",
+                    s.get<std::string>(), s.shape(1), s.shape(0));
+            return Types{{s.dtype(0), refine(s.shape(0), s.shape(1))}};
+          },
+      .gradient = [](const Backward& b) { return b.gradients; },
+      .split =
+          [](const Splits& s) {
+            const int axis = s.spread().axis;
+            return s.kept == 0 ? s.along({axis, std::max(axis, kWhole)}, {axis}) : Way();
+          },
+      .cpu = reshape_kernel,
+      .cuda = reshape_kernel,
+      .cost = [](const Signature&) { return 0; },
+      .traits = {.makes_outputs = true, .keeps_same_type = true, .pure = true}};
+  return record;
+}
+
+Value expect_shape(const Value& x, const Value& shape, std::string what) {
+  if (x.shape().known() && x.shape() == shape.shape()) return x;
+  return apply_one(expect_shape_record(), {x, shape}, std::move(what));
+}
+
 Value reshape_to(const Value& x, const Value& shape) {
   return apply_one(reshape_record(), {x, shape}, -1);
 }

@@ -4,6 +4,7 @@
 
 #include "core/storage.h"
 #include "ops/internal.h"
+#include "ops/records.h"
 
 namespace freshet {
 namespace internal {
@@ -37,23 +38,6 @@ struct Count {
   std::vector<int> axes;
   DType dtype;
 };
-
-const Primitive& count_record() {
-  static const Primitive record{
-      .name = "count",
-      .infer = [](const Signature& s) { return Types{{s.get<Count>().dtype}}; },
-      .cpu = [](const Signature& s) -> Kernel {
-        const std::int64_t count = product_along(s.shape(0), s.get<Count>().axes);
-        const Tensor value = Tensor(count).to(s.get<Count>().dtype);
-        require(is_float(value.dtype()) || value.item<std::int64_t>() == count,
-                "the size {} does not fit in {}", count, value.dtype());
-        return [value](const KernelContext& c) {
-          std::ranges::copy(value.bytes(), c.output<std::byte>(0));
-        };
-      },
-      .traits = {.no_gradient = true, .pure = true}};
-  return record;
-}
 
 /// One size of a shape being made: a number, an input's sizes along some axes, or an input's value.
 struct SizeSource {
@@ -91,6 +75,36 @@ Way split_make_shape(const Splits& s) {
   return Splitting{Spreads(s.inputs.size()), {spread}};
 }
 
+/// The value of an integer constant, or of a product of them such as `dim(x, 1) * dim(x, 2)`.
+std::optional<std::int64_t> constant_product(const Node& node, int depth) {
+  if (node.role == Role::constant) return node.get<Tensor>().item<std::int64_t>();
+  if (depth == 0 || table_op(node.primitive) != Elementwise::multiply) return {};
+  const auto a = constant_product(*node.inputs[0].node, depth - 1);
+  const auto b = constant_product(*node.inputs[1].node, depth - 1);
+  std::int64_t product = 0;
+  if (!a || !b || __builtin_mul_overflow(*a, *b, &product)) return {};
+  return product;
+}
+
+}  // namespace
+
+const Primitive& count_record() {
+  static const Primitive record{
+      .name = "count",
+      .infer = [](const Signature& s) { return Types{{s.get<Count>().dtype}}; },
+      .cpu = [](const Signature& s) -> Kernel {
+        const std::int64_t count = product_along(s.shape(0), s.get<Count>().axes);
+        const Tensor value = Tensor(count).to(s.get<Count>().dtype);
+        require(is_float(value.dtype()) || value.item<std::int64_t>() == count,
+                "the size {} does not fit in {}", count, value.dtype());
+        return [value](const KernelContext& c) {
+          std::ranges::copy(value.bytes(), c.output<std::byte>(0));
+        };
+      },
+      .traits = {.no_gradient = true, .pure = true}};
+  return record;
+}
+
 const Primitive& make_shape_record() {
   static const Primitive record{
       .name = "make_shape",
@@ -115,19 +129,6 @@ const Primitive& make_shape_record() {
       .traits = {.no_gradient = true, .makes_outputs = true, .pure = true}};
   return record;
 }
-
-/// The value of an integer constant, or of a product of them such as `dim(x, 1) * dim(x, 2)`.
-std::optional<std::int64_t> constant_product(const Node& node, int depth) {
-  if (node.role == Role::constant) return node.get<Tensor>().item<std::int64_t>();
-  if (depth == 0 || node.primitive == nullptr || node.primitive->name != "multiply") return {};
-  const auto a = constant_product(*node.inputs[0].node, depth - 1);
-  const auto b = constant_product(*node.inputs[1].node, depth - 1);
-  std::int64_t product = 0;
-  if (!a || !b || __builtin_mul_overflow(*a, *b, &product)) return {};
-  return product;
-}
-
-}  // namespace
 
 Value shape_of(const Value& x) {
   if (x.shape().known()) return x.graph().constant(bare_shape(x.shape()));

@@ -3,12 +3,20 @@
 #include "ops/elementwise.h"
 #include "ops/internal.h"
 #include "ops/kernels.h"
+#include "ops/layout.h"
 
 namespace freshet {
 namespace internal {
 namespace {
 
 double exponential_cost(const Signature& s) { return static_cast<double>(s.shape(0).elements()); }
+
+Values softmax_gradient(const Backward& b) {
+  const Value& g = b.gradients[0];
+  const Value& y = b.outputs[0];
+  if (b.get<bool>()) return {g - chain(sum(g, -1, true), exp(y))};
+  return {chain(g - sum(chain(g, y), -1, true), y)};
+}
 
 /// Over the last axis. The attribute is whether it gives logarithms.
 const Primitive& softmax_record() {
@@ -18,13 +26,7 @@ const Primitive& softmax_record() {
                                       require_float(s, 0);
                                       return s.inputs;
                                     },
-                                .gradient =
-                                    [](const Backward& b) {
-                                      const Value& g = b.gradients[0];
-                                      const Value& y = b.outputs[0];
-                                      return Values{b.get<bool>() ? g - (exp(y) * sum(g, -1, true))
-                                                                  : y * (g - sum(g * y, -1, true))};
-                                    },
+                                .gradient = softmax_gradient,
                                 .split = by_rows,
                                 .cpu = cpu::in_f32(cpu::softmax),
                                 .cuda = FRESHET_IF_CUDA(cuda::softmax),
@@ -51,21 +53,30 @@ Value chosen_classes(const Value& logits, const Value& labels) {
   return cast(expand_dims(cast(labels, dtype), -1) == range(logits.graph(), classes, dtype), dtype);
 }
 
+Way split_cross_entropy(const Splits& s) {
+  Way way = by_rows(s);
+  if (way) {
+    way->attributes = [whole = s.shape(1), spread = s.spread()](Shard shard) {
+      return Positions(whole, spread, shard);
+    };
+  }
+  return way;
+}
+
 const Primitive& cross_entropy_record() {
-  static const Primitive record{
-      .name = "softmax_cross_entropy",
-      .infer = infer_cross_entropy,
-      .gradient =
-          [](const Backward& b) {
-            const Value& logits = b.inputs[0];
-            const Value error = softmax(logits) - chosen_classes(logits, b.inputs[1]);
-            return Values{
-                elementwise(Elementwise::chain, {expand_dims(b.gradients[0], -1), error})};
-          },
-      .split = by_rows,
-      .cpu = cpu::in_f32(cpu::cross_entropy),
-      .cuda = FRESHET_IF_CUDA(cuda::cross_entropy),
-      .cost = exponential_cost};
+  static const Primitive record{.name = "softmax_cross_entropy",
+                                .infer = infer_cross_entropy,
+                                .gradient =
+                                    [](const Backward& b) {
+                                      const Value& logits = b.inputs[0];
+                                      const Value error =
+                                          softmax(logits) - chosen_classes(logits, b.inputs[1]);
+                                      return Values{chain(expand_dims(b.gradients[0], -1), error)};
+                                    },
+                                .split = split_cross_entropy,
+                                .cpu = cpu::in_f32(cpu::cross_entropy),
+                                .cuda = FRESHET_IF_CUDA(cuda::cross_entropy),
+                                .cost = exponential_cost};
   return record;
 }
 
@@ -78,7 +89,7 @@ Value along_last(const Value& x, int axis, bool logarithm) {
 }  // namespace
 
 Value sparse_cross_entropy(const Value& logits, const Value& labels) {
-  return apply_one(cross_entropy_record(), {widened(logits), cast(labels, i64)});
+  return apply_one(cross_entropy_record(), {widened(logits), cast(labels, i64)}, Positions());
 }
 
 }  // namespace internal

@@ -18,8 +18,9 @@ int updated_slot(const Instruction& instruction, const Block& root,
   if (instruction.accelerator != nullptr) return -1;  // any launch can fail
   const Traits& traits = instruction.node->primitive->traits;
   const auto found = first_by_final.find(instruction.output);
-  if (!traits.infallible || instruction.prepared.outputs.size() > 1 ||
-      found == first_by_final.end())
+  // A user's kernel can still fail its checks.
+  if (!traits.infallible || instruction.node->marks.is_users ||
+      instruction.prepared.outputs.size() > 1 || found == first_by_final.end())
     return -1;
   if (is_half(root.slots[instruction.output].type.dtype)) return -1;  // widening allocates
   const int slot = found->second;

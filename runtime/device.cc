@@ -45,6 +45,27 @@ Device& Devices::get(const std::string& name) {
 
 int gpu_count() { return internal::count_gpus().count; }
 
+void KernelContext::check_exists(std::size_t i, bool is_output) const {
+  const std::size_t count =
+      is_output ? frame_.checked->types.size() : frame_.checked->inputs.size();
+  internal::require(i < count, "its kernel asks for {} {}, but it has {}, numbered from 0",
+                    is_output ? "output" : "input", i, count);
+}
+
+void KernelContext::check_dtype(const Tensor& tensor, std::size_t i, bool is_output, DType dtype,
+                                std::size_t size) {
+  const bool fits = dtype == DType::none
+                        ? size == 1 || size % std::max<std::size_t>(size_of(tensor.dtype()), 1) == 0
+                        : dtype == tensor.dtype() || (dtype == u8 && tensor.dtype() == boolean);
+  if (fits) return;
+  internal::fail(
+      "its kernel takes {} {} as {}, but that is {}; choose the kernel by the signature's dtype, "
+      "or refuse that dtype in the shape rule",
+      is_output ? "output" : "input", i,
+      dtype == DType::none ? internal::message("items of {} bytes", size) : to_string(dtype),
+      tensor.dtype());
+}
+
 void* KernelContext::stream() const {
   internal::Accelerator* accelerator = frame_.device->accelerator();
   internal::require(accelerator != nullptr, "a CPU kernel has no stream");

@@ -253,7 +253,7 @@ void Execution::compute(const Instruction& instruction, const Prepared& prepared
 KernelContext Execution::context_for(const Instruction& instruction, Activation& activation) const {
   return KernelContext({activation.levels.data(), instruction.inputs.data(),
                         activation.slots.data() + instruction.output, instruction.device, &pool_,
-                        this});
+                        this, instruction.node->marks.is_users ? instruction.node : nullptr});
 }
 
 void Execution::call(const Instruction& instruction, const Kernel& kernel, Activation& activation) {

@@ -23,5 +23,7 @@ struct PassOptions {
 /// The caller holds the graph's mutex.
 Optimized optimize(const GraphState& graph, const PlanRequest& request,
                    const std::vector<Shape>& feed_shapes, const PassOptions& options);
+/// The nodes that make a shape from computed numbers. `optimize` settles them with no pass on.
+std::vector<Node*> computed_shapes(const GraphState& graph);
 
 }  // namespace freshet::internal

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "core/message.h"
+#include "core/shapes.h"
 
 namespace freshet::internal {
 
@@ -15,6 +16,11 @@ Prepared prepare(const Node& node, Types inputs, const Device& device, int threa
   require(signature.outputs.size() == node.types.size(),
           "its shape rule gave {} outputs when it was built, and now {}", node.types.size(),
           signature.outputs.size());
+  for (std::size_t i = 0; i < node.types.size() && node.marks.is_users; ++i) {
+    const Type& type = signature.outputs[i];
+    require(type.dtype == node.types[i].dtype && compatible(type.shape, node.types[i].shape),
+            "its shape rule gave {} when it was built, and now {}", node.types[i], type);
+  }
   bool empty = !primitive.traits.makes_outputs && !primitive.traits.stateful;
   for (const Type& type : signature.outputs) {
     require(type.shape.known() || primitive.traits.makes_outputs,

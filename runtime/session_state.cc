@@ -3,6 +3,7 @@
 
 #include "core/liveness.h"
 #include "core/message.h"
+#include "core/scopes.h"
 #include "core/storage.h"
 #include "runtime/place.h"
 
@@ -57,6 +58,7 @@ std::shared_ptr<CachedPlan> SessionState::make_plan(const PlanRequest& request,
   {
     const std::scoped_lock lock(graph_->mutex);
     require_complete(*graph_, request.roots());
+    if (initialize_from < 0) require_frozen_scopes(*graph_);
     GpuConstants used_once;
     GpuConstants* constants = initialize_from < 0 ? &constants_ : &used_once;
     const PlanOptions options{&devices_, constants, threads_, checks_nans_, initialize_from};
@@ -68,7 +70,7 @@ std::shared_ptr<CachedPlan> SessionState::make_plan(const PlanRequest& request,
           replication_->replicate(*graph, request, *shapes, initialize_from >= 0, devices_);
       std::tie(graph, wanted, shapes) = std::tuple(all.graph.get(), &all.request, &all.feed_shapes);
     }
-    if (initialize_from < 0 && passes_ != Passes::none()) {
+    if (initialize_from < 0 && (passes_ != Passes::none() || !computed_shapes(*graph).empty())) {
       if (replication_ != nullptr) cached->size = graph->nodes.size();
       const Optimized& fast = cached->optimized =
           optimize(*graph, *wanted, *shapes, {passes_, devices_, threads_, is_replicated()});
@@ -146,7 +148,7 @@ void SessionState::initialize(int count, const Limits& limits) {
 
 const Tensor& SessionState::value_of(int variable) const {
   if (const auto failure = failed_.find(variable); failure != failed_.end())
-    throw Error(failure->second);
+    fail("{}", failure->second);
   return values_[variable];
 }
 

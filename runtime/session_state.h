@@ -13,6 +13,14 @@ struct RandomState {
   std::uint64_t steps;
 };
 
+/// The checkpoints that a session has to do with. They are kept under the graph's mutex.
+struct Lineage {
+  /// Whether it has loaded any.
+  bool goes_on = false;
+  /// The folders that it has restored from or saved to, each with those files' names and times.
+  std::map<std::string, std::set<std::string>> files{};
+};
+
 struct SessionAccess {
   static SessionState& state(const Session& session) { return session.state(); }
   /// A second handle, which keeps the same session alive.
@@ -57,6 +65,7 @@ class SessionState {
   void set(const std::vector<std::pair<const Node*, Tensor>>& values,
            std::optional<RandomState> random = {});
   RandomState random_state() const { return {seed_, random_steps_}; }
+  Lineage& lineage() { return lineage_; }
   bool is_first_process() const {
     return replication_ == nullptr || replication_->is_first_process();
   }
@@ -93,6 +102,8 @@ class SessionState {
   std::atomic<std::uint64_t> random_steps_ = 0;
   std::atomic<std::uint64_t> runs_ = 0;
   std::atomic<std::uint64_t> refusals_ = 0;
+
+  Lineage lineage_;
 
   PlanCache plans_;
   std::atomic<std::size_t> plans_made_ = 0;

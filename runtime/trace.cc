@@ -188,10 +188,10 @@ std::string Trace::summary() const {
   std::string text = fmt::format("{:<26}{:>10}{:>12}{:>8}{:>14}{:>12}\n", "op", "calls", "ms",
                                  "share", "output MiB", "peak MiB");
   for (const OpTotal& total : all) {
-    text += fmt::format("{:<26}{:>10}{:>12.3f}{:>7.1f}%{:>14.2f}{:>12.2f}\n", total.op, total.calls,
-                        total.seconds * 1e3, seconds > 0 ? 100 * total.seconds / seconds : 0,
-                        static_cast<double>(total.bytes) / kMiB,
-                        static_cast<double>(total.peak) / kMiB);
+    text += fmt::format(
+        "{:<26}{:>10}{:>12.3f}{:>7.1f}%{:>14.2f}{:>12.2f}\n", escaped(total.op), total.calls,
+        total.seconds * 1e3, seconds > 0 ? 100 * total.seconds / seconds : 0,
+        static_cast<double>(total.bytes) / kMiB, static_cast<double>(total.peak) / kMiB);
   }
   return text;
 }

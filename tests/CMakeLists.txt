@@ -23,7 +23,7 @@ endif()
 # Test code builds twice as fast at -O1, and its time goes to the library anyway.
 add_compile_options($<$<CONFIG:Release>:-O1>)
 
-add_library(freshet_test_support STATIC image_files.cc programs.cc support.cc)
+add_library(freshet_test_support STATIC image_files.cc instructions.cc programs.cc support.cc)
 freshet_compile_options(freshet_test_support)
 freshet_precompile(freshet_test_support <gtest/gtest.h> <random> <thread>)
 target_link_libraries(freshet_test_support PUBLIC freshet_examples GTest::gtest PRIVATE ZLIB::ZLIB JPEG::JPEG PNG::PNG)
@@ -69,12 +69,17 @@ target_compile_options(docs_cases PRIVATE -Wno-unused-variable)
 target_compile_definitions(ops_cases PRIVATE FRESHET_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
   $<$<BOOL:${FRESHET_WITH_CUDA}>:FRESHET_WITH_CUDA>)
 target_link_libraries(ops_cases PRIVATE hwy::hwy)
-target_compile_definitions(runtime_cases PRIVATE FRESHET_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+foreach(cases runtime_cases distribute_cases)
+  target_compile_definitions(${cases} PRIVATE FRESHET_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+endforeach()
 target_link_libraries(runtime_cases PRIVATE nlohmann_json::nlohmann_json)
 add_dependencies(examples_tests dates train_inception train_on_clips train_rnn sine tabular)
 
 add_test(NAME layers COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/package/layers.sh ${PROJECT_SOURCE_DIR})
 set_tests_properties(layers PROPERTIES LABELS package)
+
+add_test(NAME build_types COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/package/build_types.sh ${PROJECT_SOURCE_DIR} ${CMAKE_CXX_COMPILER})
+set_tests_properties(build_types PROPERTIES LABELS package)
 
 if(FRESHET_INSTALL AND PROJECT_IS_TOP_LEVEL)
   add_library(consumer OBJECT EXCLUDE_FROM_ALL package/consumer/line.cc)  # for clang-tidy

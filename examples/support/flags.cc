@@ -15,6 +15,7 @@ namespace examples {
 namespace {
 
 constexpr double kLargest = 1e12;
+constexpr const char* kEpochKey = "steps_per_epoch";
 
 CLI::Validator positive() {
   return {[](const std::string& text) -> std::string {
@@ -68,10 +69,11 @@ freshet::SessionOptions Flags::session_options() const {
           .trace = trace};
 }
 
-freshet::FitOptions Flags::fit_options(std::int64_t total_steps,
+freshet::FitOptions Flags::fit_options(double steps_per_epoch,
                                        const freshet::ProgressBarOptions& bar,
-                                       const std::map<std::string, std::string>& metadata) const {
-  freshet::FitOptions options{.steps = total_steps, .callbacks = {freshet::progress_bar(bar)}};
+                                       std::map<std::string, std::string> metadata) const {
+  freshet::FitOptions options{.steps = total_steps(steps_per_epoch),
+                              .callbacks = {freshet::progress_bar(bar)}};
   if (!log_dir.empty()) options.callbacks.push_back(freshet::tensorboard(log_dir));
   if (checkpoint_dir.empty()) return options;
   const auto saved = freshet::Checkpoints(checkpoint_dir).read();
@@ -82,12 +84,23 @@ freshet::FitOptions Flags::fit_options(std::int64_t total_steps,
                       "another folder",
                       checkpoint_dir, key));
   }
+  // The steps so far would count for another share of the epochs, and of the rate's decay.
+  const std::string epoch = fmt::to_string(steps_per_epoch);
+  if (saved && epochs > 0 && saved->metadata.contains(kEpochKey) &&
+      saved->metadata.at(kEpochKey) != epoch)
+    throw freshet::Error(
+        fmt::format("cannot resume from \"{}\": its epochs had {} steps, and these flags and data "
+                    "give {}; use the "
+                    "same batch size and data, or give --steps in place of --epochs",
+                    checkpoint_dir, saved->metadata.at(kEpochKey), epoch));
+  metadata[kEpochKey] = epoch;
   options.checkpoints = {
       .folder = checkpoint_dir,
       .every = std::chrono::minutes(1),
       .every_steps = checkpoint_every,
       .keep = static_cast<int>(std::min<std::int64_t>(keep_checkpoints, INT_MAX)),
-      .metadata = metadata};
+      .metadata = metadata,
+      .new_data = new_data};
   return options;
 }
 
@@ -120,6 +133,9 @@ int run_program(const Program& program, int argc, char** argv,
                 const std::function<void(const Flags&)>& body) {
   Flags flags = program.defaults;
   CLI::App app(program.description, program.name);
+  app.failure_message([](const CLI::App*, const CLI::Error& error) {
+    return freshet::escaped(error.what()) + "\nRun with --help for more information.\n";
+  });
   app.option_defaults()->always_capture_default();
   CLI::Option* data = app.add_option("--data", flags.data, program.data_help);
   if (!program.takes_several_data) data->expected(1)->allow_extra_args(false);
@@ -158,6 +174,8 @@ int run_program(const Program& program, int argc, char** argv,
        &flags.checkpoint_dir},
       {"--checkpoint-every", "Save after this many steps instead", &flags.checkpoint_every},
       {"--keep-checkpoints", "How many of the last to keep", &flags.keep_checkpoints},
+      {"--new-data", "Resume although the data or its order has changed, and begin the epoch again",
+       &flags.new_data},
       {"--log-dir", "Write events for TensorBoard here", &flags.log_dir},
       {"--draw", "Write the model to this file, for Graphviz", &flags.drawing},
       {"--draw-depth", "Draw the scopes of this depth as boxes", &flags.drawing_depth},
@@ -183,7 +201,7 @@ int run_program(const Program& program, int argc, char** argv,
     fmt::print(stderr, "{}: {}\n", program.name, interruption.what());
     return 128 + interruption.signal();
   } catch (const std::exception& error) {
-    fmt::print(stderr, "{}: {}\n", program.name, error.what());
+    fmt::print(stderr, "{}: {}\n", program.name, freshet::escaped(error.what()));
     return 1;
   }
 }

@@ -32,6 +32,7 @@ struct Flags {
   std::string checkpoint_dir{};
   std::int64_t checkpoint_every = 0;
   std::int64_t keep_checkpoints = 3;
+  bool new_data = false;
   std::string log_dir{};
   std::string drawing{};
   std::int64_t drawing_depth = 0;
@@ -39,8 +40,8 @@ struct Flags {
 
   freshet::SessionOptions session_options() const;
   /// `metadata` describes the model. It is an error if the folder has a checkpoint of another.
-  freshet::FitOptions fit_options(std::int64_t total_steps, const freshet::ProgressBarOptions& bar,
-                                  const std::map<std::string, std::string>& metadata) const;
+  freshet::FitOptions fit_options(double steps_per_epoch, const freshet::ProgressBarOptions& bar,
+                                  std::map<std::string, std::string> metadata) const;
   /// An error if there is none.
   freshet::TensorFile newest_checkpoint() const;
   /// Prints the summary and draws the model, if either is asked for.

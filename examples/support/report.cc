@@ -10,7 +10,13 @@ namespace examples {
 
 void report(const std::string& line) {
   if (freshet::process_rank() > 0) return;
-  fmt::print("{}\n", line);
+  std::string shown;
+  for (std::string_view rest = line; !rest.empty();) {
+    const std::size_t end = std::min(rest.find_first_of("\n\t"), rest.size());
+    shown += freshet::escaped(rest.substr(0, end)).append(rest.substr(end, 1));
+    rest.remove_prefix(std::min(end + 1, rest.size()));
+  }
+  fmt::print("{}\n", shown);
   std::fflush(stdout);
 }
 
@@ -24,8 +30,9 @@ std::string describe(const freshet::Session& session) {
 }
 
 void report_traffic(freshet::Session& session, const freshet::Model& model,
-                    freshet::data::Element batch) {
+                    const freshet::data::Dataset& batches) {
   if (session.replicas() * freshet::process_count() == 1) return;
+  freshet::data::Element batch = batches.iterate()().value();
   freshet::Values inputs = model.inputs;
   if (model.training.defined()) {
     inputs.push_back(model.training);

@@ -12,6 +12,6 @@ std::string describe(const freshet::Session& session);
 
 /// With several replicas, reports what they send each other in a training step on that batch.
 void report_traffic(freshet::Session& session, const freshet::Model& model,
-                    freshet::data::Element batch);
+                    const freshet::data::Dataset& batches);
 
 }  // namespace examples

@@ -12,7 +12,7 @@ namespace {
 std::int64_t row_of(const KernelContext& c, const Indexed& at, std::int64_t i) {
   const std::int64_t index = visit_integer(
       at.index_dtype, [&]<class I>(I) -> std::int64_t { return c.input<I>(1)[i % at.count]; });
-  require(index >= 0 && index < at.size, kBadIndex, index, i % at.count, at.size);
+  if (index < 0 || index >= at.size) fail(kBadIndex, index, at.positions.of(i % at.count), at.size);
   return (i / at.count * at.size) + index;
 }
 
@@ -20,7 +20,7 @@ std::int64_t row_of(const KernelContext& c, const Indexed& at, std::int64_t i) {
 // same bits every time.
 template <class Update>
 Kernel scatter_with(const Signature& s, Update update) {
-  return [at = Indexed(s, s.get<Scatter>().axis), update](const KernelContext& c) {
+  return [at = Indexed(s), update](const KernelContext& c) {
     constexpr std::int64_t kColumns = 512;
     if (c.output<void>(0) != c.input<void>(0)) {
       std::memcpy(c.output<void>(0), c.input<void>(0), at.outer * at.size * at.row_bytes);
@@ -47,7 +47,7 @@ Kernel scatter_add(const Signature& s) {
 }  // namespace
 
 Kernel gather(const Signature& s) {
-  return [at = Indexed(s, s.get<int>())](const KernelContext& c) {
+  return [at = Indexed(s)](const KernelContext& c) {
     c.parallel_for(at.outer * at.count, grain_for(at.inner),
                    [&](std::int64_t first, std::int64_t last) {
                      for (std::int64_t i = first; i < last; ++i) {
@@ -60,7 +60,7 @@ Kernel gather(const Signature& s) {
 }
 
 Kernel scatter(const Signature& s) {
-  if (s.get<Scatter>().adds) return in_f32(scatter_add)(s);
+  if (s.get<Indexing>().adds) return in_f32(scatter_add)(s);
   return scatter_with(s, [size = size_of(s.dtype(0))](const KernelContext& c, std::int64_t to,
                                                       std::int64_t from, std::int64_t count) {
     std::memcpy(c.output<std::byte>(0) + (to * size), c.input<std::byte>(2) + (from * size),

@@ -7,6 +7,7 @@
 #include "ops/elementwise.h"
 #include "ops/folds.h"
 #include "ops/moves.h"
+#include "ops/products.h"
 #include "ops/random_bits.h"
 #include "ops/scalar_loop.h"
 #include "ops/sweep.h"
@@ -50,9 +51,13 @@ Kernel argmax(const Signature& s);
 Kernel softmax(const Signature& s);
 Kernel cross_entropy(const Signature& s);
 
+/// A product of its first two inputs, with the gradient's zeros giving zero whatever they meet.
+/// `exact` computes the same from those inputs alone, and is used only if one is not finite.
+Kernel chained(Kernel product, GradientIn gradient, const Signature& s, Kernel exact = {});
+
 Kernel matmul(const Signature& s);
-/// An f32 matrix in the form that `packed_matmul` takes as its second input, and that form's size.
-/// The attribute of these two is the product's MatmulOptions.
+/// An f32 matrix in the form that `packed_matmul` takes as its third input, and that form's size.
+/// The attribute of all three is the product's.
 Kernel pack_matrix(const Signature& s);
 std::int64_t packed_size(const Signature& s);
 Kernel packed_matmul(const Signature& s);
@@ -63,7 +68,7 @@ Kernel gemm_convolution(ConvPass pass, const Window& window);
 Kernel grouped_convolution(ConvPass pass, const Window& window, const Signature& s);
 /// Whether Winograd's algorithm suits the window and is faster; the kernel is for f32.
 bool winograd_pays(const Window& window);
-Kernel winograd(ConvPass pass, const Window& window);
+Kernel winograd(ConvPass pass, const Window& window, GradientIn gradient, const Signature& s);
 double convolution_cost(const Window& window);
 
 Kernel pooling(PoolPass pass, const Window& window, bool count_padding, DType dtype);

@@ -23,11 +23,11 @@ Kernel stack(const Signature& s) {
   };
 }
 
-Kernel list_zeros(const Signature& /*s*/) {
-  return [](const KernelContext& c) {
+Kernel list_zeros(const Signature& s) {
+  return [dtype = s.outputs[0].dtype](const KernelContext& c) {
     c.output_tensor(0) = map_list(c.input_tensor(0), [&](const Tensor& a) {
-      Tensor zeros = c.allocate(a.dtype(), a.shape());
-      std::fill_n(raw<std::byte>(zeros), a.bytes().size(), std::byte{0});
+      Tensor zeros = c.allocate(dtype, a.shape());
+      std::fill_n(raw<std::byte>(zeros), zeros.bytes().size(), std::byte{0});
       return zeros;
     });
   };

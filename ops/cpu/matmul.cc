@@ -100,27 +100,28 @@ Kernel by_panels(const Product& p) {
 }  // namespace
 
 std::int64_t packed_size(const Signature& s) {
-  return gemm().packed_size(weights_of(s.shape(0), s.get<MatmulOptions>().transpose_b));
+  return gemm().packed_size(weights_of(s.shape(0), s.get<Matmul>().transpose_b));
 }
 
 Kernel pack_matrix(const Signature& s) {
-  return [loops = gemm(), weights = weights_of(s.shape(0), s.get<MatmulOptions>().transpose_b)](
-             const KernelContext& c) {
+  return [loops = gemm(),
+          weights = weights_of(s.shape(0), s.get<Matmul>().transpose_b)](const KernelContext& c) {
     loops.pack(c, weights, c.input<float>(0), c.output<float>(0));
   };
 }
 
 Kernel packed_matmul(const Signature& s) {
-  return
+  Kernel product =
       [loops = gemm(), patches = Patches::of_matrix(s.shape(0)[0], s.shape(0)[1]),
        weights = Weights{1, s.shape(0)[1], s.outputs[0].shape[1], false}](const KernelContext& c) {
-        loops.multiply(c, patches, c.input<float>(0), weights, c.input<float>(1),
+        loops.multiply(c, patches, c.input<float>(0), weights, c.input<float>(2),
                        {0, 0, weights.columns}, c.output<float>(0));
       };
+  return chained(std::move(product), s.get<Matmul>().gradient, s, matmul(s));
 }
 
 Kernel matmul(const Signature& s) {
-  const auto [flip_a, flip_b] = s.get<MatmulOptions>();
+  const auto [flip_a, flip_b, gradient] = s.get<Matmul>();
   const Shape& out = s.outputs[0].shape;
   const Product sizes{flip_a, flip_b, out[-2], out[-1], s.shape(0)[flip_a ? -2 : -1]};
   if (s.dtype(0) == f32 && out.rank() == 2 && !(flip_a && flip_b) && sizes.k > 0 &&

@@ -144,10 +144,10 @@ Kernel softmax(const Signature& s) {
 
 Kernel cross_entropy(const Signature& s) {
   return visit_float(s.dtype(0), [&]<class T>(T) {
-    return for_rows(s, [loop = reduce_loops(T{}).cross_entropy](
+    return for_rows(s, [loop = reduce_loops(T{}).cross_entropy, positions = s.get<Positions>()](
                            const KernelContext& c, std::int64_t row, std::int64_t length) {
       const std::int64_t label = c.input<std::int64_t>(1)[row];
-      require(label >= 0 && label < length, kBadLabel, label, row, length);
+      if (label < 0 || label >= length) fail(kBadLabel, label, positions.of(row), length);
       c.output<T>(0)[row] = loop(c.input<T>(0) + (row * length), length, label);
     });
   });

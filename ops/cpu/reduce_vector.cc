@@ -101,6 +101,26 @@ T cross_entropy_row(const T* in, std::int64_t count, std::int64_t label) {
   return std::log(sum_of_exponentials<T>(in, count, top, nullptr)) - (in[label] - top);
 }
 
+Magnitudes row_magnitudes(const float* in, std::int64_t rows, std::int64_t columns) {
+  using P = Pack<float>;
+  P least(P::kInfinity);
+  P lowest(P::kInfinity);
+  P most(0);
+  P all(0);
+  for (const float* end = in + (rows * columns); in < end; in += columns) {
+    P total(0);
+    for (std::int64_t i = 0; i < columns; i += P::kLanes)
+      total = total + P(hn::Abs(P::load(in + i, columns - i).v));
+    total = hn::SumOfLanes(P::Tag(), total.v);
+    least = hn::Min(least.v, where(total > P(0), total, P(P::kInfinity)).v);
+    lowest = hn::Min(lowest.v, total.v);
+    most = hn::Max(most.v, total.v);
+    all = all + total;
+  }
+  return {least.lanes()[0], std::isnan(all.lanes()[0]) ? all.lanes()[0] : most.lanes()[0],
+          lowest.lanes()[0] == 0};
+}
+
 template <class T>
 ReduceLoops<T> all_loops() {
   return {{fold_rows<Fold::sum, T>, fold_rows<Fold::max, T>, fold_rows<Fold::min, T>},
@@ -121,6 +141,11 @@ namespace freshet::internal::cpu {
 
 HWY_EXPORT(float_loops);
 HWY_EXPORT(double_loops);
+HWY_EXPORT(row_magnitudes);
+
+Magnitudes magnitudes(const float* in, std::int64_t rows, std::int64_t columns) {
+  return HWY_DYNAMIC_DISPATCH(row_magnitudes)(in, rows, columns);
+}
 
 ReduceLoops<float> reduce_loops(float /*type*/) { return HWY_DYNAMIC_DISPATCH(float_loops)(); }
 ReduceLoops<double> reduce_loops(double /*type*/) { return HWY_DYNAMIC_DISPATCH(double_loops)(); }

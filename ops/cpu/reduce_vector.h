@@ -24,4 +24,13 @@ struct ReduceLoops {
 ReduceLoops<float> reduce_loops(float);
 ReduceLoops<double> reduce_loops(double);
 
+/// Of rows' sums of absolute values.
+struct Magnitudes {
+  /// The least above zero, and the most, which is NaN if any is.
+  float least;
+  float most;
+  bool has_zero;
+};
+Magnitudes magnitudes(const float* in, std::int64_t rows, std::int64_t columns);
+
 }  // namespace freshet::internal::cpu

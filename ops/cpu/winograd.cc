@@ -3,11 +3,16 @@
 // Tiles of the image and the filter are evaluated as polynomials at a few points. At each point the
 // channels are contracted by a plain product, and interpolation gives a tile of the output. Tiles
 // go through all three stages a block at a time, so that what lies between stays in the cache.
+//
+// Every pixel of a tile takes part in all its outputs, and cancels only up to rounding. So inputs
+// with a NaN, or with a pixel that dwarfs another, go to the direct kernel.
 #include <algorithm>
+#include <atomic>
 
 #include "core/shapes.h"
 #include "core/storage.h"
 #include "ops/cpu/gemm.h"
+#include "ops/cpu/reduce_vector.h"
 #include "ops/cpu/winograd_transforms.h"
 #include "runtime/cpu/thread_pool.h"
 
@@ -235,6 +240,65 @@ class FilterGradient {
   Tiling tiling_;
 };
 
+/// How many times the smallest pixel of an image, other than zeros, its largest may be. A
+/// gradient's pixels and a filter's taps spread further, and count only beside the largest.
+constexpr float kWidestImage = 0x1p10F;
+constexpr float kWidestOther = 0x1p24F;
+/// Below this, no sum or product at the points overflows.
+constexpr float kLargestPixel = 0x1p54F;
+
+struct Survey {
+  std::atomic<bool> is_even = true;
+  std::atomic<bool> has_blank_pixel = false;
+};
+
+void look_at(const KernelContext& c, ConvPass pass, GradientIn gradient, std::size_t input,
+             Survey& survey) {
+  const Tensor& x = c.input_tensor(input);
+  const bool is_filter = input == 1 && pass != ConvPass::filter;
+  const Index images = is_filter ? 1 : x.shape()[0];
+  const Index channels = x.shape()[3] * (is_filter ? x.shape()[2] : 1);
+  const Index size = x.size() / images;
+  const float widest =
+      is_filter || gradient == static_cast<GradientIn>(input) ? kWidestOther : kWidestImage;
+  c.parallel_for(images, grain_for(size / 4), [&](Index i, Index last) {
+    for (; i < last; ++i) {
+      const Magnitudes found = magnitudes(raw<float>(x) + (i * size), size / channels, channels);
+      if (!(found.most <= std::min(kLargestPixel, widest * found.least))) survey.is_even = false;
+      if (found.has_zero && input == 0) survey.has_blank_pixel = true;
+    }
+  });
+}
+
+/// An output whose window has only zeros is exactly zero, which a ReLU or a masked gradient relies
+/// on.
+void clear_blank_windows(const KernelContext& c, const Window& w) {
+  const auto is_blank = [&](Index image, Index y, Index x) {
+    const auto [top, rows] = w.rows.covered(y);
+    const auto [left, columns] = w.columns.covered(x);
+    for (Index row = top; row < top + rows && columns > 0; ++row) {
+      const float* first =
+          c.input<float>(0) +
+          (((((image * w.rows.input) + row) * w.columns.input) + left) * w.input_channels);
+      if (std::any_of(first, first + (columns * w.input_channels),
+                      [](float value) { return value != 0; }))
+        return false;
+    }
+    return true;
+  };
+  c.parallel_for(
+      w.batch * w.rows.output, grain_for(16 * w.columns.output), [&](Index line, Index last) {
+        for (; line < last; ++line) {
+          for (Index x = 0; x < w.columns.output; ++x) {
+            if (is_blank(line / w.rows.output, line % w.rows.output, x))
+              std::fill_n(
+                  c.output<float>(0) + (((line * w.columns.output) + x) * w.output_channels),
+                  w.output_channels, 0.0F);
+          }
+        }
+      });
+}
+
 }  // namespace
 
 bool winograd_pays(const Window& w) {
@@ -257,9 +321,18 @@ bool winograd_pays(const Window& w) {
   return cost < 0.9 * convolution_cost(w) / kNanosecondsPerMultiply;
 }
 
-Kernel winograd(ConvPass pass, const Window& window) {
-  if (pass == ConvPass::filter) return FilterGradient(window);
-  return Convolution(window, pass == ConvPass::image);
+Kernel winograd(ConvPass pass, const Window& window, GradientIn gradient, const Signature& s) {
+  return [pass, gradient, window, direct = chained(convolution(pass, window, s), gradient, s),
+          tiled = pass == ConvPass::filter
+                      ? Kernel(FilterGradient(window))
+                      : Convolution(window, pass == ConvPass::image)](const KernelContext& c) {
+    Survey survey;
+    for (const std::size_t input : {0, 1}) look_at(c, pass, gradient, input, survey);
+    if (!survey.is_even) return direct(c);
+    tiled(c);
+    if (survey.has_blank_pixel && pass != ConvPass::filter)
+      clear_blank_windows(c, pass == ConvPass::image ? turned(window) : window);
+  };
 }
 
 }  // namespace freshet::internal::cpu

@@ -83,7 +83,7 @@ class Convolution {
         warn(message("{}: cuDNN cannot do this in {}, so a slow kernel does",
                      describe(*current_node(c)), dtype_));
     });
-    direct_convolution(c, pass_, asked_);
+    direct_convolution(c, pass_, asked_, GradientIn::neither);
   }
 
  private:
@@ -133,8 +133,11 @@ class Convolution {
 
 }  // namespace
 
-Kernel convolution(ConvPass pass, const Window& window, DType dtype) {
-  return Convolution(pass, window, dtype);
+Kernel convolution(ConvPass pass, const Window& window, DType dtype, GradientIn gradient) {
+  return [=, product = Convolution(pass, window, dtype)](const KernelContext& c) {
+    product(c);
+    if (gradient != GradientIn::neither) direct_convolution(c, pass, window, gradient);
+  };
 }
 
 }  // namespace freshet::internal::cuda

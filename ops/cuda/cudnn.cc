@@ -172,13 +172,12 @@ Cudnn::Cudnn(const KernelContext& c, ConvPass pass, const Window& window, DType 
               CUDNN_DATA_FLOAT);
   FRESHET_DNN(cudnnSetConvolutionGroupCount, state_->how.get(), narrow(window.groups));
 
-  const SessionOptions& options = current_options(c);
   // The default math allows TF32.
-  cudnnMathType_t wanted = options.tf32 ? CUDNN_DEFAULT_MATH : CUDNN_FMA_MATH;
+  cudnnMathType_t wanted = allows_tf32(c) ? CUDNN_DEFAULT_MATH : CUDNN_FMA_MATH;
   if (dtype != f32) wanted = CUDNN_TENSOR_OP_MATH;
   FRESHET_DNN(cudnnSetConvolutionMathType, state_->how.get(), wanted);
   for (Candidate candidate : state_->candidates(dnn_handle(c), pass)) {
-    if (options.deterministic && !candidate.deterministic) continue;
+    if (is_deterministic(c) && !candidate.deterministic) continue;
     if (wanted == CUDNN_FMA_MATH && is_transform(pass, candidate.algorithm)) continue;
     if (dtype == f32) candidate.math = wanted;  // its own could round further than was allowed
     state_->left.push_back(candidate);
@@ -189,7 +188,8 @@ std::shared_ptr<Cudnn> Cudnn::find(const KernelContext& c, ConvPass pass, const 
                                    DType dtype) {
   static_assert(std::has_unique_object_representations_v<Window>);
   std::string key(reinterpret_cast<const char*>(&window), sizeof(window));
-  key += {static_cast<char>(pass), static_cast<char>(dtype)};
+  key += {static_cast<char>(pass), static_cast<char>(dtype), static_cast<char>(is_deterministic(c)),
+          static_cast<char>(allows_tf32(c))};
   std::map<std::string, std::any>& known = choices(c);
   if (const auto found = known.find(key); found != known.end())
     return std::any_cast<std::shared_ptr<Cudnn>>(found->second);

@@ -6,18 +6,48 @@
 namespace freshet::internal::cuda {
 namespace {
 
+/// The terms of a sum of products, one of whose factors may be a gradient.
+struct Terms {
+  /// Whether a result must be computed, given what it is so far.
+  template <class T>
+  FRESHET_HD bool are_needed(const T& result) const {
+    return gradient == GradientIn::neither || !std::isfinite(widen(result));
+  }
+  /// A step that overflows makes every result infinite, and must not take long for that.
+  FRESHET_HD bool go_on(double total) const {
+    return gradient == GradientIn::neither || std::isfinite(total);
+  }
+  template <class T>
+  FRESHET_HD Wide<T> of(T first, T second) const {
+    const bool is_masked = gradient != GradientIn::neither &&
+                           widen(gradient == GradientIn::first ? first : second) == 0;
+    return is_masked ? 0 : widen(first) * widen(second);
+  }
+
+  GradientIn gradient;
+};
+
 template <class T>
 struct Multiply {
   FRESHET_HD void operator()(Index i) const {
-    const std::array<Index, 2> at = space.offsets(i);
-    std::make_unsigned_t<T> total = 0;  // which wraps around
-    for (Index k = 0; k < inner; ++k) {
-      total += static_cast<std::uint64_t>(a[at[0] + (k * a_step)]) *
-               static_cast<std::uint64_t>(b[at[1] + (k * b_step)]);
+    if constexpr (std::is_integral_v<T>) {
+      const std::array<Index, 2> at = space.offsets(i);
+      std::make_unsigned_t<T> total = 0;  // which wraps around
+      for (Index k = 0; k < inner; ++k) {
+        total += static_cast<std::uint64_t>(a[at[0] + (k * a_step)]) *
+                 static_cast<std::uint64_t>(b[at[1] + (k * b_step)]);
+      }
+      out[i] = static_cast<T>(total);
+    } else if (terms.are_needed<T>(out[i])) {
+      const std::array<Index, 2> at = space.offsets(i);
+      double total = 0;
+      for (Index k = 0; k < inner && terms.go_on(total); ++k)
+        total += terms.of<T>(a[at[0] + (k * a_step)], b[at[1] + (k * b_step)]);
+      out[i] = convert<T>(total);
     }
-    out[i] = static_cast<T>(total);
   }
 
+  Terms terms;
   Space<2> space;
   Index inner;
   Index a_step;
@@ -54,11 +84,11 @@ struct Convolve {
 
   FRESHET_HD V output_at(Index pixel, Index o) const {
     V total = 0;
-    for (Index tap = 0; tap < w.rows.window * w.columns.window; ++tap) {
+    for (Index tap = 0; tap < w.rows.window * w.columns.window && terms.go_on(total); ++tap) {
       const Index source = read_by(pixel, tap);
       for (Index i = 0; source >= 0 && i < inputs(); ++i) {
-        total += widen(first[(source * w.input_channels) + (o / outputs() * inputs()) + i]) *
-                 widen(second[(((tap * inputs()) + i) * w.output_channels) + o]);
+        total += terms.of<T>(first[(source * w.input_channels) + (o / outputs() * inputs()) + i],
+                             second[(((tap * inputs()) + i) * w.output_channels) + o]);
       }
     }
     return total;
@@ -68,14 +98,15 @@ struct Convolve {
     const Index row = pixel / w.columns.input;
     const Index group = channel / inputs();
     V total = 0;
-    for (Index tap = 0; tap < w.rows.window * w.columns.window; ++tap) {
+    for (Index tap = 0; tap < w.rows.window * w.columns.window && terms.go_on(total); ++tap) {
       const Index y = reader(w.rows, row % w.rows.input, tap / w.columns.window);
       const Index x = reader(w.columns, pixel % w.columns.input, tap % w.columns.window);
       if (y < 0 || x < 0) continue;
       const Index target = (((row / w.rows.input * w.rows.output) + y) * w.columns.output) + x;
       for (Index o = group * outputs(); o < (group + 1) * outputs(); ++o) {
-        total += widen(first[(target * w.output_channels) + o]) *
-                 widen(second[(((tap * inputs()) + (channel % inputs())) * w.output_channels) + o]);
+        total += terms.of<T>(
+            first[(target * w.output_channels) + o],
+            second[(((tap * inputs()) + (channel % inputs())) * w.output_channels) + o]);
       }
     }
     return total;
@@ -84,16 +115,18 @@ struct Convolve {
   FRESHET_HD V filter_at(Index row, Index o) const {
     const Index channel = (o / outputs() * inputs()) + (row % inputs());
     double total = 0;  // this sum is long
-    for (Index pixel = 0; pixel < w.batch * w.rows.output * w.columns.output; ++pixel) {
+    for (Index pixel = 0; pixel < w.batch * w.rows.output * w.columns.output && terms.go_on(total);
+         ++pixel) {
       const Index source = read_by(pixel, row / inputs());
       if (source < 0) continue;
-      total += widen(first[(source * w.input_channels) + channel]) *
-               widen(second[(pixel * w.output_channels) + o]);
+      total += terms.of<T>(first[(source * w.input_channels) + channel],
+                           second[(pixel * w.output_channels) + o]);
     }
     return static_cast<V>(total);
   }
 
   FRESHET_HD void operator()(Index i) const {
+    if (!terms.are_needed<T>(out[i])) return;
     const Index width = pass == ConvPass::image ? w.input_channels : w.output_channels;
     if (pass == ConvPass::forward) {
       out[i] = convert<T>(output_at(i / width, i % width));
@@ -103,6 +136,7 @@ struct Convolve {
     }
   }
 
+  Terms terms;
   ConvPass pass;
   Window w;
   Ptr<const T> first;
@@ -112,8 +146,8 @@ struct Convolve {
 
 }  // namespace
 
-Kernel integer_matmul(const Signature& s) {
-  const auto [flip_a, flip_b] = s.get<MatmulOptions>();
+Kernel direct_matmul(const Signature& s) {
+  const auto [flip_a, flip_b, gradient] = s.get<Matmul>();
   const Shape& out = s.outputs[0].shape;
   const int rank = out.rank();
   Strides a = strides_of(s.shape(0), rank);
@@ -124,19 +158,20 @@ Kernel integer_matmul(const Signature& s) {
   const Index b_step = std::exchange(b[rank - 2], 0);
   const Index inner = s.shape(0)[flip_a ? -2 : -1];
   const Space<2> space(merged_axes(out, {a, b}));
-  return visit_integer(s.dtype(0), [&]<class T>(T) -> Kernel {
-    return [space, inner, a_step, b_step](const KernelContext& c) {
-      for_each(
-          c, space.count(),
-          Multiply<T>{space, inner, a_step, b_step, c.input<T>(0), c.input<T>(1), c.output<T>(0)});
+  return visit_stored(s.dtype(0), [&, terms = Terms{gradient}]<class T>(T) -> Kernel {
+    return [terms, space, inner, a_step, b_step](const KernelContext& c) {
+      for_each(c, space.count(),
+               Multiply<T>{terms, space, inner, a_step, b_step, c.input<T>(0), c.input<T>(1),
+                           c.output<T>(0)});
     };
   });
 }
 
-void direct_convolution(const KernelContext& c, ConvPass pass, const Window& window) {
+void direct_convolution(const KernelContext& c, ConvPass pass, const Window& window,
+                        GradientIn gradient) {
   visit_any_float(c.output_tensor(0).dtype(), [&]<class T>(T) {
     for_each(c, c.output_tensor(0).size(),
-             Convolve<T>{pass, window, c.input<T>(0), c.input<T>(1), c.output<T>(0)});
+             Convolve<T>{{gradient}, pass, window, c.input<T>(0), c.input<T>(1), c.output<T>(0)});
   });
 }
 

@@ -12,6 +12,7 @@ struct Indices {
         dtype(at.index_dtype),
         count(at.count),
         size(at.size),
+        positions(at.positions),
         report(c, kBadIndex) {}
 
   /// -1 for one that is out of range.
@@ -23,7 +24,7 @@ struct Indices {
       index = dtype == DType::i32 ? as<std::int32_t>(data)[i] : as<std::uint8_t>(data)[i];
     }
     if (index >= 0 && index < size) return index;
-    report(index, i, size);
+    report(index, positions.of(i), size);
     return -1;
   }
   /// Where the array has element `i` of the gathered array, in rows of `inner`; or -1.
@@ -37,6 +38,7 @@ struct Indices {
   DType dtype;
   Index count;
   Index size;
+  Positions positions;
   Reporter report;
 };
 
@@ -110,7 +112,7 @@ void scatter_in_order(const KernelContext& c, const Indexed& at, Index inner, co
 template <class T>
 void scatter_add(const KernelContext& c, const Indexed& at, const Tensor& out) {
   if constexpr (!std::is_same_v<T, std::uint8_t>) {  // for which there is no atomic add
-    if (std::is_integral_v<T> || !current_options(c).deterministic) {
+    if (std::is_integral_v<T> || !is_deterministic(c)) {
       return for_each(c, at.outer * at.count * at.inner,
                       AddAtomically<T>{{c, at}, at.inner, c.input<T>(2), raw<Wide<T>>(out)});
     }
@@ -121,7 +123,7 @@ void scatter_add(const KernelContext& c, const Indexed& at, const Tensor& out) {
 }  // namespace
 
 Kernel gather(const Signature& s) {
-  return [at = Indexed(s, s.get<int>())](const KernelContext& c) {
+  return [at = Indexed(s)](const KernelContext& c) {
     visit_widest(at.row_bytes | address(c.input<void>(0)) | address(c.output<void>(0)),
                  [&]<class Item>(Item) {
                    const auto inner = static_cast<Index>(at.row_bytes / sizeof(Item));
@@ -132,8 +134,7 @@ Kernel gather(const Signature& s) {
 }
 
 Kernel scatter(const Signature& s) {
-  return [at = Indexed(s, s.get<Scatter>().axis),
-          adds = s.get<Scatter>().adds](const KernelContext& c) {
+  return [at = Indexed(s), adds = s.get<Indexing>().adds](const KernelContext& c) {
     const Tensor& x = c.input_tensor(0);
     const Tensor& out = c.output_tensor(0);
     if (adds && is_half(x.dtype())) {

@@ -5,6 +5,7 @@
 
 #include "ops/folds.h"
 #include "ops/moves.h"
+#include "ops/products.h"
 #include "ops/random_bits.h"
 #include "ops/sweep.h"
 #include "ops/window.h"
@@ -33,7 +34,7 @@ Kernel softmax(const Signature& s);
 Kernel cross_entropy(const Signature& s);
 
 Kernel matmul(const Signature& s);
-Kernel convolution(ConvPass pass, const Window& window, DType dtype);
+Kernel convolution(ConvPass pass, const Window& window, DType dtype, GradientIn gradient);
 Kernel pooling(PoolPass pass, const Window& window, bool count_padding, DType dtype);
 
 // The parts that those share. Each enqueues on the context's stream.
@@ -60,8 +61,10 @@ class Factors {
   std::array<double, 2> doubles_;
 };
 
-/// What cuBLAS and cuDNN do not offer.
-Kernel integer_matmul(const Signature& s);
-void direct_convolution(const KernelContext& c, ConvPass pass, const Window& window);
+/// What cuBLAS and cuDNN do not offer. If an input is a gradient, these only compute again those
+/// results that are there already and are not finite, with its zeros giving zero.
+Kernel direct_matmul(const Signature& s);
+void direct_convolution(const KernelContext& c, ConvPass pass, const Window& window,
+                        GradientIn gradient);
 
 }  // namespace freshet::internal::cuda

@@ -174,10 +174,10 @@ Kernel stack(const Signature& s) {
   };
 }
 
-Kernel list_zeros(const Signature& /*s*/) {
-  return [](const KernelContext& c) {
+Kernel list_zeros(const Signature& s) {
+  return [dtype = s.outputs[0].dtype](const KernelContext& c) {
     c.output_tensor(0) = map_list(c.input_tensor(0), [&](const Tensor& item) {
-      Tensor zeros = c.allocate(item.dtype(), item.shape());
+      Tensor zeros = c.allocate(dtype, item.shape());
       fill_with_zeros(c, zeros);
       return zeros;
     });

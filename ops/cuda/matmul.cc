@@ -53,15 +53,15 @@ void multiply(const KernelContext& c, const Gemm& g) {
                  inner.strides[1], c.input<std::byte>(0) + (at[0] * item), type,
                  g.flip_a ? g.m : g.k, inner.strides[0], factors.beta(),
                  c.output<std::byte>(0) + (call * per_call * item), type, g.n, g.m * g.n,
-                 inner.size, compute_type(g.dtype, current_options(c).tf32), CUBLAS_GEMM_DEFAULT);
+                 inner.size, compute_type(g.dtype, allows_tf32(c)), CUBLAS_GEMM_DEFAULT);
   }
 }
 
 }  // namespace
 
 Kernel matmul(const Signature& s) {
-  if (!is_float(s.dtype(0))) return integer_matmul(s);
-  const auto [flip_a, flip_b] = s.get<MatmulOptions>();
+  if (!is_float(s.dtype(0))) return direct_matmul(s);
+  const auto [flip_a, flip_b, gradient] = s.get<Matmul>();
   const Shape& out = s.outputs[0].shape;
   Gemm gemm{s.dtype(0),
             flip_a,
@@ -73,7 +73,11 @@ Kernel matmul(const Signature& s) {
                         {strides_of(s.shape(0), out.rank()), strides_of(s.shape(1), out.rank())})};
   if (gemm.k == 0) return [](const KernelContext& c) { fill_with_zeros(c, c.output_tensor(0)); };
   if (gemm.batch.empty()) gemm.batch.emplace_back();
-  return [gemm](const KernelContext& c) { multiply(c, gemm); };
+  return [gemm, mend = gradient != GradientIn::neither ? direct_matmul(s)
+                                                       : Kernel()](const KernelContext& c) {
+    multiply(c, gemm);
+    if (mend) mend(c);
+  };
 }
 
 }  // namespace freshet::internal::cuda

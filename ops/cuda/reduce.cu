@@ -133,7 +133,7 @@ struct CrossEntropy : Exponentials<T> {
     if (label >= 0 && label < length) {
       loss = std::log(total.sum) - (widen(this->in[(row * length) + label]) - total.top);
     } else {
-      report(label, row, length);
+      report(label, positions.of(row), length);
     }
     out[row] = convert<T>(loss);
   }
@@ -141,6 +141,7 @@ struct CrossEntropy : Exponentials<T> {
   Index length;
   Ptr<const std::int64_t> labels;
   Ptr<T> out;
+  Positions positions;
   Reporter report;
 };
 
@@ -195,12 +196,13 @@ Kernel softmax(const Signature& s) {
 
 Kernel cross_entropy(const Signature& s) {
   return visit_any_float(s.dtype(0), [&]<class T>(T) -> Kernel {
-    return [stage = along(s.shape(0), -1)](const KernelContext& c) {
+    return [stage = along(s.shape(0), -1), positions = s.get<Positions>()](const KernelContext& c) {
       fold(c,
            CrossEntropy<T>{{c.input<T>(0)},
                            stage.rows,
                            c.input<std::int64_t>(1),
                            c.output<T>(0),
+                           positions,
                            {c, kBadLabel}},
            stage);
     };

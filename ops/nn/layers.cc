@@ -1,4 +1,4 @@
-// Layers without state of their own beyond weights, and losses.
+// Layers without state of their own beyond weights.
 #include <algorithm>
 #include <limits>
 
@@ -37,11 +37,6 @@ namespace nn {
 using namespace internal;
 
 namespace {
-
-/// `labels`, checked to have the shape of `logits` once a run knows both; they must not broadcast.
-Value matching(const Value& labels, const Value& logits) {
-  return reshape_to(broadcast_to_shape(labels, shape_of(logits)), shape_of(labels));
-}
 
 Value convolution(const Value& x, std::int64_t filters, Size2 window, const Conv2dOptions& options,
                   bool transposed) {
@@ -129,32 +124,6 @@ Value attention(const Arg& queries, const Arg& keys, const Arg& values,
   const Value hidden = !mask && any(mask, -1, true);
   const Value weights = softmax(select(hidden, -std::numeric_limits<double>::infinity(), scores));
   return matmul(select(mask, weights, 0), values);
-}
-
-Value softmax_cross_entropy(const Arg& logits, const Arg& labels) {
-  if (is_integer(labels.dtype())) return sparse_cross_entropy(logits, labels);
-  Check(logits, "softmax_cross_entropy")(
-      reconciled(labels, logits.dtype()).dtype() == logits.dtype() &&
-          compatible(logits.shape(), labels.shape()),
-      "labels for the logits {} must be integer classes or probabilities of that type, not {}",
-      port_of(logits).type(), port_of(labels).type());
-  // A masked class has a logit of -inf and a label of 0, whose product must be 0.
-  const Value logs = log_softmax(logits);
-  return -sum(matching(labels, logits) * select(labels == 0 && !is_finite(logs), 0, logs), -1);
-}
-
-Value sigmoid_cross_entropy(const Arg& logits, const Operand& labels) {
-  const Check check(logits, "sigmoid_cross_entropy");
-  const Value x = widened(logits);
-  Value targets = labels.to_value(x.graph(), x.dtype());
-  if (!labels.is_number()) {
-    check(compatible(x.shape(), targets.shape()),
-          "the logits {} and the labels {} must have one shape", x.shape(), targets.shape());
-    targets = cast(matching(targets, x), x.dtype());
-  }
-  // Both pieces of the softplus switch at one test, so that the gradient is right at 0 too.
-  const Value positive = x >= 0;
-  return select(positive, x, 0) - (x * targets) + log1p(exp(select(positive, -x, x)));
 }
 
 }  // namespace nn

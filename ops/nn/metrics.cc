@@ -2,7 +2,10 @@
 #include <freshet/metrics.h>
 #include <freshet/random.h>
 
-#include "ops/internal.h"
+#include <cmath>
+
+#include "core/utf8.h"
+#include "ops/nn/weights.h"
 
 namespace freshet::metrics {
 
@@ -27,45 +30,88 @@ Value classes_of(const Value& labels, const Check& check) {
                            classes);
 }
 
-/// The classes, one for each example or each step of it.
+/// Each step of a sequence as an example of its own.
+struct Examples {
+  Value classes;
+  Value predictions;
+  /// Empty if all count alike.
+  Value weights;
+};
+
+Examples examples_of(const Value& labels, Value predictions, const Value& weights,
+                     std::optional<std::int64_t> ignore, const Check& check) {
+  Weighted kept = weighted(labels, weights, ignore, f64, check);
+  if (const int steps = predictions.rank() - 1; steps > 1) {
+    Sizes sizes = dims(predictions);
+    sizes.back() = 1;
+    if (labels.rank() == steps) sizes.pop_back();
+    if (labels.rank() > 1)
+      kept.labels = expect_shape(kept.labels, make_shape(labels.graph(), sizes), "the labels");
+    kept.labels = flatten(kept.labels, 0);
+    predictions = reshape(predictions, {count_along(predictions, axis_range(0, steps), i64),
+                                        dim(predictions, -1, i64)});
+  }
+  check(predictions.rank() > 0, "it takes one prediction for each example, not a scalar");
+  const Value classes = classes_of(kept.labels, check);
+  check(compatible(predictions.shape()[0], classes.shape()[0]),
+        "there are {} labels but {} predictions", classes.shape()[0], predictions.shape()[0]);
+  return {expect_shape(classes, make_shape(labels.graph(), {dim(predictions, 0, i64)}),
+                       "the labels, one for each prediction,"),
+          predictions, kept.weights.defined() ? flatten(kept.weights, 0) : Value()};
+}
+
+/// The classes, one for each example.
 struct Outcome {
   Value actual;
   Value guessed;
   /// Never where a score is NaN.
   Value right;
+  Value weights;
 };
 
-/// `classes` is empty if any number will do.
-Outcome outcome_of(Value labels, Value predictions, const Value& classes, double threshold,
-                   const Check& check) {
-  if (predictions.rank() > 2) {
-    labels = flatten(labels, 0);
-    predictions =
-        reshape(predictions, {count_along(predictions, axis_range(0, predictions.rank() - 1), i64),
-                              dim(predictions, -1, i64)});
-  }
-  const Value actual = classes_of(labels, check);
-  const Value scores =
-      has_columns(predictions) ? max(predictions, 1) : as_vector(predictions, check);
-  Value guessed =
-      has_columns(predictions)
-          ? argmax(predictions)
-          : cast(is_float(scores.dtype()) ? cast(scores, f64) > threshold : scores, i64);
-  check(compatible(guessed.shape(), actual.shape()), "there are {} labels but {} predictions",
-        actual.shape()[0], guessed.shape()[0]);
-  guessed = reshape_to(guessed, shape_of(actual));  // one of them must not be broadcast
-  Op checked;
-  if (classes.defined()) {
-    checked = assert_that(minimum(actual, guessed) >= 0 && maximum(actual, guessed) < classes,
-                          "a metric's label or prediction is not one of its classes, whose number "
-                          "is that of the score "
-                          "columns, or the `classes` option, or else 2");
-  }
+/// Whether each of the single `scores` that counts predicts class 1.
+Value is_above(const Value& scores, const Value& weights, const ClassOptions& options) {
+  const double threshold = options.threshold.value_or(0.5);
+  if (options.logits) return scores > std::log(threshold / (1 - threshold));
+  if (options.threshold) return scores > threshold;
+  const Value outside = scores < 0 || scores > 1;
+  const Value valid = assert_that(!(weights.defined() ? outside && weights > 0 : outside),
+                                  "a metric's single score is not a probability, from 0 to 1; if "
+                                  "these are logits, give it the option {.logits = true}");
+  return with_dependencies({valid}, scores > threshold);
+}
+
+/// `classes` is empty if any number from 0 on will do.
+Outcome outcome_of(const Value& labels, const Value& predictions, const Value& classes,
+                   const ClassOptions& options, const Check& check) {
+  const auto [actual, each, weights] =
+      examples_of(labels, predictions, options.weights, options.ignore, check);
+  const Value scores = cast(has_columns(each) ? max(each, 1) : as_vector(each, check), f64);
+  Value guessed = has_columns(each)        ? argmax(each)
+                  : is_float(each.dtype()) ? cast(is_above(scores, weights, options), i64)
+                                           : cast(as_vector(each, check), i64);
+  if (weights.defined()) guessed = select(weights > 0, guessed, 0);
+  const Op checked = assert_that(
+      classes.defined() ? minimum(actual, guessed) >= 0 && maximum(actual, guessed) < classes
+                        : actual >= 0,
+      "a metric's label or prediction is not one of its classes, whose number is that of the score "
+      "columns, or the `classes` option, or else 2; leave padding out with the option `ignore`");
   const auto after = labels.graph().control_dependencies({checked});
-  return {identity(actual), identity(guessed), actual == guessed && abs(cast(scores, f64)) >= 0};
+  return {identity(actual), identity(guessed), actual == guessed && abs(scores) >= 0, weights};
+}
+
+Metric maximized(Metric metric) {
+  metric.maximize = true;
+  return metric;
+}
+
+Metric share_of(const Value& right, const Value& weights, const std::string& name) {
+  return maximized(weights.defined() ? mean(right, weights, name) : mean(right, name));
 }
 
 Value ratio(const Value& a, const Value& b) { return divide_no_nan(cast(a, f64), cast(b, f64)); }
+
+Value first_over_second(const Values& totals) { return ratio(totals[0], totals[1]); }
 
 /// The totals of each class: correct predictions, all predictions, and labels.
 using Figure = Value (*)(const Value& correct, const Value& predictions, const Value& labels);
@@ -86,16 +132,19 @@ Metric by_class(const char* kind, Figure figure, const Value& labels, const Valu
   std::int64_t classes = has_columns(predictions) ? predictions.shape()[-1] : 2;
   if (options.classes != 0) classes = options.classes;
   check(classes > 0, "the number of classes must be known and positive; give the `classes` option");
+  check(!options.logits || !options.threshold || (*options.threshold > 0 && *options.threshold < 1),
+        "for logits, the threshold is a probability, between 0 and 1");
   check(options.average != Average::binary || classes == 2,
         "there are {} classes, so choose an average other than binary", classes);
-  const auto [actual, guessed, right] =
-      outcome_of(labels, predictions, labels.graph().constant(classes), options.threshold, check);
-  const Value none = zeros(labels.graph(), {classes}, i64);
-  return from_totals(
-      options.name.empty() ? kind : options.name,
-      {scatter_add(none, actual, cast(right, i64)), scatter_add(none, guessed, 1),
-       scatter_add(none, actual, 1)},
-      [&](const Values& totals) { return averaged(figure, totals, options.average); });
+  const auto [actual, guessed, right, weights] =
+      outcome_of(labels, predictions, labels.graph().constant(classes), options, check);
+  const Value each = weights.defined() ? weights : ones_like(actual);
+  const Value none = zeros(labels.graph(), {classes}, each.dtype());
+  return maximized(
+      from_totals(options.name.empty() ? kind : options.name,
+                  {scatter_add(none, actual, select(right, each, 0)),
+                   scatter_add(none, guessed, each), scatter_add(none, actual, each)},
+                  [&](const Values& totals) { return averaged(figure, totals, options.average); }));
 }
 
 }  // namespace
@@ -106,13 +155,16 @@ Metric from_totals(const std::string& name, const Values& amounts,
   GraphState& state = graph_of(graph);
   const auto fresh = graph.scope("", Reuse::no);
   const auto scope = graph.layer_scope("metric", "");
+  const int namesakes = state.metric_counts[name]++;
   Variables totals;
   Ops updates;
   for (const Value& amount : amounts) {
     const DType dtype = is_float(amount.dtype()) ? f64 : i64;
-    totals.push_back(graph.variable(message("total_{}", totals.size()), amount.shape(),
-                                    init::zeros(),
-                                    {.dtype = dtype, .holding = Holding::sync_on_read}));
+    const Variable total =
+        graph.variable(message("total_{}", totals.size()), amount.shape(), init::zeros(),
+                       {.dtype = dtype, .holding = Holding::sync_on_read});
+    totals.push_back(owned_by(Owner::metric, total,
+                              message("{}:{}:{}", valid_utf8(name), namesakes, totals.size())));
     updates.emplace_back(totals.back().assign_add(cast(amount, dtype)));
   }
   const Op update = group(updates);
@@ -126,31 +178,63 @@ Metric from_totals(const std::string& name, const Values& amounts,
 }
 
 Metric mean(const Arg& values, const std::string& name) {
+  if (const auto terms =
+          values.rank() == 0 && is_float(values.dtype()) ? terms_of(values) : std::vector<Term>();
+      !terms.empty() && (terms.size() > 1 || terms[0].count.defined())) {
+    Values amounts;
+    for (const Term& term : terms) {
+      const Value count =
+          term.count.defined() ? cast(term.count, f64) : values.graph().constant(1.0);
+      amounts.insert(amounts.end(), {weighted_sum(term.value, count) * term.factor, sum(count)});
+    }
+    return from_totals(name, amounts, [](const Values& totals) {
+      Value all = ratio(totals[0], totals[1]);
+      for (std::size_t i = 2; i < totals.size(); i += 2) all += ratio(totals[i], totals[i + 1]);
+      return all;
+    });
+  }
   const Value total = sum(cast(values, is_float(values.dtype()) ? f64 : i64));
   return from_totals(name, {total, count_along(values, axis_range(0, values.rank()), i64)},
-                     [](const Values& totals) { return ratio(totals[0], totals[1]); });
+                     first_over_second);
+}
+
+Metric mean(const Arg& values, const Arg& weights, const std::string& name) {
+  const Value each = weights_for(values, weights, f64, Check(values, "mean"));
+  return from_totals(name, {weighted_sum(values, each), sum(each)}, first_over_second);
 }
 
 Metric accuracy(const Arg& labels, const Arg& predictions, const std::string& name) {
+  return accuracy(labels, predictions, ScoreOptions{.name = name});
+}
+
+Metric accuracy(const Arg& labels, const Arg& predictions, const ScoreOptions& options) {
   const Check check(labels, "accuracy");
   Value classes =
       is_float(predictions.dtype()) ? labels.graph().constant(std::int64_t{2}) : Value();
   if (has_columns(predictions)) classes = dim(predictions, -1, i64);
-  return mean(outcome_of(labels, predictions, classes, ClassOptions().threshold, check).right,
-              name);
+  const Outcome outcome = outcome_of(
+      labels, predictions, classes,
+      {.logits = options.logits, .weights = options.weights, .ignore = options.ignore}, check);
+  return share_of(outcome.right, outcome.weights, options.name.empty() ? "accuracy" : options.name);
 }
 
 Metric top_k(const Arg& labels, const Arg& scores, std::int64_t k, const std::string& name) {
+  return top_k(labels, scores, k, ScoreOptions{.name = name});
+}
+
+Metric top_k(const Arg& labels, const Arg& scores, std::int64_t k, const ScoreOptions& options) {
   const Check check(labels, "top_k");
-  check(scores.rank() == 2 && k > 0,
+  check(scores.rank() >= 2 && k > 0,
         "it takes scores of [batch, classes] and a positive k, not {} and {}", scores.shape(), k);
-  const Value actual = reshape(classes_of(labels, check), {dim(scores, 0, i64), 1});
-  const Value each = range(labels.graph(), dim(scores, 1, i64), i64);
+  const auto [classes, rows, weights] =
+      examples_of(labels, scores, options.weights, options.ignore, check);
+  const Value actual = expand_dims(classes, 1);
+  const Value each = range(labels.graph(), dim(rows, 1, i64), i64);
   const Value valid =
-      assert_that(actual >= 0 && actual < dim(scores, 1, i64), "a label is not one of the classes");
-  const Value own = sum(select(each == actual && valid, scores, 0), 1, true);
-  const Value ahead = sum(!(scores <= own) || (scores == own && each > actual), 1);
-  return mean(ahead < k, name.empty() ? message("top_{}", k) : name);
+      assert_that(actual >= 0 && actual < dim(rows, 1, i64), "a label is not one of the classes");
+  const Value own = sum(select(each == actual && valid, rows, 0), 1, true);
+  const Value ahead = sum(!(rows <= own) || (rows == own && each > actual), 1);
+  return share_of(ahead < k, weights, options.name.empty() ? message("top_{}", k) : options.name);
 }
 
 Metric precision(const Arg& labels, const Arg& predictions, const ClassOptions& options) {

@@ -19,6 +19,12 @@ std::int64_t units_of(const Value& x, const Values& state, std::size_t count, co
   return channels_of(state[0], check);
 }
 
+void note_cell(const Value& x, CellKind kind) {
+  GraphState& graph = graph_of(x);
+  const std::scoped_lock lock(graph.mutex);
+  graph.cells[*graph.context.scope] = kind;
+}
+
 Initializer lstm_bias(double forget_bias) {
   return [forget_bias](Graph& graph, const Shape& shape, DType dtype) {
     const std::int64_t units = shape[0] / 4;
@@ -46,6 +52,7 @@ Value per_example(const Value& active, const Value& x) {
 Recurrent lstm_cell(const Arg& x, const Values& state, const CellOptions& options) {
   const Check check(x, "lstm_cell");
   const auto scope = x.graph().layer_scope("lstm", options.name);
+  note_cell(x, CellKind::lstm);
   const std::int64_t units = units_of(x, state, 2, check);
   const Value kernel =
       weight(x, "kernel", {channels_of(x, check) + units, 4 * units}, options.kernel_initializer);
@@ -68,6 +75,7 @@ Recurrent conv_lstm_cell(const Arg& x, const Values& state, Size2 window,
 Recurrent gru_cell(const Arg& x, const Values& state, const CellOptions& options) {
   const Check check(x, "gru_cell");
   const auto scope = x.graph().layer_scope("gru", options.name);
+  note_cell(x, CellKind::gru);
   const std::int64_t units = units_of(x, state, 1, check);
   const auto gates = [&](const Value& from, const char* name) {
     return split(

@@ -52,7 +52,7 @@ class LoopEditor {
       {
         const ContextGuard before(graph_, frame_.parent);
         list = unstack_list(
-            matmul(ahead(node.inputs[0]), editor_.value(node.inputs[1]), node.get<MatmulOptions>()),
+            multiply(ahead(node.inputs[0]), editor_.value(node.inputs[1]), node.get<Matmul>()),
             length());
       }
       editor_.replace({&node}, add_item(graph_, port_of(list), reversed_));
@@ -88,7 +88,7 @@ class LoopEditor {
   }
   /// Whether it multiplies rows that change by a matrix that does not.
   bool applies_weights(const Node& node) const {
-    return is_thin_product(node) && !node.get<MatmulOptions>().transpose_a &&
+    return is_thin_product(node) && !node.get<Matmul>().transpose_a &&
            is_outside(node.inputs[1], frame_) && !is_outside(node.inputs[0], frame_);
   }
   bool joins_columns(const Node& node) const {
@@ -166,7 +166,7 @@ class LoopEditor {
   /// The part of a product's weights that goes with some columns of its input or of its result.
   Value weights_for(const Node& product, bool of_input, std::int64_t first, std::int64_t count) {
     const ContextGuard before(graph_, frame_.parent);
-    const int axis = of_input == product.get<MatmulOptions>().transpose_b ? 1 : 0;
+    const int axis = of_input == product.get<Matmul>().transpose_b ? 1 : 0;
     return slice(editor_.value(product.inputs[1]), axis, {first, first + count});
   }
 
@@ -175,15 +175,16 @@ class LoopEditor {
     const auto changes_ahead = [this](Port part) {
       return !is_outside(part, frame_) && is_known_ahead(part, 0);
     };
-    if (!joins_columns(joined) || !fits_ahead(product) ||
+    // In f16, a part could overflow where the whole product does not.
+    if (!joins_columns(joined) || !fits_ahead(product) || product.types[0].dtype == f16 ||
         std::ranges::none_of(joined.inputs, changes_ahead))
       return;
     Value sum;
     std::int64_t first = 0;
     for (const Port part : joined.inputs) {
       const std::int64_t count = part.type().shape[1];
-      const Value term = matmul(editor_.value(part), weights_for(product, true, first, count),
-                                product.get<MatmulOptions>());
+      const Value term = multiply(editor_.value(part), weights_for(product, true, first, count),
+                                  product.get<Matmul>());
       sum = sum.defined() ? sum + term : term;
       first += count;
     }
@@ -210,9 +211,9 @@ class LoopEditor {
     std::int64_t first = 0;
     for (const Port part : outputs_of(&split)) {
       const std::int64_t count = part.type().shape[1];
-      editor_.replace(part, port_of(matmul(editor_.value(product.inputs[0]),
-                                           weights_for(product, false, first, count),
-                                           product.get<MatmulOptions>())));
+      editor_.replace(part, port_of(multiply(editor_.value(product.inputs[0]),
+                                             weights_for(product, false, first, count),
+                                             product.get<Matmul>())));
       first += count;
     }
   }
@@ -226,8 +227,8 @@ class LoopEditor {
     Value sum;
     for (const Node* product : terms) {
       editor_.stand_in_for(*product);
-      const Value all = matmul(stacked(product->inputs[0], exit.get<Collect>().reversed),
-                               editor_.value(product->inputs[1]), product->get<MatmulOptions>());
+      const Value all = multiply(stacked(product->inputs[0], exit.get<Collect>().reversed),
+                                 editor_.value(product->inputs[1]), product->get<Matmul>());
       sum = sum.defined() ? sum + all : all;
     }
     editor_.replace({&exit}, port_of(unstack_list(sum, length())));
@@ -253,8 +254,8 @@ class LoopEditor {
   /// A sum of products over their rows; or the sum of what such a product keeps anyway.
   bool adds_up_behind(const Node& term) const {
     const auto contracts_rows = [this](const Node* node) {
-      return node != nullptr && is_thin_product(*node) && node->get<MatmulOptions>().transpose_a &&
-             !node->get<MatmulOptions>().transpose_b && fits(node->inputs[0].type()) &&
+      return node != nullptr && is_thin_product(*node) && node->get<Matmul>().transpose_a &&
+             !node->get<Matmul>().transpose_b && fits(node->inputs[0].type()) &&
              fits(node->inputs[1].type());
     };
     return contracts_rows(&term) ||
@@ -289,7 +290,7 @@ class LoopEditor {
                           graph_.self.constant(bare_shape(term.types[0].shape)));
     const Value right = rows_of(editor_.resolved(term.inputs[1]), reversed_);
     Values products = parts_of(first, others);
-    for (Value& part : products) part = matmul(part, right, {.transpose_a = true});
+    for (Value& part : products) part = multiply(part, right, term.get<Matmul>());
     return products.size() == 1 ? products[0] : concat(products, 0);
   }
 

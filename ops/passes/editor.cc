@@ -33,6 +33,8 @@ std::span<Node* const> Editor::users(const Node& node) const {
 void Editor::stand_in_for(const Node& node) const {
   graph().context.scope = node.scope;
   graph().context.device = node.device;
+  graph().context.marks = node.marks;
+  graph().context.marks.is_users = false;
   current_line() = node.source;
 }
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "core/storage.h"
+#include "ops/products.h"
 #include "runtime/cpu/thread_pool.h"
 
 namespace freshet::internal {
@@ -20,8 +21,9 @@ std::optional<std::int64_t> code_of(const std::any& attributes) {
   if (const auto* number = std::any_cast<int>(&attributes)) return *number;
   if (const auto* flag = std::any_cast<bool>(&attributes)) return *flag;
   if (const auto* dtype = std::any_cast<DType>(&attributes)) return static_cast<int>(*dtype);
-  if (const auto* flips = std::any_cast<MatmulOptions>(&attributes))
-    return (flips->transpose_a ? 2 : 0) + (flips->transpose_b ? 1 : 0);
+  if (const auto* how = std::any_cast<Matmul>(&attributes))
+    return (4 * static_cast<int>(how->gradient)) + (how->transpose_a ? 2 : 0) +
+           (how->transpose_b ? 1 : 0);
   return {};
 }
 
@@ -78,7 +80,8 @@ Port KnownValues::folded(const Node& node) {
     Tensor* const level = tensors.data();
     ThreadPool one_thread(1);
     if (prepared.kernel)
-      prepared.kernel(KernelContext({&level, slots.data(), &result, &host, &one_thread, nullptr}));
+      prepared.kernel(KernelContext({&level, slots.data(), &result, &host, &one_thread, nullptr,
+                                     node.marks.is_users ? &node : nullptr}));
     return constant(result, node);
   } catch (const std::bad_alloc&) {
     throw;  // it may pass, and must not shape a plan that is kept

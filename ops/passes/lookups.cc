@@ -2,7 +2,8 @@
 //
 // With E a table, i its indices and S(g) the sum of g's rows for each index:
 //   E[i]·W = (E·W)[i]      E[i]ᵀ·g = Eᵀ·S(g)      S(g·W) = S(g)·W
-// These are an embedding's first layer and its two gradients.
+// These are an embedding's first layer and its two gradients. The last two need g to be a gradient,
+// whose zeros keep a row that is never looked up out of the result.
 #include "core/elements.h"
 #include "ops/internal.h"
 #include "ops/layout.h"
@@ -45,8 +46,10 @@ class Lookups {
            node.inputs[1].type().shape.elements() >= 2 * table[0];
   }
 
-  /// S(rows), for indices into `size` rows.
-  Value sums(Port indices, std::int64_t size, Port rows) {
+  /// S(rows), for the indices of a gather or scatter.
+  Value sums(const Node& indexed, Port rows) {
+    const Port indices = indexed.inputs[1];
+    const std::int64_t size = indexed.inputs[0].type().shape[0];
     Port whole = rows;
     while (editor_.is(*whole.node, reshape_record()) && whole.node->controls.empty())
       whole = whole.node->inputs[0];
@@ -56,40 +59,43 @@ class Lookups {
     const std::int64_t width = rows.type().shape[-1];
     Shape shape = indices.type().shape;
     shape.push_back(width);
-    return result = scatter_add(zeros(editor_.graph().self, {size, width}, rows.type().dtype),
-                                editor_.value(indices), reshape(editor_.value(rows), shape));
+    return result = apply_one(scatter_record(),
+                              {zeros(editor_.graph().self, {size, width}, rows.type().dtype),
+                               editor_.value(indices), reshape(editor_.value(rows), shape)},
+                              Indexing{0, true, indexed.get<Indexing>().positions});
   }
 
   void through_product(Node& product) {
     const Node* lookup = source_of(product.inputs[0], product);
-    const auto options = product.get<MatmulOptions>();
+    const auto options = product.get<Matmul>();
     if (lookup == nullptr || !lookup->controls.empty() || lookup->primitive != &gather_record() ||
-        lookup->get<int>() != 0 || !repeats_rows(*lookup) ||
-        (options.transpose_a && options.transpose_b))
+        lookup->get<Indexing>().axis != 0 || !repeats_rows(*lookup) ||
+        (options.transpose_a && (options.transpose_b || options.gradient != GradientIn::second)))
       return;
     editor_.stand_in_for(*lookup);  // whichever of the two meets a bad index first
     const Value table = editor_.value(lookup->inputs[0]);
-    const Port indices = lookup->inputs[1];
     const Value result =
         options.transpose_a
-            ? matmul(table, sums(indices, table.shape()[0], product.inputs[1]), options)
-            : reshape(gather(matmul(table, editor_.value(product.inputs[1]), options),
-                             editor_.value(indices)),
+            ? multiply(table, sums(*lookup, product.inputs[1]), options)
+            : reshape(apply_one(gather_record(),
+                                {multiply(table, editor_.value(product.inputs[1]), options),
+                                 editor_.value(lookup->inputs[1])},
+                                lookup->attributes),
                       product.types[0].shape);
     editor_.replace({&product}, port_of(result));
   }
 
   void through_scatter(Node& scatter) {
-    const auto [axis, adds] = scatter.get<Scatter>();
+    const auto [axis, adds, positions] = scatter.get<Indexing>();
     if (axis != 0 || !adds || !repeats_rows(scatter)) return;
     const Node* product = source_of(scatter.inputs[2], scatter);
     if (product == nullptr || !is_product(*product) || !product->controls.empty() ||
-        product->get<MatmulOptions>().transpose_a)
+        product->get<Matmul>().transpose_a || product->get<Matmul>().gradient != GradientIn::first)
       return;
     const Value base = editor_.value(scatter.inputs[0]);
     const Port result =
-        port_of(base + matmul(sums(scatter.inputs[1], base.shape()[0], product->inputs[0]),
-                              editor_.value(product->inputs[1]), product->get<MatmulOptions>()));
+        port_of(base + multiply(sums(scatter, product->inputs[0]),
+                                editor_.value(product->inputs[1]), product->get<Matmul>()));
     editor_.replace({&scatter}, result);
     editor_.supersede(scatter, *result.node);
   }

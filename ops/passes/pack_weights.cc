@@ -16,17 +16,16 @@ const Primitive& pack_record() {
   return record;
 }
 
-/// The attribute is the result's type.
+/// A product's inputs, and then the second one packed.
 const Primitive& packed_matmul_record() {
   static const Primitive record{
       .name = "packed_matmul",
-      .infer = [](const Signature& s) { return s.get<Types>(); },
+      .infer = matmul_record().infer,
       .cpu = cpu::packed_matmul,
-      .cost =
-          [](const Signature& s) {
-            return cpu::kNanosecondsPerMultiply *
-                   static_cast<double>(s.shape(0).elements() * s.outputs[0].shape[1]);
-          }};
+      .cost = [](const Signature& s) {
+        return cpu::kNanosecondsPerMultiply *
+               static_cast<double>(s.shape(0).elements() * s.outputs[0].shape[1]);
+      }};
   return record;
 }
 
@@ -37,7 +36,7 @@ void pack_weights(Editor& editor) {
   std::map<std::tuple<Port, bool, const Frame*, const std::string*>, Value> packed;
   editor.rebuild_all(*graph.root(), [&](Node& node) {
     if (!editor.is(node, matmul_record()) || !editor.is_on_cpu(node)) return;
-    const auto options = node.get<MatmulOptions>();
+    const auto options = node.get<Matmul>();
     const Type& type = node.types[0];
     Frame* home = outermost_home(
         node.frame, [&](const Frame& frame) { return !is_outside(node.inputs[1], frame); });
@@ -50,7 +49,8 @@ void pack_weights(Editor& editor) {
       panels = apply_one(pack_record(), {editor.value(node.inputs[1])}, options);
     }
     const Port product = port_of(
-        apply_one(packed_matmul_record(), {editor.value(node.inputs[0]), panels}, node.types));
+        apply_one(packed_matmul_record(),
+                  {editor.value(node.inputs[0]), editor.value(node.inputs[1]), panels}, options));
     product.node->controls = node.controls;
     editor.replace({&node}, product);
     editor.supersede(node, *product.node);

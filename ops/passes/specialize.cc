@@ -5,9 +5,11 @@
 
 #include "core/frames.h"
 #include "core/liveness.h"
+#include "core/shapes.h"
 #include "core/storage.h"
 #include "ops/passes/editor.h"
 #include "ops/passes/known_values.h"
+#include "ops/records.h"
 
 namespace freshet::internal {
 namespace {
@@ -20,6 +22,7 @@ class Specializer {
         passes_(editor.options.passes),
         known_(editor),
         needed_(needed_by(graph, request.roots(), Edges::all)),
+        settles_size_(needed_by(graph, computed_shapes(graph), Edges::data)),
         copies_(graph.nodes.size()),
         reads_(graph.variables.size()),
         root_(graph.frames.front()) {
@@ -40,6 +43,10 @@ class Specializer {
   }
 
  private:
+  /// Sizes are worked out whatever the switches say, since those that are known decide the shape of
+  /// what a loop of no iterations stacks.
+  bool simplifies(const Node& node) const { return passes_.simplify || settles_size_[node.id]; }
+
   Port value(Port port) const {
     const Port first = copies_[port.node->id];
     return {first.node, first.index + port.index};
@@ -59,7 +66,7 @@ class Specializer {
     for (const Port input : node.inputs) {
       const Port port = value(input);
       const Node& from = *port.node;
-      const bool skips = passes_.simplify && from.role == Role::identity &&
+      const bool skips = simplifies(node) && from.role == Role::identity &&
                          from.inputs.size() == 1 && from.controls == controls;
       inputs.push_back(skips ? from.inputs[0] : port);
     }
@@ -143,7 +150,7 @@ class Specializer {
   void add_item(const Node& node, Port list, std::vector<Node*> controls) {
     Types types{list.type()};
     --types[0].list_depth;
-    if (passes_.simplify && is_known_shape(types[0]))
+    if (simplifies(node) && is_known_shape(types[0]))
       return forward(node, known_.constant(bare_shape(types[0].shape), node), std::move(controls));
     // If what was saved never changed, it is still there.
     Port saved = list;
@@ -158,6 +165,7 @@ class Specializer {
 
   void add_kernel(const Node& node, Ports inputs, std::vector<Node*> controls) {
     Node draft{.role = Role::kernel,
+               .marks = node.marks,
                .primitive = node.primitive,
                .attributes = node.attributes,
                .inputs = std::move(inputs),
@@ -167,8 +175,8 @@ class Specializer {
                .scope = node.scope,
                .device = node.device,
                .source = node.source};
-    const bool fits = infer(draft, node.types.size());
-    if (fits && passes_.simplify) {
+    const bool fits = infer(draft, node.types);
+    if (fits && simplifies(node)) {
       if (const Port simple = simplified(draft); simple.node != nullptr)
         return forward(node, simple, std::move(controls));
     }
@@ -190,10 +198,13 @@ class Specializer {
     if (!is_pure) must_run(made);
   }
 
-  static bool infer(Node& draft, std::size_t outputs) {
+  static bool infer(Node& draft, const Types& as_built) {
     try {
       draft.types = draft.primitive->infer(signature_of(draft));
-      return draft.types.size() == outputs;
+      return std::ranges::equal(draft.types, as_built, [&](const Type& now, const Type& then) {
+        return !draft.marks.is_users ||
+               (now.dtype == then.dtype && compatible(now.shape, then.shape));
+      });
     } catch (const std::bad_alloc&) {
       throw;  // it may pass, and must not shape a plan that is kept
     } catch (const std::exception&) {
@@ -276,6 +287,7 @@ class Specializer {
   const Passes& passes_;
   KnownValues known_;
   std::vector<bool> needed_;
+  std::vector<bool> settles_size_;
   Ports copies_;  // by node id: its first output
   /// By variable: a read since which nothing has written it.
   std::vector<Node*> reads_;
@@ -284,6 +296,18 @@ class Specializer {
 };
 
 }  // namespace
+
+std::vector<Node*> computed_shapes(const GraphState& graph) {
+  const auto is_number = [](Port input) { return input.type().dtype != DType::none; };
+  std::vector<Node*> found;
+  for (const Frame& frame : graph.frames) {
+    std::ranges::copy_if(frame.nodes, std::back_inserter(found), [&](const Node* node) {
+      return node->primitive == &make_shape_record() &&
+             std::ranges::any_of(node->inputs, is_number);
+    });
+  }
+  return found;
+}
 
 void specialize(Editor& editor, const GraphState& graph, const PlanRequest& request,
                 const std::vector<Shape>& feed_shapes) {

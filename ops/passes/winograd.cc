@@ -9,8 +9,10 @@ namespace {
 Primitive make_record(ConvPass pass) {
   Primitive record = convolution_record(pass);
   record.name += "_winograd";
-  record.cpu = cpu::in_f32(
-      [pass](const Signature& s) { return cpu::winograd(pass, convolution_window(pass, s)); });
+  record.cpu = cpu::in_f32([pass](const Signature& s) {
+    const GradientIn gradient = s.get<Convolving>().gradient;
+    return cpu::winograd(pass, convolution_window(pass, s), gradient, s);
+  });
   return record;
 }
 

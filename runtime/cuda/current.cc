@@ -4,6 +4,7 @@
 #include <cublas_v2.h>
 #include <cudnn.h>
 
+#include "core/ir.h"
 #include "core/storage.h"
 #include "runtime/cuda/gpu.h"
 #include "runtime/cuda/status.h"
@@ -19,6 +20,14 @@ Gpu& gpu_of(const KernelContext& c) { return static_cast<Gpu&>(*frame_of(c).devi
 const SessionOptions& current_options(const KernelContext& c) { return gpu_of(c).options_; }
 const Node* current_node(const KernelContext& c) { return &gpu_of(c).submission_->node; }
 std::map<std::string, std::any>& choices(const KernelContext& c) { return gpu_of(c).choices_; }
+
+bool is_deterministic(const KernelContext& c) {
+  return current_options(c).deterministic || current_node(c)->marks.repeats_bits;
+}
+
+bool allows_tf32(const KernelContext& c) {
+  return current_options(c).tf32 || current_node(c)->marks.has_narrow_inputs;
+}
 
 Fault* fault_note(const KernelContext& c) {
   Gpu& gpu = gpu_of(c);

@@ -15,6 +15,9 @@ struct cudnnContext;
 namespace freshet::internal::cuda {
 
 const SessionOptions& current_options(const KernelContext& c);
+/// By the session's options, or by the node's marks.
+bool is_deterministic(const KernelContext& c);
+bool allows_tf32(const KernelContext& c);
 const Node* current_node(const KernelContext& c);
 Fault* fault_note(const KernelContext& c);
 

@@ -24,9 +24,19 @@ std::string_view take_digits(std::string_view& text) {
   return digits;
 }
 
+/// A finite number as programs write it.
+std::optional<double> parsed(std::string_view text) {
+  double value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  const bool is_whole = error == std::errc() && end == text.data() + text.size();
+  return is_whole && std::isfinite(value) ? std::optional(value) : std::nullopt;
+}
+
 }  // namespace
 
 std::string_view trimmed(std::string_view text) {
+  const auto is_visible = [](char c) { return static_cast<signed char>(c) > ' '; };
+  if (text.empty() || (is_visible(text.front()) && is_visible(text.back()))) return text;
   for (std::size_t before = 0; before != text.size() && !text.empty();) {
     before = text.size();
     for (const std::string_view space : kSpaces) {
@@ -43,17 +53,6 @@ std::string lower_case(std::string_view text) {
   return lower;
 }
 
-std::string folded(std::string_view text) {
-  std::string plain;
-  while (!text.empty()) {
-    const bool is_space =
-        std::ranges::any_of(kSpaces, [&](std::string_view space) { return take(text, space); });
-    plain += is_space ? ' ' : text[0];
-    if (!is_space) text.remove_prefix(1);
-  }
-  return lower_case(plain);
-}
-
 bool is_missing(std::string_view cell) {
   constexpr std::array<std::string_view, 8> kWords{"",    "na",   "n/a", "#n/a",
                                                    "nan", "null", "?",   "-"};
@@ -61,6 +60,7 @@ bool is_missing(std::string_view cell) {
 }
 
 std::optional<double> number_in(std::string_view cell, char decimal) {
+  if (const auto value = decimal == '.' ? parsed(cell) : std::nullopt) return value;
   std::string plain = take(cell, "-") || take(cell, "\u2212") ? "-" : "";
   if (plain.empty()) take(cell, "+");
   const std::string_view first = take_digits(cell);
@@ -77,10 +77,7 @@ std::optional<double> number_in(std::string_view cell, char decimal) {
   if (take(cell, {&decimal, 1})) plain.append(".").append(take_digits(cell));
   if (!cell.empty() && cell[0] != 'e' && cell[0] != 'E') return {};
   plain += cell;
-  double value = 0;
-  const auto [end, error] = std::from_chars(plain.data(), plain.data() + plain.size(), value);
-  return error == std::errc() && end == plain.data() + plain.size() ? std::optional(value)
-                                                                    : std::nullopt;
+  return parsed(plain);
 }
 
 }  // namespace freshet::internal

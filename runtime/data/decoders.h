@@ -23,6 +23,9 @@ struct Decoded {
 Decoded decode_jpeg(std::string_view bytes, std::int64_t least_side);
 Decoded decode_png(std::string_view bytes);
 
+/// `read_image`, with that `least_side`.
+Tensor read_upright(const std::string& path, std::int64_t least_side);
+
 void require_pixels(std::int64_t height, std::int64_t width);
 /// Uninitialized.
 Tensor new_image(std::int64_t height, std::int64_t width, std::int64_t channels);

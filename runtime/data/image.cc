@@ -73,18 +73,6 @@ Tensor upright(const Tensor& image, int orientation) {
   return result;
 }
 
-Tensor read_upright(const std::string& path, std::int64_t least_side) {
-  return reading(path, [&] {
-    const std::string start = InputFile(path).read(4);
-    const bool is_jpeg = start.starts_with("\xff\xd8");
-    require(!start.empty(), "it is empty");
-    require(is_jpeg || start == "\x89PNG", "it is neither a JPEG nor a PNG image");
-    const std::string bytes = InputFile(path).read_rest();
-    const Decoded decoded = is_jpeg ? decode_jpeg(bytes, least_side) : decode_png(bytes);
-    return upright(decoded.pixels, orientation_in(decoded.exif));
-  });
-}
-
 /// The pixels along one axis that a new pixel is made of.
 struct Blend {
   std::int64_t first;
@@ -192,4 +180,17 @@ Tensor load_image(const std::string& path, const ImageOptions& options) {
 }
 
 }  // namespace data
+
+Tensor internal::read_upright(const std::string& path, std::int64_t least_side) {
+  return reading(path, [&] {
+    const std::string start = InputFile(path).read(4);
+    const bool is_jpeg = start.starts_with("\xff\xd8");
+    require(!start.empty(), "it is empty");
+    require(is_jpeg || start == "\x89PNG", "it is neither a JPEG nor a PNG image");
+    const std::string bytes = InputFile(path).read_rest();
+    const Decoded decoded = is_jpeg ? decode_jpeg(bytes, least_side) : decode_png(bytes);
+    return data::upright(decoded.pixels, data::orientation_in(decoded.exif));
+  });
+}
+
 }  // namespace freshet

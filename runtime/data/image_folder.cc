@@ -10,9 +10,10 @@
 #include "core/hash.h"
 #include "core/message.h"
 #include "core/storage.h"
+#include "core/utf8.h"
 #include "runtime/cpu/thread_pool.h"
-#include "runtime/data/cells.h"
 #include "runtime/data/decoders.h"
+#include "runtime/data/source.h"
 
 namespace freshet::data {
 
@@ -37,7 +38,7 @@ std::set<fs::path> visible_in(const fs::path& folder) {
 }
 
 bool has_extension(const fs::path& path, std::initializer_list<std::string_view> extensions) {
-  return std::ranges::count(extensions, lower_case(path.extension().string())) > 0;
+  return std::ranges::count(extensions, folded(path.extension().string())) > 0;
 }
 
 class Scanner {
@@ -76,21 +77,62 @@ void add_class(ImageFolder& folder, const fs::path& path, const std::vector<std:
   const std::string name = path.filename();
   require(!images.empty() || !known.empty(),
           "cannot use \"{}\" as a class: it has no JPEG or PNG files", path.string());
-  require(known.empty() || known.contains(name),
+  require(known.empty() || known.contains(composed(name)),
           "cannot use \"{}\": there is no class of that name", path.string());
-  const auto label = known.empty() ? std::ssize(folder.classes) : known.at(name);
+  const auto label = known.empty() ? std::ssize(folder.classes) : known.at(composed(name));
   if (known.empty()) folder.classes.push_back(name);
   folder.paths.insert(folder.paths.end(), images.begin(), images.end());
   folder.labels.resize(folder.paths.size(), static_cast<std::int32_t>(label));
 }
 
+void require_distinct(const std::string& root, const std::vector<std::string>& classes) {
+  std::set<std::string> seen;
+  for (const std::string& name : classes) {
+    require(seen.insert(composed(name)).second,
+            "cannot use \"{}\": two folders are called \"{}\", with their accents stored "
+            "differently; merge them",
+            root, name);
+  }
+}
+
+/// It decodes each at the smallest scale, so that none can end an epoch halfway.
+void require_readable(const std::string& root, const std::vector<std::string>& paths) {
+  constexpr std::size_t kShown = 5;
+  std::vector<std::string> errors(paths.size());
+  ThreadPool(hardware_threads())
+      .parallel_for(std::ssize(paths), 1, [&](std::int64_t i, std::int64_t last) {
+        for (; i < last; ++i) {
+          try {
+            read_upright(paths[i], 1);
+          } catch (const Error& error) {
+            errors[i] = error.what();
+          }
+        }
+      });
+  std::erase(errors, "");
+  std::string first;
+  for (std::size_t i = 0; i < std::min(errors.size(), kShown); ++i) first += "; " + errors[i];
+  require(errors.empty(), "cannot use \"{}\" until {} of its images are converted or removed{}",
+          root, errors.size(), first);
+}
+
+/// Of the files' own names, so that the folder may move.
+std::uint64_t identity_of(const ImageFolder& folder) {
+  std::uint64_t hash = 0;
+  for (std::size_t i = 0; i < folder.paths.size(); ++i) {
+    const std::string name = fs::path(folder.paths[i]).filename();
+    hash = mix(mix(hash, folder.labels[i]), hash_of(std::as_bytes(std::span(name))));
+  }
+  return hash;
+}
+
 }  // namespace
 
-ImageFolder ImageFolder::scan(const std::string& root,
-                              const std::vector<std::string>& classes) try {
+ImageFolder ImageFolder::scan(const std::string& root, const std::vector<std::string>& classes,
+                              const FolderOptions& options) try {
   ImageFolder folder{classes, {}, {}};
   Labels known;
-  for (std::int32_t i = 0; i < std::ssize(classes); ++i) known.emplace(classes[i], i);
+  for (std::int32_t i = 0; i < std::ssize(classes); ++i) known.emplace(composed(classes[i]), i);
   Scanner scanner;
   for (const fs::path& path : visible_in(root)) {
     if (fs::is_directory(path)) {
@@ -101,6 +143,8 @@ ImageFolder ImageFolder::scan(const std::string& root,
   }
   require(!folder.paths.empty(),
           "cannot use \"{}\": it needs a folder of JPEG or PNG files for each class", root);
+  if (classes.empty()) require_distinct(root, folder.classes);
+  if (options.check) require_readable(root, folder.paths);
   if (!scanner.passed_over.empty())
     warn(
         message("{} images, such as \"{}\", are left out: they are not JPEG or PNG files in a "
@@ -149,15 +193,20 @@ Dataset ImageFolder::batches(std::int64_t size, const ImageOptions& options) con
   const auto pool =
       std::make_shared<ThreadPool>(options.threads > 0 ? options.threads : hardware_threads());
   const auto files = std::make_shared<const ImageFolder>(*this);
-  Dataset numbers = Dataset::generate([](std::int64_t i) { return Element{i}; }, std::ssize(paths));
+  Dataset numbers =
+      Source::dataset(indexed([](std::int64_t i) { return Element{i}; }, std::ssize(paths),
+                              [files] { return identity_of(*files); }));
   if (options.shuffle) numbers = numbers.shuffle(options.seed);
-  const auto decode = [files, options, pool](Element batch, std::uint64_t key) {
+  const auto with_key = [](const Element& number, std::uint64_t key) {
+    return Element{number[0], static_cast<std::int64_t>(key)};
+  };
+  const auto decode = [files, options, pool](Element batch) {
     const std::span<const std::int64_t> chosen = batch[0].data<std::int64_t>();
     const Tensor images = uninitialized(u8, {std::ssize(chosen), options.height, options.width, 3});
     std::vector<std::int32_t> classes(chosen.size());
     pool->parallel_for(std::ssize(chosen), 1, [&](std::int64_t i, std::int64_t last) {
       for (ImageOptions own = options; i < last; ++i) {
-        own.seed = mix(mix(options.seed, key), i);
+        own.seed = mix(options.seed, batch[1].data<std::int64_t>()[i]);
         const Tensor image = load_image(files->paths[chosen[i]], own);
         std::ranges::copy(image.bytes(), raw<std::byte>(images) + (i * image.size()));
         classes[i] = files->labels[chosen[i]];
@@ -165,7 +214,7 @@ Dataset ImageFolder::batches(std::int64_t size, const ImageOptions& options) con
     });
     return Element{images, classes};
   };
-  return numbers.batch(size).map_with_key(decode).prefetch();
+  return numbers.map_with_key(with_key).batch(size).map(decode).prefetch();
 }
 
 }  // namespace freshet::data

@@ -31,7 +31,7 @@ class Decoder {
       // Other warnings mean that it would make up pixels.
       const int code = common->err->msg_code;
       if (level < 0 && code != JWRN_EXTRANEOUS_DATA && code != JWRN_JFIF_MAJOR &&
-          code != JWRN_NOT_SEQUENTIAL)
+          code != JWRN_NOT_SEQUENTIAL && code != JWRN_ADOBE_XFORM)
         leave(common);
     };
     progress_.progress_monitor = count_scans;

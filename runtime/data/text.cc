@@ -35,22 +35,24 @@ char32_t take_utf16(std::string_view& bytes, bool big_endian) {
 
 void append(std::u32string& text, char32_t c) { text.push_back(c); }
 
-void append(std::string& bytes, char32_t c) {
-  const unsigned more = (c >= 0x80 ? 1U : 0U) + (c >= 0x800 ? 1U : 0U) + (c >= 0x10000 ? 1U : 0U);
-  const unsigned marker = more == 0 ? 0 : 0xff80U >> more;
-  bytes.push_back(static_cast<char>(marker | (c >> (6 * more))));
-  for (unsigned i = more; i-- > 0;)
-    bytes.push_back(static_cast<char>(0x80U | ((c >> (6 * i)) & 0x3fU)));
-}
+void append(std::string& bytes, char32_t c) { append_utf8(bytes, c); }
 
 template <class Text>
 Text text_in(const std::string& path) {
   const std::string contents = InputFile(path).read_rest();
   const bool big_endian = contents.starts_with("\xfe\xff");
   const bool wide = big_endian || contents.starts_with("\xff\xfe");
+  const auto is_plain = [](char c) { return static_cast<signed char>(c) > 0 && c != '\r'; };
   Text text;
+  text.reserve(wide ? contents.size() / 2 : contents.size());
   char32_t previous = 0;
   for (std::string_view bytes = contents; !bytes.empty();) {
+    if (!wide && previous != U'\r' && is_plain(bytes[0])) {
+      const auto* const end = std::ranges::find_if_not(bytes, is_plain);
+      text.append(bytes.begin(), end);
+      bytes = {end, bytes.end()};
+      continue;
+    }
     const char32_t c = wide ? take_utf16(bytes, big_endian) : take_utf8(bytes);
     if (c == 0 || !is_character(c)) {
       const auto line = std::ranges::count(text, '\n') + 1;

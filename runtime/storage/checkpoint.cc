@@ -1,24 +1,113 @@
 // Checkpoints: a session's state in a safetensors file, as docs/formats.md describes it.
 #include "runtime/storage/checkpoint.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
-#include <filesystem>
+#include <cmath>
 
+#include "core/elements.h"
 #include "runtime/data/file.h"
 #include "runtime/storage/checksums.h"
-#include "runtime/storage/output_file.h"
 
 namespace freshet {
-
-using namespace internal;
-namespace fs = std::filesystem;
-
+namespace internal {
 namespace {
 
-constexpr std::string_view kPrefix = "step-";
-constexpr std::string_view kSuffix = ".safetensors";
+constexpr std::string_view kTotal = "freshet.total:";
+
+const VariableInfo& info(const Node* variable) { return variable->get<VariableInfo>(); }
+Type type_of(const Tensor& tensor) { return {tensor.dtype(), tensor.shape()}; }
+Tensor zeros_for(const Node* variable) {
+  return {variable->types[0].dtype, variable->types[0].shape};
+}
+
+/// The file's name for each of a metric's totals that it has. A total's own name depends on the
+/// metrics built before it, so a file that does not list them must have just the same ones.
+std::map<const Node*, std::string> totals_in(const TensorFile& file, std::vector<Node*> totals) {
+  std::erase_if(totals, [](const Node* variable) { return info(variable).owner != Owner::metric; });
+  const bool lists = std::ranges::any_of(
+      file.metadata, [](const auto& entry) { return entry.first.starts_with(kTotal); });
+  std::map<const Node*, std::string> names;
+  for (const Node* total : totals) {
+    const auto listed = file.metadata.find(std::string(kTotal) + info(total).total);
+    const std::string name = !lists                          ? info(total).name
+                             : listed != file.metadata.end() ? listed->second
+                                                             : "";
+    const auto stored = file.tensors.find(name);
+    if (stored != file.tensors.end() && type_of(stored->second) == total->types[0])
+      names[total] = name;
+  }
+  if (!lists && names.size() < totals.size()) names.clear();
+  return names;
+}
+
+Tensor take_value(TensorFile& file, const std::string& path, const Node* variable) {
+  const std::string& name = info(variable).name;
+  const Type& wanted = variable->types[0];
+  const auto entry = file.tensors.extract(name);
+  if (entry.empty() && info(variable).owner == Owner::optimizer_scratch) return zeros_for(variable);
+  require(!entry.empty(),
+          "cannot load \"{}\": it has no \"{}\"; to load a part of a model, use import_weights",
+          path, name);
+  Tensor value = entry.mapped();
+  // Format 1 allows an optimizer's slots in 16 bits.
+  if (info(variable).owner == Owner::optimizer && is_half(value.dtype())) value = value.to(f32);
+  require(type_of(value) == wanted, "cannot load \"{}\": its \"{}\" is {}, but the graph's is {}",
+          path, name, type_of(entry.mapped()), wanted);
+  return value;
+}
+
+}  // namespace
+
+std::vector<Node*> lasting_variables(SessionState& session) {
+  const std::scoped_lock lock(session.graph().mutex);
+  std::vector<Node*> variables = session.graph().variables;
+  std::erase_if(variables, [](const Node* node) { return info(node).options.transient; });
+  return variables;
+}
+
+bool is_broken(const Node& variable, const Tensor& value) {
+  const VariableInfo& own = info(&variable);
+  if (!is_float(value.dtype()) || own.owner == Owner::metric) return false;
+  // A mask, or the best loss so far, may well be infinite.
+  const bool may_be_infinite = own.owner == Owner::model && !own.is_weight();
+  const auto has_bad = [&](const auto& numbers) {
+    return std::ranges::any_of(
+        numbers, [&](auto x) { return may_be_infinite ? std::isnan(x) : !std::isfinite(x); });
+  };
+  return value.dtype() == f64 ? has_bad(value.data<double>())
+                              : has_bad(value.to(f32).data<float>());
+}
+
+TensorFile checkpoint_of(SessionState& session, const std::string& path, const TensorFile& extras) {
+  const std::vector<Node*> variables = lasting_variables(session);
+  TensorFile file = extras;
+  for (const auto& [key, value] : extras.metadata)
+    require(!key.starts_with(kOwnKeys), "cannot save \"{}\": the key \"{}\" is reserved", path,
+            key);
+  const std::vector<Tensor> values = session.snapshot(variables);
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const VariableInfo& own = info(variables[i]);
+    require(
+        !is_broken(*variables[i], values[i]),
+        "cannot save \"{}\": the variable \"{}\" is not finite; find the cause with the session's "
+        "option check_nans",
+        path, own.name);
+    require(file.tensors.emplace(own.name, values[i]).second,
+            "cannot save \"{}\": an extra tensor has the name of the variable \"{}\"", path,
+            own.name);
+    if (own.owner == Owner::metric) file.metadata[std::string(kTotal) + own.total] = own.name;
+  }
+  const RandomState random = session.random_state();
+  file.metadata.insert({{kFormat, kVersion},
+                        {kSeed, std::to_string(random.seed)},
+                        {kRandomSteps, std::to_string(random.steps)}});
+  return file;
+}
+
+void write_checkpoint(const std::string& path, TensorFile file) {
+  add_checksums(file);
+  write_safetensors(path, file);
+}
 
 TensorFile read_verified(const std::string& path) {
   TensorFile file = read_safetensors(path);
@@ -26,128 +115,41 @@ TensorFile read_verified(const std::string& path) {
   throw Damage(path, "it is not a checkpoint; import_weights reads other safetensors files");
 }
 
+TensorFile assign(SessionState& session, const std::string& path, TensorFile file) {
+  const std::vector<Node*> variables = lasting_variables(session);
+  const std::map<const Node*, std::string> totals = totals_in(file, variables);
+  std::vector<std::pair<const Node*, Tensor>> values;
+  for (const Node* variable : variables) {
+    if (info(variable).owner != Owner::metric) {
+      values.emplace_back(variable, take_value(file, path, variable));
+    } else {
+      values.emplace_back(variable, totals.contains(variable) ? file.tensors.at(totals.at(variable))
+                                                              : zeros_for(variable));
+    }
+  }
+  // No total may stay among the extras, where it would clash with its namesake at the next save.
+  for (const auto& [total, name] : totals) file.tensors.erase(name);
+  for (const Node* variable : variables) file.tensors.erase(info(variable).name);
+  session.set(values, RandomState{*integer_in<std::uint64_t>(file.metadata.at(kSeed)),
+                                  *integer_in<std::uint64_t>(file.metadata.at(kRandomSteps))});
+  const std::scoped_lock lock(session.graph().mutex);
+  session.lineage().goes_on = true;
+  return without_own_keys(std::move(file));
+}
+
 TensorFile without_own_keys(TensorFile file) {
   std::erase_if(file.metadata, [](const auto& entry) { return entry.first.starts_with(kOwnKeys); });
   return file;
 }
 
-TensorFile assign(SessionState& session, const std::string& path, TensorFile file) {
-  std::vector<std::pair<const Node*, Tensor>> values;
-  for (const Node* variable : lasting_variables(session)) {
-    const std::string& name = variable->get<VariableInfo>().name;
-    const auto entry = file.tensors.extract(name);
-    require(!entry.empty(),
-            "cannot load \"{}\": it has no \"{}\"; to load a part of a model, use import_weights",
-            path, name);
-    const Type stored{entry.mapped().dtype(), entry.mapped().shape()};
-    require(stored == variable->types[0],
-            "cannot load \"{}\": its \"{}\" is {}, but the graph's is {}", path, name, stored,
-            variable->types[0]);
-    values.emplace_back(variable, entry.mapped());
-  }
-  session.set(values, RandomState{*integer_in<std::uint64_t>(file.metadata.at(kSeed)),
-                                  *integer_in<std::uint64_t>(file.metadata.at(kRandomSteps))});
-  return without_own_keys(std::move(file));
-}
+}  // namespace internal
 
-void require_folder(const std::string& folder) {
-  require(!folder.empty(), "this Checkpoints has been moved from");
-}
-
-std::vector<fs::path> files_in(const std::string& folder) {
-  std::error_code error;
-  std::vector<fs::path> files;
-  for (fs::directory_iterator next(folder, error); !error && next != fs::directory_iterator();
-       next.increment(error))
-    files.push_back(next->path());
-  require(!error || error == std::errc::no_such_file_or_directory, "cannot list \"{}\": {}", folder,
-          error.message());
-  return files;
-}
-
-std::optional<std::int64_t> step_of(std::string_view name) {
-  if (!name.starts_with(kPrefix) || !name.ends_with(kSuffix)) return {};
-  return integer_in<std::int64_t>(
-      name.substr(kPrefix.size(), name.size() - kPrefix.size() - kSuffix.size()));
-}
-
-std::multimap<std::int64_t, fs::path> by_step(const std::string& folder) {
-  std::multimap<std::int64_t, fs::path> found;
-  for (const fs::path& path : files_in(folder)) {
-    if (const auto step = step_of(path.filename().string())) found.emplace(*step, path);
-  }
-  return found;
-}
-
-/// The newest that is not damaged, and its path.
-std::optional<std::pair<std::string, TensorFile>> newest(std::vector<std::string> paths) {
-  for (; !paths.empty(); paths.pop_back()) {
-    try {
-      return std::pair(paths.back(), read_verified(paths.back()));
-    } catch (const Damage& damage) {
-      if (paths.size() == 1) throw;
-      warn(message("{}; trying the checkpoint before it", damage.what()));
-    }
-  }
-  return {};
-}
-
-/// Every process takes part, since some variables must be added up.
-TensorFile contents(SessionState& state, const std::string& path, const TensorFile& extras) {
-  const std::vector<Node*> variables = lasting_variables(state);
-  TensorFile file = extras;
-  for (const auto& [key, value] : extras.metadata)
-    require(!key.starts_with(kOwnKeys), "cannot save \"{}\": the key \"{}\" is reserved", path,
-            key);
-  const std::vector<Tensor> values = state.snapshot(variables);
-  for (std::size_t i = 0; i < values.size(); ++i) {
-    const std::string& name = variables[i]->get<VariableInfo>().name;
-    require(file.tensors.emplace(name, values[i]).second,
-            "cannot save \"{}\": an extra tensor has the name of the variable \"{}\"", path, name);
-  }
-  const RandomState random = state.random_state();
-  file.metadata.insert({{kFormat, kVersion},
-                        {kSeed, std::to_string(random.seed)},
-                        {kRandomSteps, std::to_string(random.steps)}});
-  return file;
-}
-
-void write(const std::string& path, TensorFile& file) {
-  add_checksums(file);
-  write_safetensors(path, file);
-}
-
-void remove_unfinished(const std::string& folder) {
-  std::error_code ignored;  // a file that cannot be removed only takes room
-  for (const fs::path& path : files_in(folder)) {
-    const std::string name = path.filename();
-    const std::size_t mark = name.find(kUnfinished);
-    if (mark != std::string::npos && step_of(name.substr(0, mark))) fs::remove(path, ignored);
-  }
-}
-
-void keep_only(const std::string& folder, std::int64_t step, int count) {
-  std::error_code ignored;
-  auto older = by_step(folder);
-  older.erase(older.lower_bound(step), older.end());
-  for (; std::ssize(older) >= count; older.erase(older.begin()))
-    fs::remove(older.begin()->second, ignored);
-}
-
-}  // namespace
-
-std::vector<Node*> internal::lasting_variables(SessionState& session) {
-  const std::scoped_lock lock(session.graph().mutex);
-  std::vector<Node*> variables = session.graph().variables;
-  std::erase_if(variables,
-                [](const Node* node) { return node->get<VariableInfo>().options.transient; });
-  return variables;
-}
+using namespace internal;
 
 void save_checkpoint(Session& session, const std::string& path, const TensorFile& extras) {
   SessionState& state = SessionAccess::state(session);
-  TensorFile file = contents(state, path, extras);
-  if (state.is_first_process()) write(path, file);
+  TensorFile file = checkpoint_of(state, path, extras);
+  if (state.is_first_process()) write_checkpoint(path, std::move(file));
 }
 
 TensorFile load_checkpoint(Session& session, const std::string& path) {
@@ -156,51 +158,6 @@ TensorFile load_checkpoint(Session& session, const std::string& path) {
 
 TensorFile read_checkpoint(const std::string& path) {
   return without_own_keys(read_verified(path));
-}
-
-Checkpoints::Checkpoints(std::string folder, int keep) : folder_(std::move(folder)), keep_(keep) {
-  require(!folder_.empty(), "checkpoints need the name of a folder");
-  require(keep > 0, "at least one checkpoint must be kept, not {}", keep);
-}
-
-std::string Checkpoints::save(Session& session, std::int64_t step, const TensorFile& extras) const {
-  require(step >= 0, "a checkpoint's step cannot be {}", step);
-  require_folder(folder_);
-  SessionState& state = SessionAccess::state(session);
-  std::string path = fs::path(folder_) / fmt::format("{}{:09}{}", kPrefix, step, kSuffix);
-  TensorFile file = contents(state, path, extras);
-  // The others wait for the first, or they might read too early, or exit and so have it killed.
-  try {
-    if (state.is_first_process()) {
-      make_folder(folder_);
-      remove_unfinished(folder_);
-      write(path, file);
-      keep_only(folder_, step, keep_);
-    }
-  } catch (...) {
-    state.largest_of_all(1);
-    throw;
-  }
-  require(state.largest_of_all(0) == 0, "cannot save \"{}\": the first process failed to", path);
-  return path;
-}
-
-std::vector<std::string> Checkpoints::paths() const {
-  require_folder(folder_);
-  std::vector<std::string> all;
-  for (const auto& [step, path] : by_step(folder_)) all.push_back(path);
-  return all;
-}
-
-std::optional<TensorFile> Checkpoints::restore(Session& session) const {
-  auto found = newest(paths());
-  if (!found) return {};
-  return assign(SessionAccess::state(session), found->first, std::move(found->second));
-}
-
-std::optional<TensorFile> Checkpoints::read() const {
-  auto found = newest(paths());
-  return found ? std::optional(without_own_keys(std::move(found->second))) : std::nullopt;
 }
 
 }  // namespace freshet

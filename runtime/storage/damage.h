@@ -7,7 +7,7 @@ namespace freshet::internal {
 
 struct Damage : Error {
   Damage(const std::string& path, const std::string& why)
-      : Error(message("cannot read \"{}\": {}", path, why)) {}
+      : Error(escaped(message("cannot read \"{}\": {}", path, why))) {}
 };
 
 }  // namespace freshet::internal

@@ -160,7 +160,7 @@ Header parsed(const std::string& text) {
   try {
     Json::sax_parse(text, &reader);
   } catch (const Error& error) {
-    throw Error(reader.place() + error.what());
+    fail("{}{}", reader.place(), error.what());
   }
   return std::move(reader.header);
 }

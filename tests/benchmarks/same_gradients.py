@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from torch_peer import WORKLOADS
 
-# For the loss, and for the norm of each gradient's error over the gradient's own. Where a ReLU's
-# input or a pool's margin is within rounding of zero, f32 takes the other path than f64.
-LOSS_TOLERANCE = 1e-5
-GRADIENT_TOLERANCES = {"inception_small": 1e-2, "lstm": 1e-4}
+# For the loss, and for the norm of each gradient's error over the gradient's own. Each is a few
+# times what is measured.
+LOSS_TOLERANCE = 1e-6
+GRADIENT_TOLERANCES = {"inception_small": 5e-5, "lstm": 5e-6}
 
 
 def dump(programs: Path, workload: str) -> list[Tensor]:

@@ -42,7 +42,7 @@ TEST_F(Ranks, PassTheScenariosWithTwoReplicasEach) {
 
 TEST_F(Ranks, GatherWhatIsFetchedAndMustAgreeOnTheirSessions) {
   const Outcome outcome = run_case("Agrees*");
-  EXPECT_TRUE(outcome.status == 0 && outcome.has("PASSED  ] 4 tests")) << outcome.output;
+  EXPECT_TRUE(outcome.status == 0 && outcome.has("PASSED  ] 5 tests")) << outcome.output;
 }
 
 TEST_F(Ranks, OneThatDiesOrFailsEndsTheJob) {

@@ -19,17 +19,18 @@ endforeach()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(root ${CMAKE_CURRENT_SOURCE_DIR}/../..)
+include(${root}/cmake/utf8proc.cmake)
 include_directories(${root} ${root}/core/include ${root}/runtime/include)
 add_compile_options(-O1 -gline-tables-only -D_GLIBCXX_ASSERTIONS -fno-sanitize-recover=all
   -fsanitize=fuzzer-no-link,address,undefined)
 add_link_options(-fsanitize=fuzzer,address,undefined)
 
 file(GLOB core CONFIGURE_DEPENDS ${root}/core/*.cc)
-set(runtime data/cells data/csv data/file data/idx data/image data/jpeg data/npy data/png data/stored
+set(runtime data/cells data/csv data/csv_header data/csv_rows data/file data/idx data/image data/jpeg data/npy data/png data/stored
   data/table data/text device_name storage/checksums storage/output_file storage/safetensors)
 list(TRANSFORM runtime REPLACE ".+" ${root}/runtime/\\0.cc)
 add_library(parsers STATIC ${core} ${runtime} harness.cc)
-target_link_libraries(parsers PUBLIC fmt::fmt ZLIB::ZLIB JPEG::JPEG PNG::PNG nlohmann_json::nlohmann_json)
+target_link_libraries(parsers PUBLIC fmt::fmt freshet::utf8proc ZLIB::ZLIB JPEG::JPEG PNG::PNG nlohmann_json::nlohmann_json)
 # Clang warns about the inside of libstdc++ 12's stable_sort.
 set_source_files_properties(${root}/runtime/storage/safetensors.cc PROPERTIES
   COMPILE_OPTIONS -Wno-deprecated-declarations)

@@ -30,8 +30,9 @@ void check_round_trip(const std::vector<std::string>& cells) {
     for (const char c : cell) text.append(c == '"' ? 2 : 1, c);
     text += "\",x\n";
   }
-  const Table again(file_with(text),
-                    {.delimiter = ',', .header = false, .skip_lines = 0, .skip_last = 0});
+  const Table again(
+      file_with(text),
+      {.delimiter = ',', .header = false, .skip_lines = 0, .skip_last = 0, .quotes = true});
   check(again.texts("2") == cells, "quoted cells read back the same");
 }
 

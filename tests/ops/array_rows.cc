@@ -229,13 +229,20 @@ void add_loop_rows(Table& t) {
     }
   }
   t.add(
+      "shape_check", {real({3, 2}), real({3, 2})},
+      [](In x) {
+        return fr::internal::expect_shape(x[0], fr::internal::shape_of(x[1]), "it") * x[1];
+      },
+      [](Ref x) { return ref::map(x, [](const double* v) { return v[0] * v[1]; }); });
+  t.add(
       "list_arithmetic", {real({3, 2}), real({3, 2})},
       [](In x) {
         using namespace fr::internal;
         const fr::Value shape = shape_of(x[0]);
         const fr::Value a = unstack_list(x[0], shape);
-        return stack_list(
-            add_gradients(add_gradients(a, zero_gradient(a)), unstack_list(x[1], shape)), shape);
+        return stack_list(add_gradients(add_gradients(a, zero_gradient(a, x[0].dtype())),
+                                        unstack_list(x[1], shape)),
+                          shape);
       },
       [](Ref x) { return ref::map(x, [](const double* v) { return v[0] + v[1]; }); });
   t.reject(

@@ -9,6 +9,7 @@
 #include <random>
 #include <sstream>
 
+#include "autodiff/reverse.h"
 #include "core/builder.h"
 #include "core/liveness.h"
 #include "tests/ops/op_table.h"
@@ -118,14 +119,15 @@ struct Instance {
   fr::Value output;
 };
 
-/// Rounding errors are relative to the largest terms, so the tolerance is for the largest value.
+/// Rounding errors are relative to the largest terms, so the tolerance is for the largest value, or
+/// for `terms` if larger ones are known to have cancelled.
 testing::AssertionResult matches(const fr::Tensor& actual, const ref::Array& expected,
-                                 double precision) {
+                                 double precision, double terms = 0) {
   if (actual.shape() != fr::Shape(expected.shape))
     return testing::AssertionFailure() << "its shape is " << to_string(actual.shape());
   if (!fr::is_float(actual.dtype())) return near(actual, expected.data, 0);
   const Numbers rounded = numbers(fr::Tensor(expected.data).to(actual.dtype()));
-  double scale = 1;
+  double scale = terms;
   for (const double value : rounded)
     scale = std::isfinite(value) ? std::max(scale, std::abs(value)) : scale;
   return near(actual, rounded, precision * scale);
@@ -143,6 +145,8 @@ void expect_derivatives(const Instance& instance, const std::vector<fr::Tensor>&
                         const std::function<double(const ref::Arrays&)>& objective) {
   constexpr double kStep = 1e-6;
   ref::Arrays inputs = instance.arrays;
+  // The differences have rounding errors of their own, even where the derivative is zero.
+  const double rounding = 1e-14 * std::max(std::abs(objective(inputs)), 1.0) / kStep;
   for (std::size_t k = 0; k < gradients.size(); ++k) {
     ref::Array& input = inputs[instance.smooth[k]];
     ref::Array expected = input;
@@ -154,7 +158,8 @@ void expect_derivatives(const Instance& instance, const std::vector<fr::Tensor>&
       expected.data[i] = (above - objective(inputs)) / (2 * kStep);
       input.data[i] = middle;
     }
-    EXPECT_TRUE(matches(gradients[k], expected, 1e-6)) << "input " << instance.smooth[k];
+    EXPECT_TRUE(matches(gradients[k], expected, 1e-6, rounding / 1e-6))
+        << "input " << instance.smooth[k];
   }
 }
 
@@ -292,6 +297,46 @@ TEST(OpTable, GradientsInF32MatchThoseInF64) {
     for (std::size_t k = 0; k < actual.size(); ++k)
       EXPECT_TRUE(matches(actual[k], to_array(expected[k]), 2e-5)) << "input " << k;
   });
+}
+
+class GradientsIn16Bits : public testing::TestWithParam<fr::DType> {};
+INSTANTIATE_TEST_SUITE_P(OpTable, GradientsIn16Bits, testing::Values(fr::f16, fr::bf16),
+                         [](const auto& info) { return std::string(to_string(info.param)); });
+
+TEST_P(GradientsIn16Bits, MatchThoseInF64) {
+  for_each_differentiable_row([](const Row& row, const fr::Tensor& exact, bool /*small*/) {
+    const fr::Tensor upstream = exact.to(GetParam());
+    Instance narrow(row.inputs, row.build, GetParam(), Known::at_build);
+    Instance wide(row.inputs, row.build, fr::f64, Known::at_build);
+    for (const std::size_t i : wide.smooth)
+      wide.feeds[i].tensor = narrow.feeds[i].tensor.to(fr::f64);
+    const std::vector<fr::Tensor> expected = wide.run(wide.gradients({wide.output}, {upstream}));
+    // An upstream gradient of one sign shows how large the terms are that may cancel.
+    const fr::Tensor steady(Numbers(exact.size(), 0.5), exact.shape());
+    double terms = 0;
+    for (const fr::Tensor& gradient : wide.run(wide.gradients({wide.output}, {steady}))) {
+      for (const double term : numbers(gradient)) terms = std::max(terms, std::abs(term));
+    }
+    // Only under loss scaling do f16 rules compute in f16.
+    fr::internal::GraphState& graph = fr::internal::graph_of(narrow.graph);
+    fr::internal::Ports sources;
+    for (const std::size_t i : narrow.smooth)
+      sources.push_back(fr::internal::port_of(narrow.inputs[i]));
+    const fr::Values scaled = differentiate(
+        graph, {narrow.output}, {narrow.fed(upstream.to(narrow.output.dtype()))}, sources, true);
+    const fr::Values plain = narrow.gradients({narrow.output}, {upstream});
+    for (std::size_t k = 0; k < expected.size(); ++k) {
+      for (const fr::Tensor& actual :
+           narrow.run({plain[k], scaled[k].defined() ? scaled[k] : plain[k]}))
+        EXPECT_TRUE(matches(actual, to_array(expected[k]), precision_of(GetParam()), terms))
+            << "input " << k;
+    }
+  });
+}
+
+TEST(OpTable, ZerosDoNotPassForSmallValues) {
+  const fr::Tensor zeros(fr::bf16, {700});
+  EXPECT_FALSE(matches(zeros, {{700}, Numbers(700, 1.0 / 700)}, precision_of(fr::bf16)));
 }
 
 TEST(OpTable, SeveralThreadsMatchOneAndRepeatTheirBits) {

@@ -247,6 +247,27 @@ TEST_F(Passes, AResidualNetworkAgreesInF64AndInMixedPrecision) {
                run({narrow}, fr::Passes::none()), 1e-6);
 }
 
+TEST_F(CpuPasses, OnePixelChangesOnlyTheOutputsWhoseWindowsHaveIt) {
+  const fr::Value x = fed(noise({4, 32, 32, 64}));
+  const fr::Value filter = g.constant(noise({3, 3, 64, 64}, fr::f32, 2)) / 24;
+  const fr::Values both{fr::conv2d(x, filter), fr::conv2d_transpose(x, filter)};
+  const Outcome clean = run(both);
+  EXPECT_EQ(clean.calls("conv2d_winograd") + clean.calls("conv2d_transpose_winograd"), 2);
+  for (const float fill : {NAN, INFINITY, 1e37F, -1e10F, 1e6F}) {
+    feeds[0].tensor.mutable_data<float>()[((32 * 32) + (32 * 12) + 12) * 64] = fill;
+    const Outcome spoilt = run(both);
+    for (const int i : {0, 1}) {
+      const Numbers before = numbers(clean.results[i]);
+      const Numbers after = numbers(spoilt.results[i]);
+      std::set<std::size_t> changed;
+      for (std::size_t k = 0; k < before.size(); ++k) {
+        if (!(std::abs(after[k] - before[k]) < 1e-4)) changed.insert(k / 64);
+      }
+      EXPECT_EQ(changed.size(), 9) << fill;
+    }
+  }
+}
+
 TEST_F(Passes, WorkUnderControlDependenciesIsFusedAndWaits) {
   const fr::Value x = fed(noise({5, 8}));
   const auto after = g.control_dependencies({fr::assert_that(fr::all(x < 2), "too large")});

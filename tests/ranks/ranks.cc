@@ -46,6 +46,16 @@ TEST(Rank, AgreesOnEveryDtypeThatIsGathered) {
                            fed.to(dtype).bytes()));
 }
 
+TEST(Rank, AgreesWithOneDeviceThatBytesWrapAround) {
+  fr::Graph g;
+  const fr::Value x = g.input("x", fr::u8, {-1, 256});
+  const fr::Value total =
+      fr::scatter_add(fr::zeros(g, {1, 256}, fr::u8), fr::zeros(g, {2}, fr::i32), x);
+  const fr::Tensor fed(std::vector<std::uint8_t>(512, 200), {2, 256});
+  EXPECT_TRUE(near(fr::Session(g, {.strategy = fr::mirrored()}).run({total}, {{x, fed}})[0],
+                   Numbers(256, 400 - 256)));
+}
+
 TEST(Rank, AgreesThatARunFailedAndCommitsNothing) {
   fr::Graph g;
   const fr::Value x = g.input("x", fr::f32, {-1});

@@ -1,6 +1,5 @@
-// Ten times the graph takes about ten times as long to build, differentiate and plan.
-#include <ctime>
-
+// Ten times the graph takes about ten times the instructions to build, differentiate and plan.
+#include "tests/instructions.h"
 #include "tests/support.h"
 
 namespace {
@@ -74,8 +73,8 @@ fr::Value many_loop_variables(const fr::Value& x, int n) {
   return fr::concat(fr::scan(body, {}, fr::Values(n, x), {.length = 2}).state, 1);
 }
 
-/// It leaves room for caches, which hold the small graph and not the large one.
-constexpr double kMostRatio = 35;
+/// It leaves room for sorting and for trees. Quadratic work would give 100.
+constexpr double kMostRatio = 15;
 
 struct Case {
   const char* name;
@@ -83,28 +82,21 @@ struct Case {
   int size;
 };
 
-struct Seconds {
-  double build = 1e9;
-  double plan = 1e9;
-};
-
-double cpu_seconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
-
-Seconds measure(Family family, int n, int tries) {
-  Seconds best;
-  for (int i = 0; i < tries; ++i) {
-    const double start = cpu_seconds();
-    fr::Graph g;
-    const fr::Value x = g.input("x", fr::f32, {-1, 2});
-    const fr::Value loss = fr::mean(family(fr::nn::dense(x, 2), n));
-    const fr::Op train = fr::Adam().minimize(loss);
-    const double built = cpu_seconds();
-    fr::Session session(g, {.strategy = replicas(2), .threads = 2});
+/// Counts building, and then planning.
+void build_and_plan(Family family, int n, const Count& count) {
+  fr::Graph g;
+  const fr::Value x = g.input("x", fr::f32, {-1, 2});
+  fr::Value loss;
+  fr::Op train;
+  count([&] {
+    loss = fr::mean(family(fr::nn::dense(x, 2), n));
+    train = fr::Adam().minimize(loss);
+  });
+  fr::Session session(g, {.strategy = replicas(2), .threads = 2});
+  count([&] {
     session.prepare({loss}, {x}, {train}).stage({noise({4, 2})});
     session.get(fr::global_step(g));
-    best = {std::min(best.build, built - start), std::min(best.plan, cpu_seconds() - built)};
-  }
-  return best;
+  });
 }
 
 class CpuScaling : public testing::TestWithParam<Case> {};
@@ -120,23 +112,23 @@ INSTANTIATE_TEST_SUITE_P(
                     Case{"LoopVariables", many_loop_variables, 60}),
     [](const auto& info) { return info.param.name; });
 
-TEST_P(CpuScaling, TenTimesTheGraphIsNotAHundredTimesTheTime) {
-  const int size = GetParam().size * static_cast<int>(setting("FRESHET_SCALE", 1));
-  const Seconds small = measure(GetParam().family, size, 3);
-  Seconds large;
-  const auto is_linear = [&] {
-    return large.build < kMostRatio * small.build && large.plan < kMostRatio * small.plan;
-  };
-  for (int tries = 0; tries < 3 && !is_linear(); ++tries)
-    large = measure(GetParam().family, 10 * size, 1);
-  std::printf("%s: building %.1f times (%.2f s), planning %.1f times (%.2f s)\n", GetParam().name,
-              large.build / small.build, large.build, large.plan / small.plan, large.plan);
-  EXPECT_TRUE(is_linear());
+TEST_P(CpuScaling, TenTimesTheGraphIsNotAHundredTimesTheWork) {
+  const std::vector<double> counts = instructions_of([](const Count& count) {
+    // What is done only once in a process would flatter the ratio.
+    build_and_plan(GetParam().family, 2, [](const auto& work) { work(); });
+    for (const int times : {1, 10})
+      build_and_plan(GetParam().family, times * GetParam().size, count);
+  });
+  if (counts.empty()) return;
+  const double building = counts.at(2) / counts[0];
+  const double planning = counts.at(3) / counts[1];
+  std::printf("%s: building %.1f times, planning %.1f times\n", GetParam().name, building,
+              planning);
+  EXPECT_LT(std::max(building, planning), kMostRatio);
 }
 
 TEST(CpuScalingOfARun, ManyFeedsFetchesAndResultsThatOutliveTheirSession) {
-  const auto seconds = [](int n) {
-    const double start = cpu_seconds();
+  const auto run = [](int n) {
     fr::Graph g;
     fr::Feeds feeds;
     fr::Values fetches;
@@ -146,10 +138,13 @@ TEST(CpuScalingOfARun, ManyFeedsFetchesAndResultsThatOutliveTheirSession) {
     }
     std::vector<fr::Tensor> results = fr::Session(g).run(fetches, feeds);
     EXPECT_TRUE(near(results.back(), {static_cast<double>(n)}));
-    results.clear();
-    return cpu_seconds() - start;
   };
-  EXPECT_LT(std::min(seconds(50'000), seconds(50'000)), kMostRatio * seconds(5000));
+  const std::vector<double> counts = instructions_of([&](const Count& count) {
+    run(1);
+    for (const int n : {5000, 50'000}) count([&] { run(n); });
+  });
+  if (counts.empty()) return;
+  EXPECT_LT(counts.at(1), kMostRatio * counts[0]);
 }
 
 }  // namespace

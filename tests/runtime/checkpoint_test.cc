@@ -1,4 +1,6 @@
-// Safetensors files, checkpoints and PyTorch's weights.
+// Safetensors files and checkpoints.
+#include <fcntl.h>
+#include <sys/file.h>
 #include <sys/resource.h>
 
 #include <csignal>
@@ -177,7 +179,11 @@ TEST_F(Checkpoint, OfAnotherModelIsAnErrorAndSetsNothing) {
 TEST_F(Checkpoint, AFolderKeepsTheLastAndPassesOverTheDamaged) {
   const fr::Checkpoints checkpoints(folder.path() + "/new", 2);
   fr::Session session(g);
-  EXPECT_FALSE(checkpoints.restore(session));
+  EXPECT_TRUE(fails_with([&] { checkpoints.restore(session); },
+                         {"/new", "no such folder", "may_be_empty"}));
+  EXPECT_TRUE(
+      fails_with([&] { fr::Checkpoints(folder.path()).restore(session); }, {"no checkpoint"}));
+  EXPECT_FALSE(checkpoints.restore(session, {.may_be_empty = true}));
   checkpoints.save(session, 0);
   const std::string own = folder.write("new/notes.txt", "mine");
   const std::string leftover = folder.write("new/step-000000005.safetensors.unfinished-1.0", "");
@@ -190,6 +196,53 @@ TEST_F(Checkpoint, AFolderKeepsTheLastAndPassesOverTheDamaged) {
   EXPECT_EQ(checkpoints.restore(session)->metadata.at("at"), "10");
   fs::resize_file(checkpoints.paths()[0], 100);
   EXPECT_TRUE(fails_with([&] { checkpoints.restore(session); }, {"step-000000010", "cut short"}));
+}
+
+TEST_F(Checkpoint, AFolderBelongsToOneRunAndWhatWasSavedLastIsWhatIsRestored) {
+  const fr::Checkpoints checkpoints(folder.path(), 2);
+  fr::Session first(g);
+  fr::Session second(g);
+  for (const int step : {100, 200}) checkpoints.save(first, step);
+  const std::vector<std::string> paths = checkpoints.paths();
+  for (const int step : {10, 200, 300})
+    EXPECT_TRUE(fails_with([&] { fr::Checkpoints(folder.path(), 1).save(second, step); },
+                           {"from another run"}));
+  EXPECT_TRUE(fails_with([&] { checkpoints.save(first, 150); }, {"it has step 200"}));
+  EXPECT_EQ(checkpoints.paths(), paths);
+
+  checkpoints.restore(second);
+  checkpoints.save(second, 300);
+  EXPECT_TRUE(fails_with([&] { checkpoints.save(first, 400); }, {"from another run"}));
+  // A damaged one neither hides a new one nor takes a good one's place.
+  fs::resize_file(checkpoints.paths()[1], 100);
+  checkpoints.restore(second);
+  checkpoints.save(second, 250, {.metadata = {{"at", "250"}}});
+  EXPECT_EQ(checkpoints.paths(),
+            (std::vector{paths[1], folder.path() + "/step-000000250.safetensors"}));
+  EXPECT_EQ(checkpoints.read()->metadata.at("at"), "250");
+}
+
+TEST_F(Checkpoint, AFolderThatAnotherProcessHoldsCanBeReadAndNotWritten) {
+  fr::Session session(g);
+  fr::Checkpoints(folder.path()).save(session, 1);
+  const int descriptor = open(folder.path().c_str(), O_RDONLY);
+  ASSERT_EQ(flock(descriptor, LOCK_EX | LOCK_NB), 0);
+  EXPECT_TRUE(fr::Checkpoints(folder.path()).restore(session));
+  EXPECT_TRUE(fails_with([&] { fr::Checkpoints(folder.path()).save(session, 2); },
+                         {"another run is using it"}));
+  close(descriptor);
+}
+
+TEST(Checkpoints, OfVersion1With16BitSlotsTrainOnInF32) {
+  fr::Graph g;
+  const fr::Variable w = g.variable("w", {}, 1, {.dtype = fr::f16});
+  const fr::Op step = fr::Adam({.learning_rate = 0.25}).minimize(w * 2);
+  fr::Session session(g);
+  fr::load_checkpoint(session,
+                      FRESHET_SOURCE_DIR "/tests/runtime/fixtures/version1_f16_slots.safetensors");
+  EXPECT_TRUE(near(session.get(w), {0.75}, 1e-3));
+  session.run({}, {}, {step});
+  EXPECT_TRUE(near(session.get(w), {0.5}, 1e-3));
 }
 
 TEST_F(Checkpoint, MisuseIsAnError) {
@@ -229,71 +282,6 @@ TEST_F(CpuCheckpoint, ADiskThatFillsGivesAnErrorAndLeavesThePreviousOne) {
   EXPECT_EQ(std::distance(fs::directory_iterator(folder.path()), {}), 1);
   checkpoints.restore(session);
   EXPECT_EQ(values(session), saved);
-}
-
-fr::Tensor counting(const fr::Shape& shape) {
-  Numbers values(shape.elements());
-  for (std::size_t i = 0; i < values.size(); ++i) values[i] = static_cast<double>(i);
-  return fr::Tensor(values, shape).to(fr::f16);
-}
-
-TEST(TorchWeights, AreRenamedRelaidAndReported) {
-  fr::Graph g;
-  g.freeze("body/n*");
-  const fr::Value x = fr::ones(g, {2, 1, 2, 2});
-  const fr::Value h = fr::nn::conv2d(x, 3, {1, 2}, {.name = "body/conv", .bias = false});
-  const fr::Value y =
-      fr::nn::dense(fr::nn::batch_norm(h, true, {.name = "body/norm"}), 2, {.name = "head"});
-  const fr::Op train = fr::Adam().minimize(fr::sum(fr::square(y)));
-  fr::nn::lstm_cell(fr::ones(g, {1, 1}), fr::Values(2, fr::ones(g, {1, 1})), {.name = "lstm"});
-  const TemporaryFolder folder;
-  const std::string path = folder.path() + "/torch";
-  fr::write_safetensors(path, {{{"net.body.conv.weight", counting({3, 2, 1, 2})},
-                                {"net.body.norm.weight", counting({3})},
-                                {"net.body.norm.running_mean", counting({3})},
-                                {"net.body.norm.running_var", counting({3})},
-                                {"net.body.norm.num_batches_tracked", 1},
-                                {"net.head.weight", counting({2, 3})},
-                                {"net.head.bias", counting({5})},
-                                {"net.lstm.weight_ih_l0", counting({4, 1})},
-                                {"net.lstm.weight_hh_l0", fr::Tensor(fr::f32, {4, 1})},
-                                {"net.lstm.bias_ih_l0", counting({4})},
-                                {"net.lstm.bias_hh_l0", counting({4})},
-                                {"net.extra.weight", 1.0F}}});
-  fr::Session session(g);
-  const auto held = [&](const char* name) { return session.get(g.variables(name).at(0)); };
-  fr::ImportOptions options{.rename = [](const std::string& key) { return "net." + key; },
-                            .strict = true};
-  EXPECT_TRUE(
-      fails_with([&] { fr::import_weights(session, path); }, {"0 loaded", "net.body.conv.weight"}));
-  EXPECT_TRUE(fails_with([&] { fr::import_weights(session, path, options); },
-                         {"1 missing", "1 mismatched"}));
-  EXPECT_TRUE(near(held("body/norm/gamma"), {1, 1, 1}));
-  options.strict = false;
-  options.include = {"body", "head"};
-  options.exclude = {"head/k*"};
-  EXPECT_EQ(fr::import_weights(session, path, options).loaded.size(), 4);
-  options.include = options.exclude = {};
-  const fr::ImportReport report = fr::import_weights(session, path, options);
-  EXPECT_EQ(report.text(),
-            "7 loaded; 1 missing: body/norm/beta; 1 mismatched: head/bias is f32[2] and not "
-            "f16[5]; 1 unused: net.extra.weight");
-  EXPECT_TRUE(near(held("body/conv/kernel"), {0, 4, 8, 2, 6, 10, 1, 5, 9, 3, 7, 11}));
-  EXPECT_TRUE(near(held("head/kernel"), {0, 3, 1, 4, 2, 5}));
-  EXPECT_TRUE(near(held("lstm/kernel"), {0, 1, 2, 3, 0, 0, 0, 0}));
-  EXPECT_TRUE(near(held("lstm/bias"), {0, 2, 4, 6}));
-  options.exclude = {"tail"};
-  EXPECT_TRUE(
-      fails_with([&] { fr::import_weights(session, path, options); }, {"no weights in \"tail\""}));
-
-  fr::export_weights(session, path);
-  EXPECT_EQ(numbers(fr::read_safetensors(path).tensors.at("body.conv.weight")),
-            numbers(counting({12})));
-  session.run({}, {}, {train});
-  for (const char* frozen : {"body/norm/gamma", "body/norm/moving_mean"})
-    EXPECT_TRUE(near(held(frozen), {0, 1, 2}, 0));
-  EXPECT_FALSE(near(held("head/kernel"), {0, 3, 1, 4, 2, 5}));
-  EXPECT_TRUE(fails_with([&] { g.freeze("head"); }, {"head/kernel", "before building"}));
 }
 
 TEST(Events, AreRecordsThatTensorBoardDescribes) {

@@ -1,8 +1,8 @@
-// Ten times the data must take about ten times as long to load, and not a hundred.
-#include <ctime>
+// Ten times the data must take about ten times the instructions to load, and not a hundred.
 #include <filesystem>
 
 #include "tests/image_files.h"
+#include "tests/instructions.h"
 
 namespace {
 
@@ -12,35 +12,24 @@ using fr::data::ImageFolder;
 using fr::data::Table;
 using Work = std::function<void()>;
 
-/// This thread's, which other processes and idle workers do not add to.
-double cpu_seconds(const Work& work) {
-  const auto now = [] {
-    timespec time{};
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-    return static_cast<double>(time.tv_sec) + (1e-9 * static_cast<double>(time.tv_nsec));
-  };
-  const double start = now();
-  work();
-  return now() - start;
-}
-
 std::string joined(int count, const std::function<std::string(const std::string& number)>& part) {
   std::string text;
   for (int i = 0; i < count; ++i) text += part(std::to_string(1'000'000 + i));
   return text;
 }
 
-class DataScaling : public testing::Test {
+class CpuDataScaling : public testing::Test {
  protected:
-  /// `prepare(size)` gives the work to time.
+  /// `prepare(size)` gives the work to count.
   static void expect_linear(int size, const std::function<Work(int)>& prepare) {
-    const std::array works{prepare(size), prepare(10 * size)};
-    std::array best{1e9, 1e9};
-    for (int run = 0; run < 10; ++run)
-      best.at(run % 2) = std::min(best.at(run % 2), cpu_seconds(works.at(run % 2)));
-    std::printf("%d: %.2f ms, %d: %.2f ms, ratio %.1f\n", size, 1e3 * best[0], 10 * size,
-                1e3 * best[1], best[1] / best[0]);
-    EXPECT_LT(best[1] / best[0], 30);
+    const std::vector<double> counts = instructions_of([&](const Count& count) {
+      const std::array works{prepare(size), prepare(10 * size)};
+      works[0]();  // for what is done only once in a process
+      for (const Work& work : works) count(work);
+    });
+    if (counts.empty()) return;
+    std::printf("%.1f times\n", counts.at(1) / counts[0]);
+    EXPECT_LT(counts[1] / counts[0], 15);
   }
 
   std::string new_path() { return folder.path() + "/" + std::to_string(++files); }
@@ -50,7 +39,7 @@ class DataScaling : public testing::Test {
 
   /// Links are much faster to make than files.
   std::string photos(int classes, int each) {
-    const std::string photo = file("");
+    const std::string photo = file(png_file(1, 1, "rgb"));
     const fs::path root = new_path();
     for (int i = 0; i < classes * each; ++i) {
       const fs::path label = root / std::to_string(1'000'000 + (i / each));
@@ -64,7 +53,7 @@ class DataScaling : public testing::Test {
   int files = 0;
 };
 
-TEST_F(DataScaling, CsvRows) {
+TEST_F(CpuDataScaling, CsvRows) {
   expect_linear(3000, [&](int size) {
     return [path = file("a,b\n" + joined(size, [](auto n) { return "1.5,\"" + n + "\"\n"; }))] {
       Table(path).numbers({"a", "b"}, fr::f64);
@@ -72,7 +61,7 @@ TEST_F(DataScaling, CsvRows) {
   });
 }
 
-TEST_F(DataScaling, CsvColumnsTogetherAndOneByOne) {
+TEST_F(CpuDataScaling, CsvColumnsTogetherAndOneByOne) {
   expect_linear(400, [&](int size) {
     const std::string header = joined(size, [](auto n) { return "c" + n + ","; });
     return [path = file(header + "\n" + joined(size, [](auto) { return "1,"; }))] {
@@ -83,7 +72,7 @@ TEST_F(DataScaling, CsvColumnsTogetherAndOneByOne) {
   });
 }
 
-TEST_F(DataScaling, CsvLabels) {
+TEST_F(CpuDataScaling, CsvLabels) {
   expect_linear(2000, [&](int size) {
     return [path = file("a\n" + joined(size, [](auto n) { return "kind " + n + "\n"; }))] {
       Table(path).classes("a");
@@ -91,7 +80,7 @@ TEST_F(DataScaling, CsvLabels) {
   });
 }
 
-TEST_F(DataScaling, NpyByColumn) {
+TEST_F(CpuDataScaling, NpyByColumn) {
   expect_linear(1000, [&](int size) {
     const std::string header =
         "{'descr':'>i2','fortran_order':True,'shape':(100," + std::to_string(size) + ")}";
@@ -102,7 +91,7 @@ TEST_F(DataScaling, NpyByColumn) {
   });
 }
 
-TEST_F(DataScaling, GzippedIdx) {
+TEST_F(CpuDataScaling, GzippedIdx) {
   expect_linear(20'000, [&](int size) {
     const std::string data = joined(size, [](auto n) { return n; });
     return [path = file(gzipped(idx_file(8, {static_cast<unsigned>(size), 7}, data)))] {
@@ -111,7 +100,7 @@ TEST_F(DataScaling, GzippedIdx) {
   });
 }
 
-TEST_F(DataScaling, Text) {
+TEST_F(CpuDataScaling, Text) {
   expect_linear(10'000, [&](int size) {
     return [path = file(joined(size, [](auto n) { return n + "é\r\n"; }))] {
       fr::data::read_text(path);
@@ -119,7 +108,7 @@ TEST_F(DataScaling, Text) {
   });
 }
 
-TEST_F(DataScaling, Safetensors) {
+TEST_F(CpuDataScaling, Safetensors) {
   expect_linear(1000, [&](int size) {
     fr::TensorFile tensors;
     for (int i = 0; i < size; ++i) tensors.tensors[std::to_string(i)] = i;
@@ -129,7 +118,7 @@ TEST_F(DataScaling, Safetensors) {
   });
 }
 
-TEST_F(DataScaling, Checkpoints) {
+TEST_F(CpuDataScaling, Checkpoints) {
   expect_linear(500, [&](int size) {
     fr::Graph g;
     for (int i = 0; i < size; ++i) g.variable("v" + std::to_string(i), {2}, 1.0F);
@@ -141,7 +130,7 @@ TEST_F(DataScaling, Checkpoints) {
   });
 }
 
-TEST_F(DataScaling, JpegSegments) {
+TEST_F(CpuDataScaling, JpegSegments) {
   expect_linear(20'000, [&](int size) {
     std::string jpeg = jpeg_file(fr::Tensor(fr::u8, {8, 8, 1}));
     jpeg.insert(2, joined(size, [](auto) { return std::string("\xff\xe1\0\2", 4); }));
@@ -149,13 +138,13 @@ TEST_F(DataScaling, JpegSegments) {
   });
 }
 
-TEST_F(DataScaling, ImageFolderFiles) {
+TEST_F(CpuDataScaling, ImageFolderFiles) {
   expect_linear(300, [&](int size) {
     return [root = photos(2, size)] { ImageFolder::scan(root).split(0.5); };
   });
 }
 
-TEST_F(DataScaling, ImageFolderClasses) {
+TEST_F(CpuDataScaling, ImageFolderClasses) {
   expect_linear(100, [&](int size) {
     // Names without a folder give a search by name more to do, and cost the disk nothing.
     std::vector<std::string> known;
@@ -167,7 +156,7 @@ TEST_F(DataScaling, ImageFolderClasses) {
   });
 }
 
-TEST_F(DataScaling, ShuffledBatches) {
+TEST_F(CpuDataScaling, ShuffledBatches) {
   expect_linear(500, [&](int size) {
     const Dataset rows = Dataset::from_tensors({noise({size, 4}), noise({size})});
     return [batches = rows.split(0.1).first.shuffle(1).batch(32), size] {

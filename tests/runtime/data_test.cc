@@ -177,7 +177,7 @@ TEST(Dataset, EmptyAndMovedFromHandlesAreErrors) {
   std::vector moved{counting(3)};
   const Dataset taken = std::move(moved[0]);
   EXPECT_TRUE(fails_with([&] { moved[0].iterate(); }, {"Dataset has been moved from"}));
-  EXPECT_TRUE(fails_with([&] { moved[0].batch(2).iterate(); }, {"Dataset has been moved from"}));
+  EXPECT_TRUE(fails_with([&] { moved[0].batch(2); }, {"Dataset has been moved from"}));
   EXPECT_TRUE(fails_with([] { fr::data::Iterator()(); }, {"Iterator is empty"}));
   const Dataset hollow([](std::uint64_t) { return fr::data::Iterator(); });
   EXPECT_TRUE(fails_with([&] { hollow.iterate()(); }, {"Iterator is empty"}));

@@ -93,6 +93,33 @@ TEST(Image, IsResizedCroppedAndFlipped) {
                          {"does not lie in"}));
 }
 
+TEST_F(Images, ThatAnEpochCouldNotReadAreRefusedByTheScan) {
+  fs::create_directory(folder.path() + "/\x1b[2J");
+  const std::string good =
+      jpeg_file(painted(64, 64, 3, [](int y, int x, int) { return x * y % 256; }));
+  folder.write("\x1b[2J/1.jpg", good);
+  folder.write("\x1b[2J/2.jpg", good.substr(0, good.size() - 200));
+  folder.write("\x1b[2J/3.jpg", "BM and a bitmap");
+  folder.write("\x1b[2J/4.png", png_file(2, 2, std::string(12, 'x')).substr(0, 45));
+  EXPECT_TRUE(fails_with([&] { ImageFolder::scan(folder.path()); },
+                         {"3 of its images", "\\x1b[2J/2.jpg", "3.jpg\": it is neither", "4.png"}));
+  EXPECT_EQ(ImageFolder::scan(folder.path(), {}, {.check = false}).paths.size(), 4);
+}
+
+TEST_F(Images, WithAnAdobeTransformThatLibjpegDoesNotKnowAreWhole) {
+  const std::string good =
+      jpeg_file(painted(8, 8, 3, [](int, int, int channel) { return 60 * channel; }));
+  // An Adobe segment takes the place of the JFIF one, which is 18 bytes long.
+  const std::string odd = good.substr(0, 2) +
+                          std::string(
+                              "\xff\xee\0\x0e"
+                              "Adobe\0\x64\0\0\0\0\7",
+                              16) +
+                          good.substr(20);
+  EXPECT_EQ(numbers(fr::data::read_image(folder.write("odd.jpg", odd))),
+            numbers(fr::data::read_image(folder.write("good.jpg", good))));
+}
+
 TEST_F(Images, InFoldersAreLabelledSplitAndBatched) {
   for (const char* name : {"dogs/old", "cats", ".cache", "__MACOSX"})
     fs::create_directories(folder.path() + "/" + name);

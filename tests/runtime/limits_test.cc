@@ -243,7 +243,7 @@ TEST_F(Limits, ATableHasSoManyColumnsOfSoLongCells) {
 
 TEST_F(Limits, AMessageShowsOnlyTheStartOfALongText) {
   const std::string word = "\x1b" + std::string(kMiB, 'x');
-  const std::string shown = "\" " + std::string(199, 'x') + "...\"";
+  const std::string shown = "\"\\x1b" + std::string(199, 'x') + "...\"";
   EXPECT_TRUE(fails_with([&] { Table(file("a\n" + word)).numbers({"a"}); }, {shown}));
   EXPECT_TRUE(fails_with([&] { Table(file(word + "\n1")).numbers({"a"}); }, {shown}));
 }

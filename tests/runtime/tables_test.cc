@@ -1,4 +1,6 @@
 // NPY files, and CSV files as people save them.
+#include <malloc.h>
+
 #include "tests/support.h"
 
 namespace {
@@ -98,6 +100,85 @@ TEST_F(Csv, SaysWhereAndWhyWhenItCannotBeSure) {
   EXPECT_TRUE(near(table("a;b\n1,234;NA\nsum;1\n", {.decimal = ',', .skip_last = 1, .missing = -1})
                        .numbers({"a", "b"}, fr::f64),
                    {1.234, -1}, 0));
+}
+
+TEST_F(Csv, AHeaderIsNeverARowNorARowAHeader) {
+  for (const auto& [contents, rows] :
+       std::vector<std::pair<std::string, int>>{{"0,1,2,label\n5,6,7,cat\n8,9,1,dog\n", 2},
+                                                {"0,1,2,label\n5,6,7,0\n8,9,1,1\n", 2},
+                                                {",0,1,2\n0,5,6,7\n", 1},
+                                                {"0,1,2,cat\n5,6,7,dog\n8,9,1,cat\n", 3},
+                                                {"2024-01-02,rain\n2024-01-03,rain\n", 2},
+                                                {"name,town\nAda,London\n", 1},
+                                                {"0,1\n1,0\n", 2},
+                                                {"1,a|b\n2,c|d\n", 2},
+                                                {"1,5;2,5\n3,5;4,5\n", 2}})
+    EXPECT_EQ(table(contents).rows(), rows) << contents;
+  for (const std::string contents :
+       {"2023,2024,region\n5,6,north\n7,8,south\n", "0,1\n0.5,0.25\n", "cat,yes\ndog,no\ncow,yes\n",
+        "1.2x,9,4,7\n1,2,3,4\n", "?,?,cat\n1,2,dog\n"})
+    EXPECT_TRUE(fails_with([&] { table(contents); }, {"line 1 may be a header", "option header"}))
+        << contents;
+}
+
+TEST_F(Csv, NoRowIsEverDropped) {
+  using Texts = std::vector<std::string>;
+  EXPECT_EQ(table("text\tn\n\"Stop, he said\t1\nthen\t2\n\"Go\" she said\t3\n\"a\"\"b\"\t4\n")
+                .texts("text"),
+            (Texts{"\"Stop, he said", "then", "\"Go\" she said", "a\"b"}));
+  for (const std::string contents : {"a\tb\n\"x\t1\ny\t2\nz\"\t3\n", "a,b\n\"x,1\ny,2\nz\",3\n"}) {
+    EXPECT_TRUE(fails_with([&] { table(contents); }, {"quote on line 2", "option quotes"}));
+    EXPECT_EQ(table(contents, {.quotes = false}).texts("a"), (Texts{"\"x", "y", "z\""}));
+    EXPECT_EQ(table(contents, {.quotes = true}).rows(), 1);
+  }
+  EXPECT_TRUE(fails_with([&] { table("a\n1\n\n3\n"); }, {"line 3 is empty"}));
+  EXPECT_TRUE(near(table("a\n1\n\"\"\n\n3\n", {.missing = -1}).numbers({"a"}), {1, -1, -1, 3}));
+  EXPECT_TRUE(near(table("a,b\n1,2\n,\n\n3,4\n", {.missing = -1}).numbers({"a"}), {1, -1, 3}));
+  for (const std::string contents : {"name,,\nAda,x,y\nBob,z,w\n", "Ada,,\nBob,9,2\nCy,3,4\n"})
+    EXPECT_TRUE(fails_with([&] { table(contents); }, {"line 1", "skip_lines"})) << contents;
+}
+
+TEST_F(Csv, NoColumnChangesHowAnotherIsRead) {
+  EXPECT_TRUE(near(table("a,b\n1.234,\"2,5\"\n").numbers({"a", "b"}), {1.234, 2.5}));
+  for (const std::string other : {"2,5", "2.5", "2"})
+    EXPECT_TRUE(fails_with([&] { table("a;b\n1.234;" + other + "\n").numbers({"a"}); },
+                           {"option decimal"}));
+}
+
+TEST_F(Csv, ClassesAreOneOnlyIfTheyAreSpeltAlike) {
+  using Names = std::vector<std::string>;
+  const fr::data::Classes accents = table("k\ncaf\u00e9\ncafe\u0301\nthe\u0301\n").classes("k");
+  EXPECT_EQ(accents.names, (Names{"caf\u00e9", "th\u00e9"}));
+  EXPECT_TRUE(near(accents.labels, {0, 0, 1}));
+  EXPECT_EQ(table("k\n9007199254740993\n9007199254740992\n").classes("k").names.size(), 2);
+  for (const auto& [contents, names] : std::vector<std::pair<std::string, Names>>{
+           {"k\n1.10\n1.1\n1.2\n", {"1.1", "1.10", "1.2"}},
+           {"k\n1\n01\n", {"01", "1"}},
+           {"k\n\u00c9t\u00e9\n\u00e9t\u00e9\n", {"\u00c9t\u00e9", "\u00e9t\u00e9"}},
+           {"k\nEU\nNA\n", {"EU", "NA"}}}) {
+    EXPECT_TRUE(fails_with([&, &text = contents] { table(text).classes("k"); },
+                           {"line 3", "exact_classes"}));
+    EXPECT_EQ(table(contents, {.exact_classes = true}).classes("k").names, names);
+  }
+}
+
+TEST_F(Csv, AColumnIsFoundWhateverItsCaseUnlessTwoDifferOnlyInThat) {
+  const Table read = table("SIZE,Caf\u00c9,x,X,Xy,xY\n1,2,3,4,5,6\n");
+  EXPECT_TRUE(near(read.numbers({"size", "cafe\u0301", "x", "X"}), {1, 2, 3, 4}));
+  EXPECT_EQ(read.index_of("Size"), 0);
+  EXPECT_TRUE(fails_with([&] { read.texts("xy"); }, {"2 columns called"}));
+}
+
+TEST_F(Csv, TakesLittleMoreMemoryThanItsText) {
+  std::string row;
+  for (int column = 0; column < 785; ++column) row += std::to_string(column * 7 % 256) + ",";
+  std::string text;
+  for (int i = 0; i < 2000; ++i) text += row + "\n";
+  const auto heap = [] { return mallinfo2().uordblks + mallinfo2().hblkhd; };
+  const std::size_t before = heap();
+  const Table read = table(text);
+  EXPECT_LT(heap() - before, text.size() * 3 / 2);
+  EXPECT_EQ(read.numbers(read.columns()).shape(), fr::Shape({2000, 785}));
 }
 
 TEST_F(Csv, MisuseIsAnError) {

@@ -72,6 +72,7 @@ class Optimizer {
   Op minimize(const Arg& loss, const Variables& variables);
 
   /// For those of the variables, by default the trainable ones, that the scalar `loss` depends on.
+  /// The gradient of a 16-bit variable is f32.
   static Gradients compute_gradients(const Arg& loss);
   static Gradients compute_gradients(const Arg& loss, const Variables& variables);
   /// Clips, updates the variables, counts the global step, and runs the registered updates of the

@@ -119,9 +119,12 @@ class Graph {
   ScopeGuard control_dependencies(const Ops& ops, Site site = {});
 
   /// Makes the variables that are yet to be created in a scope untrainable, and its norms use their
-  /// moving statistics. A `*` at the end stands for any rest of a name, as in "Mixed_5*".
+  /// moving statistics. A `*` at the end stands for any rest of a name, as in "Mixed_5*". If it
+  /// matches no variable by the time that a session runs the graph, that is an error.
   void freeze(std::string_view scope_pattern, Site site = {});
 
+  /// Whether a scope or a variable has that full name. The functions below refuse any other.
+  bool has_scope(std::string_view name) const;
   /// The variables in or under a scope, oldest first.
   Variables variables(std::string_view scope_prefix = {}) const;
   Variables trainable_variables(std::string_view scope_prefix = {}) const;

@@ -134,6 +134,8 @@ struct KernelFrame {
   Device* device;
   ThreadPool* pool;
   const Execution* execution;
+  /// The node, if its kernel is a user's.
+  const Node* checked;
 };
 const KernelFrame& frame_of(const KernelContext& context);
 }  // namespace internal
@@ -144,17 +146,22 @@ class KernelContext {
   explicit KernelContext(const internal::KernelFrame& frame) : frame_(frame) {}
 
   const Tensor& input_tensor(std::size_t i) const {
+    if (frame_.checked != nullptr) check_exists(i, false);
     return frame_.levels[frame_.inputs[i].level][frame_.inputs[i].index];
   }
   /// Only a kernel with `Traits::makes_outputs` assigns to this.
-  Tensor& output_tensor(std::size_t i) const { return frame_.outputs[i]; }
+  Tensor& output_tensor(std::size_t i) const {
+    if (frame_.checked != nullptr) check_exists(i, true);
+    return frame_.outputs[i];
+  }
+  /// It is an error if `T` is not the tensor's element type. `void` and `std::byte` go with any.
   template <class T>
   const T* input(std::size_t i) const {
-    return static_cast<const T*>(input_tensor(i).data_);
+    return elements<T>(input_tensor(i), i, false);
   }
   template <class T>
   T* output(std::size_t i) const {
-    return static_cast<T*>(output_tensor(i).data_);
+    return elements<T>(output_tensor(i), i, true);
   }
 
   /// In a CUDA kernel, the `cudaStream_t` to enqueue on. Its device is the current one.
@@ -175,6 +182,21 @@ class KernelContext {
 
  private:
   friend const internal::KernelFrame& internal::frame_of(const KernelContext& context);
+  template <class T>
+  T* elements(const Tensor& tensor, std::size_t i, bool is_output) const {
+    if (frame_.checked != nullptr) {
+      if constexpr (Element<std::remove_cv_t<T>>) {
+        check_dtype(tensor, i, is_output, dtype_of<std::remove_cv_t<T>>(), sizeof(T));
+      } else if constexpr (!std::is_void_v<T>) {
+        check_dtype(tensor, i, is_output, DType::none, sizeof(T));
+      }
+    }
+    return static_cast<T*>(tensor.data_);
+  }
+  void check_exists(std::size_t i, bool is_output) const;
+  /// `dtype` is `none` for a type that is known only by its size.
+  static void check_dtype(const Tensor& tensor, std::size_t i, bool is_output, DType dtype,
+                          std::size_t size);
   void split(std::int64_t count, std::int64_t grain,
              const std::function<void(std::int64_t, std::int64_t)>& body) const;
 

@@ -10,7 +10,7 @@
 
 namespace freshet {
 namespace internal {
-struct Pass;
+struct TrainerState;
 }
 
 struct Model {
@@ -18,7 +18,8 @@ struct Model {
   Values inputs;
   /// A bool input that is fed true by `fit` and else false, if there is one.
   Value training{};
-  /// The mean over a batch.
+  /// A mean over a batch, or a sum of such. Its logs weigh each mean by what it divides by, so they
+  /// do not depend on how the examples are batched.
   Value loss{};
   Op train{};
   Metrics metrics{};
@@ -72,7 +73,8 @@ Callback progress_bar(const ProgressBarOptions& options = {});
 
 struct EarlyStopping {
   std::string monitor = "val_loss";
-  bool maximize = false;
+  /// It is known for the loss, and for the metrics that say; any other figure needs it.
+  std::optional<bool> maximize{};
   /// It stops after this many epochs in a row that do not beat the best by more than `min_delta`.
   std::int64_t patience = 1;
   double min_delta = 0;
@@ -94,6 +96,9 @@ struct CheckpointOptions {
   bool on_signals = true;
   /// What to store beside the variables, such as the names of the classes.
   std::map<std::string, std::string> metadata{};
+  /// Whether to begin the epoch again if the data or its order is not the checkpoint's, which is
+  /// otherwise an error. Another batch size needs nothing.
+  bool new_data = false;
 };
 
 class Interrupted : public Error {
@@ -122,28 +127,15 @@ class Trainer {
  public:
   Trainer(Session& session, Model model);
 
-  /// Gives each epoch's logs, a last partial one included. A loss that is not finite is an error,
-  /// and its step changes nothing, unless the graph scales its loss and so skips that step.
+  /// Gives each epoch's logs, a last partial one included. A loss or a gradient that is not finite
+  /// is an error, and its step changes nothing, unless a lower loss scale would mend it.
   std::vector<Logs> fit(const data::Dataset& batches, const FitOptions& options = {});
   Logs evaluate(const data::Dataset& batches);
   /// The outputs for all examples. The batches need only the columns that those depend on.
   std::vector<Tensor> predict(const data::Dataset& batches);
 
  private:
-  class Feeder;
-  class Fit;
-
-  /// Goes on with the pass, or begins it if it has taken no batch.
-  Logs run_pass(Feeder& feeder, internal::Pass& pass,
-                const std::function<bool(double loss, std::int64_t examples)>& goes_on);
-
-  internal::Shared<Session> session_;
-  Model model_;
-  /// Fails a step whose loss is not finite. The first `fit` builds it.
-  Value loss_check_;
-  /// Passes begun, so that a second `fit` shuffles anew.
-  std::int64_t passes_ = 0;
-  bool in_epoch_ = false;
+  internal::Shared<internal::TrainerState> state_;
 };
 
 }  // namespace freshet

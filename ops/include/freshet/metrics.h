@@ -4,6 +4,7 @@
 #include <freshet/graph.h>
 
 #include <functional>
+#include <optional>
 #include <string>
 
 namespace freshet {
@@ -15,6 +16,8 @@ struct Metric {
   /// The figure so far. It needs no feeds, and fetching it updates nothing.
   Value result;
   Op reset;
+  /// Whether more is better, if that is known.
+  std::optional<bool> maximize{};
 };
 using Metrics = std::vector<Metric>;
 
@@ -25,16 +28,31 @@ namespace metrics {
 Metric from_totals(const std::string& name, const Values& amounts,
                    const std::function<Value(const Values&)>& finish, Site site = {});
 
-/// Of all the elements.
+/// Of all the elements. A scalar that is itself a mean, such as a loss, counts for what it is over.
 Metric mean(const Arg& values, const std::string& name = "mean");
+/// With `weights` as `nn::weighted_mean` takes them.
+Metric mean(const Arg& values, const Arg& weights, const std::string& name = "mean");
 
 // Below, `labels` are class numbers, [batch] or [batch, 1]. `predictions` are class numbers
-// likewise; or floats of that shape, the scores of class 1; or [batch, classes] scores. Except
-// for `top_k`, labels may also be [batch, time] for scores of [batch, time, classes].
+// likewise; or floats of that shape, the probabilities of class 1; or [batch, classes] scores.
+// Labels may also be [batch, time] for scores of [batch, time, classes]. A label that is no class,
+// and a probability outside 0 to 1, are errors.
 
-Metric accuracy(const Arg& labels, const Arg& predictions, const std::string& name = "accuracy");
+struct ScoreOptions {
+  std::string name{};
+  /// Whether a single score is a logit, and not a probability.
+  bool logits = false;
+  /// One for each label, as `nn::weighted_mean` takes them.
+  Value weights{};
+  /// A label that counts for nothing, such as that of padding.
+  std::optional<std::int64_t> ignore{};
+};
+Metric accuracy(const Arg& labels, const Arg& predictions, const std::string& name);
+Metric accuracy(const Arg& labels, const Arg& predictions, const ScoreOptions& options = {});
 /// How often the label is among the `k` highest scores. Of equal ones, the later class is higher.
-Metric top_k(const Arg& labels, const Arg& scores, std::int64_t k, const std::string& name = {});
+Metric top_k(const Arg& labels, const Arg& scores, std::int64_t k, const std::string& name);
+Metric top_k(const Arg& labels, const Arg& scores, std::int64_t k,
+             const ScoreOptions& options = {});
 
 /// As in scikit-learn, with 0 for 0 / 0.
 enum class Average : std::uint8_t {
@@ -49,9 +67,14 @@ struct ClassOptions {
   Average average = Average::binary;
   /// By default the number of score columns, or else 2.
   std::int64_t classes = 0;
-  /// A single score predicts class 1 if it is above this.
-  double threshold = 0.5;
+  /// A single score predicts class 1 if it is above this, by default 0.5. With one given, the
+  /// scores may be on any scale.
+  std::optional<double> threshold{};
   std::string name{};
+  /// As in ScoreOptions. For logits, the threshold is still a probability.
+  bool logits = false;
+  Value weights{};
+  std::optional<std::int64_t> ignore{};
 };
 Metric precision(const Arg& labels, const Arg& predictions, const ClassOptions& options = {});
 Metric recall(const Arg& labels, const Arg& predictions, const ClassOptions& options = {});

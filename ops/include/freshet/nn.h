@@ -6,6 +6,7 @@
 #include <freshet/scan.h>
 #include <freshet/spatial.h>
 
+#include <optional>
 #include <string>
 #include <variant>
 
@@ -129,9 +130,26 @@ Value attention(const Arg& queries, const Arg& keys, const Arg& values,
                 const AttentionOptions& options = {});
 
 /// The loss of each example, over the last axis of `logits`. `labels` are integer classes without
-/// that axis, or probabilities with it.
+/// that axis, or probabilities with it. A label outside its range is an error.
 Value softmax_cross_entropy(const Arg& logits, const Arg& labels);
 /// The loss of each element, for `labels` from 0 to 1: one for each logit, or a number for all.
 Value sigmoid_cross_entropy(const Arg& logits, const Operand& labels);
+
+/// `sum(values * weights) / sum(weights)`, or 0 if the weights are all 0. They are numbers of at
+/// least 0, or bools, with the axes of `values` and 1 for any size to repeat. What has no weight is
+/// left out, even if it is NaN.
+Value weighted_mean(const Arg& values, const Arg& weights);
+
+struct LossOptions {
+  /// One for each loss, as `weighted_mean` takes them.
+  Value weights{};
+  /// A label that counts for nothing, such as that of padding.
+  std::optional<std::int64_t> ignore{};
+};
+/// The weighted means of those losses.
+Value mean_softmax_cross_entropy(const Arg& logits, const Arg& labels,
+                                 const LossOptions& options = {});
+Value mean_sigmoid_cross_entropy(const Arg& logits, const Arg& labels,
+                                 const LossOptions& options = {});
 
 }  // namespace freshet::nn

@@ -20,25 +20,33 @@ TensorFile read_safetensors(const std::string& path);
 /// The path holds either what it held before or all of the new file, whenever the process ends.
 void write_safetensors(const std::string& path, const TensorFile& file);
 
-/// Writes every variable, the random state, `extras` and checksums.
+/// Writes every variable, the random state, `extras` and checksums. Weights that are not finite are
+/// an error.
 void save_checkpoint(Session& session, const std::string& path, const TensorFile& extras = {});
 /// Sets every variable and the random state, or on any error nothing. It gives the file's other
-/// tensors, such as an optimizer's when the graph has none, and the extra metadata.
+/// tensors, such as an optimizer's when the graph has none, and the extra metadata. A metric that
+/// the file does not have starts from zero.
 TensorFile load_checkpoint(Session& session, const std::string& path);
 /// A checkpoint's tensors and extra metadata, verified.
 TensorFile read_checkpoint(const std::string& path);
 
-/// A folder of checkpoints, numbered by step.
+struct RestoreOptions {
+  /// Whether a folder with no checkpoint gives nothing, as a loop's first run needs, and no error.
+  bool may_be_empty = false;
+};
+
+/// A folder of one run's checkpoints, numbered by step.
 class Checkpoints {
  public:
   explicit Checkpoints(std::string folder, int keep = 3);
 
   /// Saves, and then removes all but the last `keep` up to this step. It gives the new file's path,
-  /// in every process once the file is there.
+  /// in every process once the file is there. It is an error if the folder has a later step, or
+  /// checkpoints that this session does not go on from, or if another process is saving there.
   std::string save(Session& session, std::int64_t step, const TensorFile& extras = {}) const;
-  /// Loads the newest, passing over damaged ones with a warning; nothing if the folder has none.
-  std::optional<TensorFile> restore(Session& session) const;
-  /// That one's contents, as `read_checkpoint` gives them.
+  /// Loads the newest, passing over damaged ones with a warning.
+  std::optional<TensorFile> restore(Session& session, const RestoreOptions& options = {}) const;
+  /// That one's contents, as `read_checkpoint` gives them; nothing if the folder has none.
   std::optional<TensorFile> read() const;
   /// Oldest first.
   std::vector<std::string> paths() const;
@@ -46,6 +54,8 @@ class Checkpoints {
  private:
   std::string folder_;
   int keep_;
+  /// From the first save on, it keeps other processes out.
+  mutable std::shared_ptr<const void> claim_;
 };
 
 /// Scopes here match as in `Graph::freeze`.
@@ -55,8 +65,12 @@ struct ImportOptions {
   std::vector<std::string> exclude{};
   /// Changes the key that a variable is looked up by, such as "conv1.weight" for "conv1/kernel".
   std::function<std::string(const std::string& key)> rename{};
-  /// Whether a missing or mismatched key is an error, which sets nothing.
-  bool strict = false;
+  /// Whether it is an error, which sets nothing, if a weight's key is missing or has another shape,
+  /// or if the file has more for an imported layer, such as a bias.
+  bool strict = true;
+  /// Whether the file's flattened images are PyTorch's, with their channels first. Set it to false
+  /// if their weights are in Freshet's order already.
+  bool channels_first = true;
 };
 
 struct ImportReport {
@@ -75,7 +89,15 @@ struct ImportReport {
 /// It is an error if none matches.
 ImportReport import_weights(Session& session, const std::string& path,
                             const ImportOptions& options = {});
-/// Writes them with PyTorch's keys and layouts, for `load_state_dict`.
-void export_weights(Session& session, const std::string& path);
+
+struct ExportOptions {
+  /// As in ImportOptions.
+  std::function<std::string(const std::string& key)> rename{};
+  bool channels_first = true;
+};
+
+/// Writes all of a model's state, without that of optimizers and metrics, with PyTorch's keys and
+/// layouts, for `load_state_dict`.
+void export_weights(Session& session, const std::string& path, const ExportOptions& options = {});
 
 }  // namespace freshet

@@ -3,10 +3,14 @@
 
 #include <freshet/tensor.h>
 
-#include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
+
+namespace freshet::internal {
+struct TableState;
+}
 
 namespace freshet::data {
 
@@ -22,6 +26,11 @@ struct CsvOptions {
   std::optional<std::int64_t> skip_last{};
   /// The number for an empty cell or "NA", which is otherwise an error.
   std::optional<double> missing{};
+  /// Whether a cell that starts with a quote is quoted, as in RFC 4180.
+  std::optional<bool> quotes{};
+  /// Whether every spelling is a class of its own, such as "1.1" and "1.10", "Yes" and "yes", or
+  /// "NA".
+  bool exact_classes = false;
 };
 
 struct Classes {
@@ -30,14 +39,17 @@ struct Classes {
   Tensor labels;
 };
 
-/// Errors name the file, the line and the column.
+/// Errors name the file, the line and the column. A column is found by its name as it is spelt, or
+/// else whatever its case and its kinds of space.
 class Table {
  public:
   /// The file is text as `read_text` takes it.
   explicit Table(std::string path, const CsvOptions& options = {});
 
-  const std::vector<std::string>& columns() const { return columns_; }
-  std::int64_t rows() const { return std::ssize(rows_); }
+  const std::vector<std::string>& columns() const;
+  /// The column's position among those.
+  std::size_t index_of(const std::string& column) const;
+  std::int64_t rows() const;
   /// [rows, columns], of f32 or another float dtype.
   Tensor numbers(const std::vector<std::string>& columns, DType dtype = f32) const;
   /// An i32 for each row.
@@ -45,27 +57,10 @@ class Table {
   /// The cells, without the spaces around them.
   std::vector<std::string> texts(const std::string& column) const;
 
-  struct Row {
-    std::int64_t line;
-    std::vector<std::string> cells;
-  };
-
  private:
-  template <class F>
-  auto read(const F& function) const;
-  std::size_t index_of(const std::string& column) const;
-  std::optional<char> decimal_of(std::size_t column) const;
-  std::vector<std::optional<char>> decimals() const;
-  double number_at(const Row& row, std::size_t column, DType dtype) const;
-  Classes classes_in(std::size_t index) const;
-  [[noreturn]] void refuse(const Row& row, std::size_t column, const std::string& why) const;
+  const internal::TableState& state() const;
 
-  std::string path_;
-  CsvOptions options_;
-  std::vector<std::string> columns_;
-  std::multimap<std::string, std::size_t> indices_;
-  std::vector<Row> rows_;
-  std::vector<std::optional<char>> decimals_;
+  std::shared_ptr<const internal::TableState> state_;
 };
 
 }  // namespace freshet::data

@@ -4,10 +4,15 @@
 #include <freshet/tensor.h>
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
+
+namespace freshet::internal {
+struct Source;
+}
 
 namespace freshet::data {
 
@@ -50,21 +55,21 @@ class Dataset {
                    std::optional<std::int64_t> size = {});
   /// The rows of tensors that have equally many.
   static Dataset from_tensors(std::vector<Tensor> columns);
-  /// `make(0)`, `make(1)` and so on, up to `size` or without end.
+  /// `make(i)` for each index, up to `size` or without end. It is called only for the elements that
+  /// are used, in the order in which they are.
   static Dataset generate(std::function<Element(std::int64_t)> make,
                           std::optional<std::int64_t> size = {});
 
   /// Begins a pass, at its element `first`. Shuffles depend on its number and their seeds alone.
-  /// The `map`s at the end of a recipe are not called for the elements before the first.
+  /// The elements before the first are not made, unless a function that starts a pass gives them.
   /// The iterator may outlive the dataset. What a recipe's function throws comes out as an Error,
   /// which ends the pass: later calls give it again.
   Iterator iterate(std::uint64_t pass = 0, std::int64_t first = 0) const;
   /// Nothing if it is endless or not known.
-  std::optional<std::int64_t> size() const { return size_; }
+  std::optional<std::int64_t> size() const;
 
   Dataset map(std::function<Element(Element)> function) const;
-  /// For random changes that can be repeated: `key` is a hash of the pass and the element's
-  /// position.
+  /// For random changes that can be repeated: `key` is another for each stage, element and pass.
   Dataset map_with_key(std::function<Element(Element, std::uint64_t key)> function) const;
   /// Draws each element from the next `buffer`; by default from all, whose number must be known.
   Dataset shuffle(std::uint64_t seed, std::optional<std::int64_t> buffer = {}) const;
@@ -76,21 +81,22 @@ class Dataset {
   Dataset padded_batch(std::int64_t size, double padding = 0) const;
   /// Makes the next element on a spare thread while the current one is in use.
   Dataset prefetch() const;
+
+  // These choose the same elements in every pass, so that parts never overlap, and a shuffle before
+  // them still orders those anew. After `repeat` they just count, as in `repeat().take(steps)`.
   Dataset take(std::int64_t count) const;
   Dataset skip(std::int64_t count) const;
   /// Every `count`th element, from number `index` on.
   Dataset shard(std::int64_t count, std::int64_t index) const;
   /// The elements to train on, and the last `fraction`, to validate on. Both keep the first pass's
-  /// order, so that they never share an element: shuffle the first afterwards.
+  /// order: shuffle the first afterwards.
   std::pair<Dataset, Dataset> split(double fraction) const;
 
  private:
-  using Start = std::function<Iterator(std::uint64_t pass, std::int64_t first)>;
-  Dataset(std::optional<std::int64_t> size, Start start);
-  Dataset batches(std::int64_t size, bool drop_remainder, std::optional<double> padding) const;
+  friend struct internal::Source;
+  explicit Dataset(std::shared_ptr<const internal::Source> source) : source_(std::move(source)) {}
 
-  Start start_;
-  std::optional<std::int64_t> size_;
+  std::shared_ptr<const internal::Source> source_;
 };
 
 }  // namespace freshet::data

@@ -41,12 +41,18 @@ struct ImageOptions {
 /// `read_image`, cropped and resized. `options.seed` picks the random part.
 Tensor load_image(const std::string& path, const ImageOptions& options);
 
+struct FolderOptions {
+  /// Whether every file is decoded once, so that a bad one is refused now and not during an epoch.
+  bool check = true;
+};
+
 /// Labelled image files.
 struct ImageFolder {
   /// Each folder in `root` is a class, and holds its .jpg, .jpeg and .png files at any depth.
   /// Hidden and other files are passed over, images of other formats with a warning. With
   /// `classes`, which is for a validation folder, those give the labels.
-  static ImageFolder scan(const std::string& root, const std::vector<std::string>& classes = {});
+  static ImageFolder scan(const std::string& root, const std::vector<std::string>& classes = {},
+                          const FolderOptions& options = {});
 
   /// The files to train on, and `fraction` of each class, chosen by their names, to validate on.
   std::pair<ImageFolder, ImageFolder> split(double fraction) const;

@@ -58,20 +58,60 @@ struct Probe {
             ((16 * (at[3] + at[1])) - (at[4] + at[0]) - (30 * at[2])) / (12 * step * step)};
   }
 
+  /// Too long a step misses the curve, and too short a one drowns in rounding. So each derivative
+  /// is taken at the step whose result differs least from that of the next.
+  std::array<Real, 2> derivatives(const Program& program, const Inputs& inputs,
+                                  const Outcome& base) const {
+    std::array<Real, 2> best{};
+    std::array<Real, 2> least{INFINITY, INFINITY};
+    std::array<Real, 2> longer = differences(program, inputs, base, 1e-4L);
+    for (const Real step : {1e-5L, 1e-6L, 1e-7L}) {
+      const std::array shorter = differences(program, inputs, base, step);
+      for (const std::size_t order : {0, 1}) {
+        const Real change = std::abs(shorter[order] - longer[order]);
+        if (change < least[order])
+          std::tie(least[order], best[order]) = std::pair(change, longer[order]);
+      }
+      longer = shorter;
+    }
+    return best;
+  }
+
   Array weights;
   Inputs direction{};
 };
 
+/// `inputs`, each changed by about the rounding of a double.
+Inputs nudged(Inputs inputs) {
+  unsigned seed = 0;
+  const auto nudge = [&](Array& array) {
+    std::ranges::transform(array, random_array(++seed), array.begin(),
+                           [](Real x, Real by) { return x * (1 + (by * 0x1p-52L)); });
+  };
+  nudge(inputs.x);
+  std::ranges::for_each(inputs.variables, nudge);
+  return inputs;
+}
+
+/// The tolerance is relative, and grows as much as the program magnifies rounding, which `other`
+/// shows: the same array for nudged inputs.
+testing::AssertionResult matches(const fr::Tensor& actual, const Array& expected,
+                                 const Array& other) {
+  Real tolerance = 0;
+  for (int i = 0; i < actual.size(); ++i)
+    tolerance = std::max(
+        tolerance, (1e-10L * std::abs(expected[i])) + (100 * std::abs(expected[i] - other[i])));
+  return near(actual, first_of(expected, actual.shape()), static_cast<double>(tolerance) + 1e-14);
+}
+
 void expect_outcome(fr::Session& session, const Built& built, const std::vector<fr::Tensor>& got,
-                    const Outcome& expected) {
+                    const Outcome& expected, const Outcome& other) {
   EXPECT_EQ(built.log.reports, expected.masks_used);
-  for (std::size_t i = 0; i < expected.fetches.size(); ++i) {
-    EXPECT_TRUE(near(got[i], first_of(expected.fetches[i], {kSize}), 1e-9)) << "fetch " << i;
-  }
+  for (std::size_t i = 0; i < expected.fetches.size(); ++i)
+    EXPECT_TRUE(matches(got[i], expected.fetches[i], other.fetches[i])) << "fetch " << i;
   for (int i = 0; i < kVariables; ++i) {
     const fr::Variable& variable = built.variables[i];
-    EXPECT_TRUE(
-        near(session.get(variable), first_of(expected.variables[i], variable.shape()), 1e-9))
+    EXPECT_TRUE(matches(session.get(variable), expected.variables[i], other.variables[i]))
         << variable.name();
   }
 }
@@ -102,15 +142,17 @@ std::vector<Numbers> check(const Program& program, unsigned seed, int parallel_i
                     built.targets, {.timeout = std::chrono::minutes(1)});
     inputs.masks = std::exchange(built.log.masks, {});
     const Outcome expected = interpret(program, inputs);
-    expect_outcome(session, built, got, expected);
-    const std::array derivatives = probe.differences(program, inputs, expected, 1e-6L);
+    expect_outcome(session, built, got, expected, interpret(program, nudged(inputs)));
+    const std::array derivatives = probe.derivatives(program, inputs, expected);
     for (const std::size_t order : {0, 1}) {
       const auto wanted = static_cast<double>(derivatives[order]);
       EXPECT_TRUE(near(got[got.size() - 2 + order], {wanted},
                        (order == 0 ? 1e-7 : 1e-4) * (1 + std::abs(wanted))))
           << "derivative " << order + 1;
     }
-    inputs.variables = expected.variables;
+    // The next step starts from what the session has, so that rounding does not carry over.
+    for (int i = 0; i < kVariables; ++i)
+      std::ranges::copy(numbers(session.get(built.variables[i])), inputs.variables[i].begin());
     for (const fr::Tensor& tensor : got) results.push_back(numbers(tensor));
   }
   return results;
@@ -143,6 +185,13 @@ TEST(RandomPrograms, MatchASequentialInterpreterHoweverTheyAreOptimizedScheduled
   for (std::uint64_t seed = first; seed < first + setting("FRESHET_PROGRAMS", 400); ++seed) {
     SCOPED_TRACE(testing::Message() << "FRESHET_FIRST_PROGRAM=" << seed);
     EXPECT_NO_THROW(check_every_way(generate(seed), seed));
+  }
+}
+
+TEST(RandomPrograms, ThatMagnifyRoundingMatchToo) {
+  for (const std::uint64_t seed : {36205, 36931, 52087, 62282, 64843, 69016, 95575}) {
+    SCOPED_TRACE(seed);
+    check_every_way(generate(seed), seed);
   }
 }
 

@@ -63,7 +63,7 @@ class Bar {
     std::string line = fmt::format(
         "{}epoch {}", std::exchange(line_is_open_, false) ? "\r\x1b[K" : "", progress.epoch);
     for (const auto& [name, figure] : progress.logs)
-      line += fmt::format("  {} {:.4f}", name, figure);
+      line += fmt::format("  {} {:.4f}", escaped(name), figure);
     fmt::print("{}\n", line);
     std::fflush(stdout);
   }
@@ -92,7 +92,7 @@ class Bar {
         seconds * static_cast<double>(total - done) / static_cast<double>(done - run_.first_step);
     std::string line = fmt::format(
         "step {:>{}}{}  loss {:.4f}  {:.{}f} {}/s  {} {}", done, std::to_string(total).size(), of,
-        run_.loss, rate, rate < 100 ? 1 : 0, options_.unit,
+        run_.loss, rate, rate < 100 ? 1 : 0, escaped(options_.unit),
         clock_text(done < total ? left : seconds), done < total ? "left" : "in all");
     if (on_terminal_) {
       // A line that wrapped could not be drawn over, so the bar gives way in a narrow window.

@@ -5,7 +5,9 @@
 
 #include <cmath>
 
-#include "core/message.h"
+#include "core/builder.h"
+#include "core/scopes.h"
+#include "core/utf8.h"
 
 namespace freshet {
 
@@ -17,7 +19,38 @@ namespace {
 /// would.
 struct BestEpoch {
   std::string key(const std::string& name) const {
-    return message("early_stopping:{}:{}", options.monitor, name);
+    return message("early_stopping:{}:{}", valid_utf8(options.monitor), name);
+  }
+
+  bool maximizes(const Model& model) const {
+    if (options.maximize) return *options.maximize;
+    const auto monitors = [&](const std::string& name) {
+      return under_scope(options.monitor, name) || under_scope(options.monitor, "val_" + name);
+    };
+    if (monitors("loss") || monitors("skipped_steps")) return false;
+    std::string names = " loss";
+    for (const Metric& metric : model.metrics) {
+      names += " " + metric.name;
+      if (!monitors(metric.name)) continue;
+      require(metric.maximize.has_value(),
+              "early stopping cannot tell whether more \"{}\" is better; set its option maximize",
+              options.monitor);
+      return *metric.maximize;
+    }
+    fail(
+        "early stopping cannot monitor \"{}\"; the logs have:{}, and those after val_. For a "
+        "figure that "
+        "a callback adds, set the option maximize",
+        options.monitor, names);
+  }
+
+  /// Those of the model and its optimizers.
+  static Variables kept(const Progress& progress) {
+    Variables all = progress.model.loss.graph().variables();
+    std::erase_if(all, [](const Variable& variable) {
+      return port_of(variable).node->get<VariableInfo>().owner == Owner::metric;
+    });
+    return all;
   }
 
   const Tensor* find(const Progress& progress, const std::string& name) const {
@@ -37,22 +70,21 @@ struct BestEpoch {
       for (const auto& [name, figure] : progress.logs) names += " " + name;
       fail("early stopping cannot monitor \"{}\"; the logs have:{}", options.monitor, names);
     }
-    const double score = progress.logs[options.monitor] * (options.maximize ? 1 : -1);
+    const double score = progress.logs[options.monitor] * (maximizes(progress.model) ? 1 : -1);
     const Tensor* best = find(progress, "score");
     if (std::isnan(score) || (best != nullptr && score <= best->item<double>() + options.min_delta))
       return stop_if_spent(progress);
     std::map<std::string, Tensor>& saved = progress.saved.tensors;
     saved[key("score")] = score;
     saved[key("epoch")] = progress.epoch;
-    for (const Variable& variable :
-         options.restore_best ? progress.model.loss.graph().variables() : Variables())
+    for (const Variable& variable : options.restore_best ? kept(progress) : Variables())
       saved[key("/" + variable.name())] = progress.session.get(variable);
   }
 
   void restore(Progress& progress) const {
-    for (const Variable& variable : progress.model.loss.graph().variables()) {
+    for (const Variable& variable : kept(progress)) {
       if (const Tensor* best = find(progress, "/" + variable.name()))
-        progress.session.set(variable, *best);
+        progress.session.set(variable, best->to(variable.dtype()));
     }
   }
 
@@ -67,6 +99,7 @@ Callback early_stopping(const EarlyStopping& options) {
   const BestEpoch best{options};
   return {.on_begin =
               [best](Progress& progress) {
+                best.maximizes(progress.model);  // so that it fails before any step
                 if (best.find(progress, "epoch") != nullptr) best.stop_if_spent(progress);
               },
           .on_epoch = [best](Progress& progress) { best.judge(progress); },

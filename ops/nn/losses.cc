@@ -1,0 +1,88 @@
+// Losses, and their weighted means.
+#include "core/elements.h"
+#include "ops/nn/layer.h"
+#include "ops/nn/weights.h"
+
+namespace freshet::nn {
+
+using namespace internal;
+
+namespace {
+
+/// `labels`, checked once a run knows them. A NaN passes, since it may be masked out later.
+Value probabilities(const Value& labels, const Value& logits) {
+  const double rounding = is_half(labels.dtype()) ? 0x1p-7 : 1e-5;
+  const Value fitting = expect_shape(labels, shape_of(logits), "the labels, like the logits,");
+  if (labels.dtype() == boolean) return fitting;
+  const Value wide = cast(fitting, labels.dtype() == f64 ? f64 : f32);
+  const Value valid = assert_that(!(wide < -rounding || wide > 1 + rounding),
+                                  "a label is not a probability, from 0 to 1; give classes as "
+                                  "integers, and leave padding out with the option `ignore`");
+  return with_dependencies({valid}, fitting);
+}
+
+DType dtype_for_means(const Value& values) { return values.dtype() == f64 ? f64 : f32; }
+
+Value mean_by(const Value& values, const Value& weights) {
+  if (!weights.defined()) return mean(values);
+  return divide_no_nan(weighted_sum(values, weights), sum(weights));
+}
+
+}  // namespace
+
+Value softmax_cross_entropy(const Arg& logits, const Arg& labels) {
+  if (is_integer(labels.dtype())) return sparse_cross_entropy(logits, labels);
+  Check(logits, "softmax_cross_entropy")(
+      reconciled(labels, logits.dtype()).dtype() == logits.dtype() &&
+          compatible(logits.shape(), labels.shape()),
+      "labels for the logits {} must be integer classes or probabilities of that type, not {}",
+      port_of(logits).type(), port_of(labels).type());
+  // A masked class has a logit of -inf and a label of 0, whose product must be 0.
+  const Value logs = log_softmax(logits);
+  const Value chances = probabilities(labels, logits);
+  return -sum(chances * select(chances == 0 && !is_finite(logs), 0, logs), -1);
+}
+
+Value sigmoid_cross_entropy(const Arg& logits, const Operand& labels) {
+  const Check check(logits, "sigmoid_cross_entropy");
+  const Value x = widened(logits);
+  Value targets = labels.to_value(x.graph(), x.dtype());
+  if (labels.is_number()) {
+    const auto label = port_of(targets).node->get<Tensor>().item<double>();
+    check(label >= 0 && label <= 1, "the label must be from 0 to 1, not {}", label);
+  } else {
+    check(compatible(x.shape(), targets.shape()),
+          "the logits {} and the labels {} must have one shape", x.shape(), targets.shape());
+    targets = cast(probabilities(targets, x), x.dtype());
+  }
+  // Both pieces of the softplus switch at one test, so that the gradient is right at 0 too.
+  const Value positive = x >= 0;
+  return select(positive, x, 0) - (x * targets) + log1p(exp(select(positive, -x, x)));
+}
+
+Value weighted_mean(const Arg& values, const Arg& weights) {
+  const Check check(values, "weighted_mean");
+  check(is_float(values.dtype()), "it takes floats, not {}; cast first", values.dtype());
+  return mean_by(values, weights_for(values, weights, dtype_for_means(values), check));
+}
+
+Value mean_softmax_cross_entropy(const Arg& logits, const Arg& labels, const LossOptions& options) {
+  const Check check(logits, "mean_softmax_cross_entropy");
+  if (!is_integer(labels.dtype())) {
+    check(!options.ignore, "only integer classes can be ignored; give probabilities weights");
+    const Value losses = softmax_cross_entropy(logits, labels);
+    return options.weights.defined() ? weighted_mean(losses, options.weights) : mean(losses);
+  }
+  const Weighted kept =
+      weighted(labels, options.weights, options.ignore, dtype_for_means(logits), check);
+  return mean_by(softmax_cross_entropy(logits, kept.labels), kept.weights);
+}
+
+Value mean_sigmoid_cross_entropy(const Arg& logits, const Arg& labels, const LossOptions& options) {
+  const Check check(logits, "mean_sigmoid_cross_entropy");
+  const Weighted kept =
+      weighted(labels, options.weights, options.ignore, dtype_for_means(logits), check);
+  return mean_by(sigmoid_cross_entropy(logits, kept.labels), kept.weights);
+}
+
+}  // namespace freshet::nn

@@ -1,0 +1,23 @@
+// Folders of checkpoints, each of which belongs to one run. Under mpirun, all processes make these
+// calls.
+#pragma once
+
+#include "runtime/storage/checkpoint.h"
+
+namespace freshet::internal {
+
+/// Makes the folder, and keeps other processes out of it for as long as the result lives. A claim
+/// that is `alone` also keeps out any other such in this process.
+std::shared_ptr<const void> claim_folder(SessionState& session, const std::string& folder,
+                                         bool alone);
+
+/// Loads the newest checkpoint that is not damaged, as `adjust` leaves it.
+std::optional<TensorFile> restore_folder(SessionState& session, const std::string& folder,
+                                         const std::function<void(TensorFile&)>& adjust);
+
+/// Writes `checkpoint` as that step's and keeps the last `keep`; or with 0, only sees that it
+/// could. It gives the path.
+std::string save_in_folder(SessionState& session, const std::string& folder, std::int64_t step,
+                           const TensorFile& checkpoint, int keep);
+
+}  // namespace freshet::internal
