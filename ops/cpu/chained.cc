@@ -7,7 +7,7 @@
 
 #include "core/elements.h"
 #include "core/storage.h"
-#include "ops/cpu/reduce_vector.h"
+#include "ops/cpu/kernels.h"
 
 namespace freshet::internal::cpu {
 namespace {
@@ -20,22 +20,30 @@ class Chained {
         exact_(exact ? std::move(exact) : product_),
         gradient_(static_cast<std::size_t>(gradient)),
         other_(1 - gradient_),
-        looks_at_output_(s.outputs[0].shape.elements() < s.shape(other_).elements()) {}
+        output_size_(s.outputs[0].shape.elements()),
+        other_size_(s.shape(other_).elements()) {}
 
   void operator()(const KernelContext& c) const {
     product_(c);
-    if (looks_at_output_ && is_finite(c, c.output_tensor(0))) return;
-    if (!is_finite(c, c.input_tensor(other_))) mend(c);
+    // Either the output or the other input tells, and the smaller is quicker.
+    if (output_size_ < other_size_ && is_finite(c, c.output<T>(0), output_size_)) return;
+    if (!is_finite(c, c.input<T>(other_), other_size_)) mend(c);
   }
 
  private:
-  /// By its sums, so it may also say no for huge numbers, which only costs time.
-  bool is_finite(const KernelContext& c, const Tensor& x) const {
+  static bool is_finite(const T* x, std::int64_t size) {
+    int others = 0;  // a loop with no exit becomes vector code
+    for (std::int64_t i = 0; i < size; ++i)
+      others |= std::abs(x[i]) <= std::numeric_limits<T>::max() ? 0 : 1;
+    return others == 0;
+  }
+
+  static bool is_finite(const KernelContext& c, const T* x, std::int64_t size) {
+    constexpr std::int64_t kLarge = 8 * kGrain;
+    if (size <= kLarge) return is_finite(x, size);
     std::atomic<bool> finite = true;
-    c.parallel_for(x.size(), 8 * kGrain, [&](std::int64_t first, std::int64_t last) {
-      T total = 0;
-      sum_(raw<T>(x) + first, last - first, 1, &total);
-      if (!std::isfinite(total)) finite = false;
+    c.parallel_for(size, kLarge, [&](std::int64_t first, std::int64_t last) {
+      if (!is_finite(x + first, last - first)) finite = false;
     });
     return finite;
   }
@@ -59,7 +67,7 @@ class Chained {
     const Tensor bad_terms = product_of(
         c, [](T g) -> T { return g != 0 ? 1 : 0; },
         [](T x) -> T { return std::isfinite(x) ? 0 : 1; });
-    for (std::int64_t i = 0, count = bad_terms.size(); i < count; ++i) {
+    for (std::int64_t i = 0; i < output_size_; ++i) {
       if (raw<T>(bad_terms)[i] == 0) c.output<T>(0)[i] = raw<T>(finite_terms)[i];
     }
   }
@@ -68,9 +76,8 @@ class Chained {
   Kernel exact_;
   std::size_t gradient_;
   std::size_t other_;
-  /// Either that or the other input tells, and the smaller is quicker.
-  bool looks_at_output_;
-  FoldLoop<T> sum_ = reduce_loops(T{}).folds[static_cast<std::size_t>(Fold::sum)];
+  std::int64_t output_size_;
+  std::int64_t other_size_;
 };
 
 }  // namespace

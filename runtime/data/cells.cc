@@ -34,9 +34,7 @@ std::optional<double> parsed(std::string_view text) {
 
 }  // namespace
 
-std::string_view trimmed(std::string_view text) {
-  const auto is_visible = [](char c) { return static_cast<signed char>(c) > ' '; };
-  if (text.empty() || (is_visible(text.front()) && is_visible(text.back()))) return text;
+std::string_view without_spaces(std::string_view text) {
   for (std::size_t before = 0; before != text.size() && !text.empty();) {
     before = text.size();
     for (const std::string_view space : kSpaces) {

@@ -8,7 +8,14 @@
 namespace freshet::internal {
 
 /// Without spaces of any kind at its ends.
-std::string_view trimmed(std::string_view text);
+std::string_view without_spaces(std::string_view text);
+/// The same, quickly if it has none.
+inline std::string_view trimmed(std::string_view text) {
+  const auto is_visible = [](char c) { return static_cast<signed char>(c) > ' '; };
+  return text.empty() || (is_visible(text.front()) && is_visible(text.back()))
+             ? text
+             : without_spaces(text);
+}
 std::string lower_case(std::string_view text);
 /// Whether it is empty or a usual word for no value.
 bool is_missing(std::string_view cell);

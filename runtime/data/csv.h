@@ -12,24 +12,37 @@ namespace freshet::internal {
 /// Cells of text, in little more memory than their characters take.
 class Cells {
  public:
-  void reserve(std::size_t bytes) { text_.reserve(bytes); }
+  /// For cells of up to that many bytes, with one more for each.
+  explicit Cells(std::size_t bytes) : text_(std::make_unique_for_overwrite<char[]>(bytes)) {}
+
   std::size_t size() const { return size_; }
   /// It has no NUL.
   void push_back(std::string_view cell) {
-    if (size_++ % kGroup == 0) starts_.push_back(text_.size());
-    text_.append(cell).push_back('\0');
+    if (size_++ % kGroup == 0) starts_.push_back(used_);
+    for (const char c : cell) text_[used_++] = c;
+    text_[used_++] = '\0';
   }
   std::string_view operator[](std::size_t i) const {
-    const char* cell = text_.data() + starts_[i / kGroup];
-    for (std::size_t before = i % kGroup; before > 0; ++cell) before -= *cell == '\0' ? 1 : 0;
+    std::string_view cell = at(text_.get() + starts_[i / kGroup]);
+    for (std::size_t before = i % kGroup; before > 0; --before) cell = after(cell);
     return cell;
   }
+  /// The cell that follows one of these, which is quicker than finding it by its number.
+  static std::string_view after(std::string_view cell) { return at(cell.end() + 1); }
 
  private:
   /// Only the first cell of each group has its place noted.
   static constexpr std::size_t kGroup = 8;
 
-  std::string text_;
+  /// Most cells are too short to repay a call of strlen.
+  static std::string_view at(const char* start) {
+    const char* end = start;
+    while (*end != '\0') ++end;
+    return {start, end};
+  }
+
+  std::unique_ptr<char[]> text_;
+  std::size_t used_ = 0;
   std::vector<std::size_t> starts_;
   std::size_t size_ = 0;
 };
@@ -54,8 +67,8 @@ struct Grid {
     return same == a.used && same == b.used;
   }
 
-  Cells cells;
-  std::vector<Row> rows;
+  Cells cells = Cells(0);
+  std::vector<Row> rows{};
 };
 
 /// Cuts text into rows and cells, blank ones included. It fills in the delimiter.

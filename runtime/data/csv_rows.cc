@@ -160,8 +160,7 @@ Grid cut(std::string_view text, data::CsvOptions& options) {
   const char delimiter = *options.delimiter;
   require(delimiter != '\n' && delimiter != '"' && static_cast<unsigned char>(delimiter) < 0x80,
           "a delimiter must be ASCII, and neither a quote nor a line's end");
-  Grid grid;
-  grid.cells.reserve(text.size() + 1);
+  Grid grid{Cells(text.size() + 1)};
   bool has_joined = options.quotes.has_value();
   for (Splitter splitter(text, delimiter, options.quotes, line); splitter.has_more();) {
     Row row{splitter.line(), grid.cells.size(), 0, 0};

@@ -42,9 +42,10 @@ class Column {
 
   std::string_view at(const Row& row) const { return table_.grid.at(row, index_); }
 
-  double number_at(const Row& row, DType dtype) {
-    const std::string_view cell = at(row);
-    if (const std::optional<double> whole = small_whole_number(cell)) return *whole;
+  std::size_t index() const { return index_; }
+
+  /// `cell` is its own in that row.
+  double number_at(const Row& row, std::string_view cell, DType dtype) {
     if (is_missing(cell)) {
       if (!table_.options.missing)
         refuse(row, "is no value; fill it in, or set the option missing");
@@ -195,7 +196,14 @@ Tensor Table::numbers(const std::vector<std::string>& columns, DType dtype) cons
     std::vector<double> values(chosen.size());
     auto* next = raw<std::byte>(result);
     for (const Row& row : state().grid.rows) {
-      for (std::size_t i = 0; i < chosen.size(); ++i) values[i] = chosen[i].number_at(row, dtype);
+      std::string_view cell;
+      for (std::size_t i = 0; i < chosen.size(); ++i) {
+        const std::size_t index = chosen[i].index();
+        const bool follows = i > 0 && index == chosen[i - 1].index() + 1 && index < row.used;
+        cell = follows ? Cells::after(cell) : chosen[i].at(row);
+        const std::optional<double> whole = small_whole_number(cell);
+        values[i] = whole ? *whole : chosen[i].number_at(row, cell, dtype);
+      }
       convert(values.data(), next, std::ssize(values));
       next += values.size() * size_of(dtype);
     }
