@@ -2,6 +2,7 @@
 #include <freshet/gradients.h>
 
 #include "autodiff/reverse.h"
+#include "core/elements.h"
 #include "core/frames.h"
 #include "ops/internal.h"
 
@@ -22,8 +23,9 @@ Kernel pass_on(const Signature& s) {
   };
 }
 
-/// Its inputs are the values to pass on, and then those that get the gradients.
-const Primitive& custom_gradient_record() {
+}  // namespace
+
+const Primitive& internal::custom_gradient_record() {
   static const Primitive record{
       .name = "custom_gradient",
       .infer =
@@ -50,8 +52,6 @@ const Primitive& custom_gradient_record() {
   return record;
 }
 
-}  // namespace
-
 Values gradients(const Arg& y, const Sources& sources) {
   return gradients({y}, sources, {Value()});
 }
@@ -65,7 +65,8 @@ Values gradients(const Values& ys, const Sources& sources, const Values& seeds, 
     const Type& type = port_in(graph, ys[i]).type();
     check(is_float(type.dtype), "only floats can be differentiated, not {}", type);
     if (!seeds[i].defined()) continue;
-    check(seeds[i].dtype() == type.dtype && compatible(seeds[i].shape(), type.shape),
+    const bool is_wide = seeds[i].dtype() == f32 && is_half(type.dtype);
+    check((seeds[i].dtype() == type.dtype || is_wide) && compatible(seeds[i].shape(), type.shape),
           "a seed of {} does not fit a value of {}", port_of(seeds[i]).type(), type);
     fitted[i] = expect_shape(seeds[i], shape_of(ys[i]), "the seed of a gradient");
   }

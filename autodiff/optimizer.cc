@@ -121,7 +121,7 @@ Variable global_step(Graph& graph) {
 
 Value global_norm(const Values& values, Site /*site*/) {
   const Value norm = wide_norm(values);
-  return cast(norm, values[0].dtype() == f64 ? f64 : f32);
+  return cast(select(norm == 0, 0, norm), values[0].dtype() == f64 ? f64 : f32);  // with gradient 0
 }
 
 Values clip_by_global_norm(const Values& values, const Operand& limit) {

@@ -7,6 +7,7 @@
 #include "autodiff/reverse.h"
 
 #include <algorithm>
+#include <numbers>
 
 #include "autodiff/activity.h"
 #include "autodiff/replay.h"
@@ -35,16 +36,23 @@ Value as(const Value& x, DType dtype) {
   return x.dtype() == dtype || port_of(x).type().list_depth > 0 ? x : cast(x, dtype);
 }
 
-/// Whether a user's op, which was built for f16, would take f32 too.
-bool takes_f32(const Node& node) try {
-  Signature wide{node.attributes};
-  for (const Port input : node.inputs) {
-    Type& type = wide.inputs.emplace_back(input.type());
-    if (type.dtype == f16) type.dtype = f32;
+/// Whether its rule takes no longer in f32 than casting to and fro would.
+bool is_cheap(const Node& node) {
+  return node.primitive != &matmul_record() &&
+         node.primitive != &convolution_record(ConvPass::forward) &&
+         node.primitive != &convolution_record(ConvPass::image) && !node.marks.is_users;
+}
+
+/// A power of two that lifts gradients too small for f16 to where it holds them; otherwise 1.
+Value lift_for(const Values& gradients) {
+  Value most;
+  for (const Value& gradient : gradients) {
+    if (!gradient.defined() || !is_float(gradient.dtype())) continue;
+    const Value own = cast(max(abs(stop_gradient(gradient))), f32);
+    most = most.defined() ? maximum(most, own) : own;
   }
-  return std::ranges::count(node.primitive->infer(wide), f16, &Type::dtype) == 0;
-} catch (const std::exception&) {
-  return false;
+  const Value doublings = clip(floor(log(most) / -std::numbers::ln2) - 4, 0, 100);
+  return select(most > 0, pow(2, doublings), 1);
 }
 
 class Reverse {
@@ -134,8 +142,8 @@ class Reverse {
           "custom_gradient",
           describe(node));
     }
-    fill_in(backward, node);
-    const Values gradients = as_node(node, [&] { return node.primitive->gradient(backward); });
+    const Values gradients =
+        node.marks.is_users ? by_users_rule(backward, node) : by_own_rule(backward, node);
     const Check check(graph_, node.primitive->name);
     check(gradients.size() <= node.inputs.size(), "its rule gives {} gradients for {} inputs",
           gradients.size(), node.inputs.size());
@@ -156,24 +164,49 @@ class Reverse {
     }
   }
 
-  /// Adds the forward values, and gives them and the gradients the dtypes that the rule is to see.
-  void fill_in(Backward& backward, Node& node) {
-    // A user's rule may bring values of its own, which mix with f32 only under a policy.
-    const bool is_as_built = node.marks.is_users && (graph_.cast == nullptr || !takes_f32(node));
-    const auto dtype_of = [&](Port port) {
-      return is_as_built ? port.type().dtype : for_rules(port);
-    };
-    // These only hand a gradient on, which in a loop is a running sum.
-    const bool keeps_sum = node.primitive == &cast_record() ||
-                           (table_op(node.primitive) == Elementwise::add && node.frame->depth > 0);
+  Values by_own_rule(Backward& backward, Node& node) {
+    // In a loop, a gradient that is handed on is a running sum.
+    const bool keeps_sum = node.frame->depth > 0 && is_cheap(node) &&
+                           std::ranges::any_of(backward.gradients, [](const Value& gradient) {
+                             return gradient.defined() && gradient.dtype() == f32;
+                           });
+    const auto dtype_of = [&](Port port) { return keeps_sum ? for_sums(port) : for_rules(port); };
     for (const Port input : node.inputs)
       backward.inputs.push_back(as(primal(input), dtype_of(input)));
     for (const Port output : outputs_of(&node)) {
       backward.outputs.push_back(as(primal(output), dtype_of(output)));
       Value& gradient = backward.gradients[output.index];
-      if (is_float(output.type().dtype) && !(keeps_sum && gradient.defined()))
+      if (is_float(output.type().dtype) && node.primitive != &cast_record())
         gradient = or_zeros(gradient, output, dtype_of(output));
     }
+    return as_node(node, [&] { return node.primitive->gradient(backward); });
+  }
+
+  /// It gets the very values of the forward pass. A gradient that f16 would lose stays f32 where a
+  /// policy lets the two mix and no kernel of the user's can meet it; or else it is scaled.
+  Values by_users_rule(Backward& backward, Node& node) {
+    const Ports outputs = outputs_of(&node);
+    const bool may_vanish =
+        graph_.cast != nullptr && std::ranges::any_of(outputs, [&](Port output) {
+          return for_rules(output) != output.type().dtype;
+        });
+    const bool stays_wide = may_vanish && node.primitive == &custom_gradient_record();
+    const Value lift = may_vanish && !stays_wide ? lift_for(backward.gradients) : Value();
+    for (const Port input : node.inputs) backward.inputs.push_back(primal(input));
+    for (const Port output : outputs) {
+      backward.outputs.push_back(primal(output));
+      Value& gradient = backward.gradients[output.index];
+      if (!is_float(output.type().dtype)) continue;
+      if (lift.defined() && gradient.defined()) gradient = cast(gradient, f32) * lift;
+      gradient = or_zeros(gradient, output, stays_wide ? for_rules(output) : output.type().dtype);
+    }
+    Values gradients = as_node(node, [&] { return node.primitive->gradient(backward); });
+    for (Value& gradient : gradients) {
+      if (!lift.defined() || !gradient.defined() || !is_float(gradient.dtype())) continue;
+      const DType wide = gradient.dtype() == f16 ? f32 : gradient.dtype();
+      gradient = cast(gradient, wide) / cast(lift, wide);
+    }
+    return gradients;
   }
 
   /// Builds the body of the current frame as the gradient of `forward`, side `side` of its owner.

@@ -11,4 +11,7 @@ namespace freshet::internal {
 Values differentiate(GraphState& graph, const Values& ys, const Values& seeds, const Ports& xs,
                      bool is_scaled);
 
+/// Its inputs are the values to pass on, and then those that get the gradients.
+const Primitive& custom_gradient_record();
+
 }  // namespace freshet::internal

@@ -59,6 +59,14 @@ std::string valid_utf8(std::string_view text) {
 
 std::string composed(std::string_view text) { return mapped(text, 0); }
 
+bool has_letter(std::string_view text) {
+  while (!text.empty()) {
+    if (*utf8proc_category_string(static_cast<utf8proc_int32_t>(take_utf8(text))) == 'L')
+      return true;
+  }
+  return false;
+}
+
 std::string folded(std::string_view text) {
   return mapped(text, UTF8PROC_COMPAT | UTF8PROC_CASEFOLD | UTF8PROC_IGNORE);
 }

@@ -15,6 +15,7 @@ char32_t take_utf8(std::string_view& bytes);
 /// `text`, with U+FFFD for each byte that is no part of a character.
 std::string valid_utf8(std::string_view text);
 void append_utf8(std::string& bytes, char32_t c);
+bool has_letter(std::string_view text);
 
 /// Valid text in one spelling of its accents, Unicode's NFC.
 std::string composed(std::string_view text);

@@ -24,6 +24,11 @@ Value sigmoid_gradient(const Value& g, const Value& y) {
   return elementwise(Elementwise::sigmoid_gradient, {g, y});
 }
 
+/// `g`, the gradient of a gradient `first`, without the NaNs that stand where that is masked out.
+Value unless_masked(const Value& g, const Value& first) {
+  return select(first == 0 && !is_finite(g), 0, g);
+}
+
 Values adaptive_step_gradients(const Value& g, const Value& a, const Value& b, const Value& c,
                                const Value& d, const Value& e, const Value& f) {
   const Value root = sqrt(e);

@@ -45,14 +45,14 @@ FRESHET_OP(logical_not, 1, logic, !a, zero)
 FRESHET_OP(select, 3, choice, where(a, b, c), zero, select(a, g, 0), select(a, 0, g))
 
 // What gradients are made of.
-FRESHET_OP(chain, 2, floats, where(a == V(0), a, a * b), chain(g, b), chain(g, a))
+FRESHET_OP(chain, 2, floats, where(a == V(0), a, a * b), chain(g, b), chain(unless_masked(g, a), a))
 FRESHET_OP(chain_divide, 2, floats, where(a == V(0), a, a / b),
            chain_divide(g, b), -chain(y, chain_divide(g, b)))
 FRESHET_OP(if_positive, 2, floats, where(b > V(0), a, V(0)), if_positive(g, b), zero)
 FRESHET_OP(tanh_gradient, 2, floats, where(a == V(0), a, a * (V(1) - b * b)),
-           tanh_gradient(g, b), chain(g, chain(a, b * -2)))
+           tanh_gradient(g, b), chain(unless_masked(g, a), chain(a, b * -2)))
 FRESHET_OP(sigmoid_gradient, 2, floats, where(a == V(0), a, a * b * (V(1) - b)),
-           sigmoid_gradient(g, b), chain(g, chain(a, 1 - b * 2)))
+           sigmoid_gradient(g, b), chain(unless_masked(g, a), chain(a, 1 - b * 2)))
 
 // What optimizers and moving averages are made of, so that each variable takes one pass.
 FRESHET_OP(blend, 4, floats, a * b + c * d, g * b, g * a, g * d, g * c)

@@ -31,10 +31,14 @@ Values matmul_gradient(const Backward& back) {
   const Value& a = back.inputs[0];
   const Value& b = back.inputs[1];
   const Value& g = back.gradients[0];
-  const Value da =
-      flip_a ? multiply(b, g, {flip_b, true, second}) : multiply(g, b, {false, !flip_b, first});
-  const Value db =
-      flip_b ? multiply(g, a, {true, flip_a, first}) : multiply(a, g, {!flip_a, false, second});
+  // If the other input is a gradient already, its zeros are the mask, and not those of `g`.
+  const auto mask = [&](GradientIn other, bool is_g_first) {
+    return is_g_first != (back.get<Matmul>().gradient == other) ? first : second;
+  };
+  const Value da = flip_a ? multiply(b, g, {flip_b, true, mask(second, false)})
+                          : multiply(g, b, {false, !flip_b, mask(second, true)});
+  const Value db = flip_b ? multiply(g, a, {true, flip_a, mask(first, true)})
+                          : multiply(a, g, {!flip_a, false, mask(first, false)});
   if (g.rank() == 2) return {da, db};
   return {sum_to_shape(da, shape_of(a)), sum_to_shape(db, shape_of(b))};
 }

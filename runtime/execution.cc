@@ -248,6 +248,8 @@ void Execution::compute(const Instruction& instruction, const Prepared& prepared
     ++output;
   }
   if (prepared.kernel) call(instruction, prepared.kernel, activation);
+  if (instruction.node->marks.is_users)
+    check_outputs(prepared.outputs, activation.slots.data() + instruction.output);
 }
 
 KernelContext Execution::context_for(const Instruction& instruction, Activation& activation) const {

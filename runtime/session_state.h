@@ -17,6 +17,10 @@ struct RandomState {
 struct Lineage {
   /// Whether it has loaded any.
   bool goes_on = false;
+  /// The name of its run, once it has one; and those of the runs that it goes on from, latest
+  /// first.
+  std::string run{};
+  std::vector<std::string> earlier_runs{};
   /// The folders that it has restored from or saved to, each with those files' names and times.
   std::map<std::string, std::set<std::string>> files{};
 };

@@ -12,13 +12,14 @@ std::int64_t examples_in(const Model& model, const data::Element& batch) {
 }
 
 Feeder::Feeder(Session& session, const Model& model, Work work, SourcePtr source, PassId pass,
-               std::int64_t position)
+               std::int64_t position, Reader next)
     : session_(session),
       model_(model),
       work_(std::move(work)),
       source_(std::move(source)),
       pass_(pass),
-      position_(position) {}
+      position_(position),
+      next_(std::move(next)) {}
 
 bool Feeder::load() {
   if (std::exchange(is_loaded_, true)) return batch_ || error_;

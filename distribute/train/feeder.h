@@ -24,8 +24,9 @@ class Feeder {
     StagedStep step;
   };
 
+  /// `next` is that pass from `position` on, if it is open already.
   Feeder(Session& session, const Model& model, Work work, SourcePtr source, PassId pass,
-         std::int64_t position = 0);
+         std::int64_t position = 0, Reader next = {});
 
   /// Loads the next batch unless that is done. It gives false at the end, and true if it failed.
   bool load();

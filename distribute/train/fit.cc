@@ -25,6 +25,13 @@ void require_an_end(const Source& batches, const FitOptions& options) {
       "repeat, or add take");
 }
 
+void require_separate(const Source& batches, const FitOptions& options) {
+  require(!options.validation || batches.repeating_whole == nullptr ||
+              batches.repeating_whole != Source::of(*options.validation)->repeating_whole,
+          "the training and validation data are parts of one repeated dataset, so they have the "
+          "same examples; split it before repeat");
+}
+
 class Fit {
  public:
   Fit(TrainerState& trainer, SourcePtr batches, const FitOptions& options)
@@ -70,7 +77,9 @@ class Fit {
     if (resumer_) begin_where_it_was();
     progress_.total_steps = total_steps();
     trainer_.in_epoch = pass_.batches > 0;
+    const RandomState random = SessionAccess::state(session_).random_state();
     notify(&Callback::on_begin);
+    if (progress_.resumed) SessionAccess::state(session_).set({}, random);  // it has drawn before
     if (resumer_) resumer_->require_can_save();
     if (pass_.next_callback >= 0) notify_step();
     while (pass_.is_over || (goes_on() && !(epochs_ && progress_.epoch >= *epochs_))) {
@@ -86,8 +95,9 @@ class Fit {
     } else if (resumer_) {
       resumer_->mark();
     }
+    const bool had_ended = resumer_ && resumer_->end_as_before();
     notify(&Callback::on_end);
-    if (resumer_ && progress_.step > 0) resumer_->save();
+    if (resumer_ && progress_.step > 0 && !had_ended) resumer_->save(true);
     is_saved_ = true;
     poll();
   }
@@ -95,7 +105,8 @@ class Fit {
   /// Only from here on is the place in the data that of this dataset.
   void begin_where_it_was() {
     try {
-      resumer_->find_place(pass_id());
+      if (epochs_ > 0 && progress_.epoch >= *epochs_) resumer_->require_no_more_data();
+      reader_ = resumer_->find_place(pass_id());
     } catch (const Error&) {
       is_saved_ = true;
       poll();
@@ -118,8 +129,10 @@ class Fit {
     return !progress_.stop && !(options_.steps && progress_.step + steps_ahead >= *options_.steps);
   }
 
-  PassId pass_id() const {
-    return PassId(pass_.number, trainer_.signals != nullptr ? &Signals::caught() : nullptr);
+  PassId pass_id() {
+    PassId id(pass_.number, trainer_.signals != nullptr ? &Signals::caught() : nullptr);
+    if (resumer_) id.start = &resumer_->stream_start();
+    return id;
   }
 
   void poll() const {
@@ -135,7 +148,14 @@ class Fit {
   /// A signal may cut a callback's `evaluate` short. That callback then runs again on resuming.
   void notify_step() {
     for (std::int64_t& i = pass_.next_callback; i < std::ssize(options_.callbacks); ++i) {
-      if (options_.callbacks[i].on_step) options_.callbacks[i].on_step(progress_);
+      if (!options_.callbacks[i].on_step) continue;
+      const RandomState random = SessionAccess::state(session_).random_state();
+      try {
+        options_.callbacks[i].on_step(progress_);
+      } catch (const Signalled&) {
+        SessionAccess::state(session_).set({}, random);
+        throw;
+      }
     }
     pass_.next_callback = -1;
   }
@@ -163,7 +183,8 @@ class Fit {
       session_.run({}, {}, each_of(model_.metrics, &Metric::reset));
       pass_.skipped = skipped_steps();
     }
-    Feeder feeder(session_, model_, step_work(), batches_, pass_id(), pass_.position);
+    Feeder feeder(session_, model_, step_work(), batches_, pass_id(), pass_.position,
+                  std::exchange(reader_, {}));
     pass_.is_over = !feeder.load();
     require(!pass_.is_over || pass_.batches > 0, "the dataset has no batches");
     for (poll(); !pass_.is_over && goes_on(); poll()) {
@@ -229,6 +250,8 @@ class Fit {
   Pass pass_;
   std::optional<Resumer> resumer_;
   std::optional<Signals> signals_;
+  /// The pass that it resumes in, if that has been opened.
+  Reader reader_;
   std::vector<Logs> history_;
   /// An error of the data's leaves a state that is worth saving.
   bool is_loading_ = false;
@@ -242,6 +265,7 @@ std::vector<Logs> fit(TrainerState& trainer, const data::Dataset& batches,
   require(trainer.model.loss.defined() && HandleAccess::get(trainer.model.train).node != nullptr,
           "fit needs a model with a loss and a train op");
   require_an_end(*Source::of(batches), options);
+  require_separate(*Source::of(batches), options);
   if (!trainer.checks) trainer.checks.emplace(trainer.model);
   return Fit(trainer, Source::of(batches), options).run();
 }

@@ -17,6 +17,12 @@ namespace {
 
 constexpr std::string_view kLog = "fit.log:";
 constexpr std::string_view kMarked = "fit.resume:";
+constexpr std::string_view kAddedTensor = "fit.added_tensor:";
+constexpr std::string_view kAddedKey = "fit.added_key:";
+constexpr const char* kEnded = "fit.has_ended";
+constexpr const char* kStop = "fit.stop";
+constexpr const char* kSize = "fit.data_size";
+constexpr const char* kStream = "fit.stream_start";
 constexpr const char* kData = "fit.data";
 constexpr const char* kExample = "fit.last_example";
 constexpr const char* kTerms = "fit.loss_terms";
@@ -42,12 +48,36 @@ bool parse(std::string_view text, auto& field) {
   return std::from_chars(text.data(), text.data() + text.size(), field).ec == std::errc();
 }
 
-/// Puts each entry that a fit goes on from in the place of the one that it ended with.
+/// Takes out the entries whose keys have that prefix, and gives them without it.
 template <class T>
-void go_back_to_mark(std::map<std::string, T>& entries) {
-  for (auto entry = entries.lower_bound(std::string(kMarked));
-       entry != entries.end() && entry->first.starts_with(kMarked); entry = entries.erase(entry))
-    entries[entry->first.substr(kMarked.size())] = entry->second;
+std::map<std::string, T> take_all(std::map<std::string, T>& entries, std::string_view prefix) {
+  std::map<std::string, T> taken;
+  for (auto entry = entries.lower_bound(std::string(prefix));
+       entry != entries.end() && entry->first.starts_with(prefix); entry = entries.erase(entry))
+    taken.emplace(entry->first.substr(prefix.size()), entry->second);
+  return taken;
+}
+
+/// Gives `marked`, a part of `file`, the values of `now`, with notes of how to go back.
+template <class T>
+void bring_up_to_date(std::map<std::string, T>& marked, const std::map<std::string, T>& now,
+                      TensorFile& file, std::string_view added, const auto& are_equal) {
+  for (const auto& [key, value] : now) {
+    const auto [entry, is_new] = marked.emplace(key, value);
+    if (is_new) file.metadata[std::string(added) + key] = "";
+    if (!are_equal(entry->second, value))
+      marked[std::string(kMarked) + key] = std::exchange(entry->second, value);
+  }
+}
+
+/// The reverse. It gives the values that it replaced.
+template <class T>
+std::map<std::string, T> go_back_to_mark(std::map<std::string, T>& entries, TensorFile& file,
+                                         std::string_view added) {
+  for (const auto& [key, nothing] : take_all(file.metadata, added)) entries.erase(key);
+  std::map<std::string, T> changed = take_all(entries, kMarked);
+  for (auto& [key, value] : changed) std::swap(value, entries.emplace(key, value).first->second);
+  return changed;
 }
 
 }  // namespace
@@ -69,8 +99,9 @@ Resumer::Resumer(const CheckpointOptions& options, const Source& data, Progress&
         "cannot resume from \"{}\": its checkpoint was not written by fit; use load_checkpoint, "
         "and another folder",
         options.folder);
-    go_back_to_mark(file.tensors);
-    go_back_to_mark(file.metadata);
+    ended_with_ = go_back_to_mark(file.tensors, file, kAddedTensor);
+    go_back_to_mark(file.metadata, file, kAddedKey);
+    take_over_run(session_, file);
   });
   if (saved) read_state(std::move(*saved));
   for (const auto& [key, text] : options.metadata) progress.saved.metadata[key] = text;
@@ -95,6 +126,10 @@ void Resumer::read_state(TensorFile saved) {
       },
       [&](const char* key, auto& field) { parse(take(key), field); });
   pass_.is_over = take(kOver) == "1";
+  if (take(kEnded) == "1") ended_at_ = progress_.step;
+  progress_.stop = take(kStop) == "1" && !ended_at_;
+  parse(take(kSize), saved_size_);
+  stream_start_ = integer_in<std::uint64_t>(take(kStream)).value_or(0);
   saved_identity_ = integer_in<std::uint64_t>(take(kData));
   parse(take(kExample), example_);
   std::istringstream terms(take(kTerms));
@@ -116,7 +151,10 @@ TensorFile Resumer::state() {
   };
   for_each_field(progress_, pass_, put, put);
   put(kOver, pass_.is_over ? 1 : 0);
+  put(kStop, progress_.stop ? 1 : 0);
   put(kData, identity_);
+  put(kSize, data_.unbatched().size.value_or(0));
+  put(kStream, stream_start_.load());
   put(kExample, pass_.position == 0 ? 0 : pass_.last.empty() ? example_ : hash_of(pass_.last));
   put(kTerms, fmt::format("{}", fmt::join(pass_.tally.sums, " ")));
   for (const auto& [name, figure] : progress_.logs)
@@ -149,19 +187,43 @@ std::int64_t Resumer::position_by_batches(PassId pass) const {
   return first && examples_in(progress_.model, first->element) == first->end ? examples : position;
 }
 
-void Resumer::find_place(PassId pass) {
-  if (pass_.batches == 0 || pass_.is_over) return;
+/// A stream is told by its first element, as it is passed over. Empty if that has changed.
+Reader Resumer::stream_if_same(PassId pass) {
+  const std::uint64_t before = stream_start_;
+  Reader next = read(data_, pass, pass_.position);
+  std::optional<Item> first = next();
+  const std::uint64_t now = stream_start_;
+  if (before != now && before >> 32 == now >> 32) return {};
+  return [next = std::move(next), first = std::move(first)]() mutable {
+    return first ? std::exchange(first, {}) : next();
+  };
+}
+
+void Resumer::require_no_more_data() const {
+  const std::int64_t size = data_.unbatched().size.value_or(0);
+  require(saved_size_ == 0 || size <= saved_size_ || options_.new_data,
+          "the fit in \"{}\" has had all its epochs, on {} elements, so none of the {} that there "
+          "are now would be trained on; ask for more epochs, or give fit steps in place of take",
+          options_.folder, saved_size_, size);
+}
+
+Reader Resumer::find_place(PassId pass) {
+  if (pass_.batches == 0 || pass_.is_over) return {};
   if (!saved_identity_) pass_.position = position_by_batches(pass);
-  // With no example to compare, 0 stands for any.
-  const bool is_same =
-      saved_identity_.value_or(identity_) == identity_ && (example_ == 0 || has_same_example(pass));
-  if (is_same) return;
+  if (saved_identity_.value_or(identity_) == identity_) {
+    if (data_.is_divided_stream != nullptr) {
+      if (Reader next = stream_if_same(pass)) return next;
+    } else if (example_ == 0 || has_same_example(pass)) {  // 0 stands for any
+      return {};
+    }
+  }
   require(options_.new_data,
           "cannot resume from \"{}\": it stopped within an epoch, and the data or its order has "
           "changed since, so some examples would be missed; restore them, or set the checkpoints' "
           "option new_data to begin that epoch again",
           options_.folder);
   pass_ = {.number = pass_.number + 1};
+  return {};
 }
 
 void Resumer::require_can_save() {
@@ -176,23 +238,30 @@ bool Resumer::is_due() const {
 
 void Resumer::mark() { marked_ = state(); }
 
-std::string Resumer::save() {
+bool Resumer::end_as_before() {
+  if (ended_at_ != progress_.step) return false;
+  std::vector<std::pair<const Node*, Tensor>> values;
+  for (const Node* variable : lasting_variables(session_)) {
+    const auto& info = variable->get<VariableInfo>();
+    const auto value = ended_with_.find(info.name);
+    if (value != ended_with_.end() && info.owner != Owner::metric)
+      values.emplace_back(variable, value->second);
+  }
+  session_.set(values);
+  return true;
+}
+
+std::string Resumer::save(bool has_ended) {
   TensorFile file = marked_ ? *marked_ : state();
   if (marked_) {
-    const TensorFile now = checkpoint_of(session_, options_.folder, {});
-    for (const auto& [name, tensor] : now.tensors) {
-      const auto before = file.tensors.find(name);
-      if (before != file.tensors.end() &&
-          !std::ranges::equal(before->second.bytes(), tensor.bytes()))
-        file.tensors[std::string(kMarked) + name] = before->second;
-      file.tensors[name] = tensor;
-    }
-    for (const auto& [key, text] : now.metadata) {
-      if (file.metadata.contains(key) && file.metadata[key] != text)
-        file.metadata[std::string(kMarked) + key] = file.metadata[key];
-      file.metadata[key] = text;
-    }
+    const TensorFile now = checkpoint_of(session_, options_.folder, progress_.saved);
+    bring_up_to_date(file.tensors, now.tensors, file, kAddedTensor,
+                     [](const Tensor& a, const Tensor& b) {
+                       return a.shape() == b.shape() && std::ranges::equal(a.bytes(), b.bytes());
+                     });
+    bring_up_to_date(file.metadata, now.metadata, file, kAddedKey, std::equal_to());
   }
+  file.metadata[kEnded] = has_ended ? "1" : "0";
   last_path_ = save_in_folder(session_, options_.folder, progress_.step, file, options_.keep);
   saved_at_ = Clock::now();
   return last_path_;

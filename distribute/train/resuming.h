@@ -30,8 +30,12 @@ class Resumer {
   /// `progress` and `pass`.
   Resumer(const CheckpointOptions& options, const Source& data, Progress& progress, Pass& pass);
 
-  /// Sees that the place that was restored is one in this data.
-  void find_place(PassId pass);
+  /// Sees that the place that was restored is one in this data. If that takes opening the pass, it
+  /// gives it, since a stream may not start twice.
+  Reader find_place(PassId pass);
+  std::atomic<std::uint64_t>& stream_start() { return stream_start_; }
+  /// For a fit with no epochs left.
+  void require_no_more_data() const;
   /// Fails now if a save would later.
   void require_can_save();
   bool is_due() const;
@@ -42,8 +46,12 @@ class Resumer {
   void unmark() { marked_.reset(); }
   bool is_marked() const { return marked_.has_value(); }
 
+  /// If the checkpoint is that of a fit that ended, and no step has followed, this gives the
+  /// variables the values that it ended with, and returns true.
+  bool end_as_before();
+
   /// Gives the path.
-  std::string save();
+  std::string save(bool has_ended = false);
   /// If that is possible at all. It throws nothing.
   void save_before_failing();
   const std::string& last_path() const { return last_path_; }
@@ -55,6 +63,7 @@ class Resumer {
   /// The checkpoint of this moment.
   TensorFile state();
   bool has_same_example(PassId pass) const;
+  Reader stream_if_same(PassId pass);
   std::int64_t position_by_batches(PassId pass) const;
 
   const CheckpointOptions& options_;
@@ -67,6 +76,11 @@ class Resumer {
   /// What the checkpoint says of its data: the identity, and a hash of its last example.
   std::optional<std::uint64_t> saved_identity_;
   std::uint64_t example_ = 0;
+  std::atomic<std::uint64_t> stream_start_ = 0;
+  std::int64_t saved_size_ = 0;
+  /// The step at which the checkpoint's fit ended, if it did; and the tensors that its end changed.
+  std::optional<std::int64_t> ended_at_;
+  std::map<std::string, Tensor> ended_with_;
   std::optional<TensorFile> marked_;
   Clock::time_point saved_at_ = Clock::now();
   std::string last_path_ = options_.folder;

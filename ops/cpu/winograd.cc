@@ -241,9 +241,11 @@ class FilterGradient {
 };
 
 /// How many times the smallest pixel of an image, other than zeros, its largest may be. A
-/// gradient's pixels and a filter's taps spread further, and count only beside the largest.
+/// gradient's pixels and a filter's taps spread further. In a filter's gradient, all the pixels add
+/// up, so they count only beside the largest.
 constexpr float kWidestImage = 0x1p10F;
-constexpr float kWidestOther = 0x1p24F;
+constexpr float kWidestOther = 0x1p13F;
+constexpr float kWidestTerms = 0x1p24F;
 /// Below this, no sum or product at the points overflows.
 constexpr float kLargestPixel = 0x1p54F;
 
@@ -259,8 +261,9 @@ void look_at(const KernelContext& c, ConvPass pass, GradientIn gradient, std::si
   const Index images = is_filter ? 1 : x.shape()[0];
   const Index channels = x.shape()[3] * (is_filter ? x.shape()[2] : 1);
   const Index size = x.size() / images;
+  const float other = pass == ConvPass::filter ? kWidestTerms : kWidestOther;
   const float widest =
-      is_filter || gradient == static_cast<GradientIn>(input) ? kWidestOther : kWidestImage;
+      is_filter || gradient == static_cast<GradientIn>(input) ? other : kWidestImage;
   c.parallel_for(images, grain_for(size / 4), [&](Index i, Index last) {
     for (; i < last; ++i) {
       const Magnitudes found = magnitudes(raw<float>(x) + (i * size), size / channels, channels);

@@ -123,7 +123,9 @@ Value attention(const Arg& queries, const Arg& keys, const Arg& values,
   // A row of nothing but -inf would give NaN, in the gradient too.
   const Value hidden = !mask && any(mask, -1, true);
   const Value weights = softmax(select(hidden, -std::numeric_limits<double>::infinity(), scores));
-  return matmul(select(mask, weights, 0), values);
+  // Padding that no query sees may hold anything.
+  const Value seen = select(expand_dims(any(mask, -2), -1), values, 0);
+  return matmul(select(mask, weights, 0), seen);
 }
 
 }  // namespace nn

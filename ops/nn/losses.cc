@@ -1,5 +1,6 @@
 // Losses, and their weighted means.
 #include "core/elements.h"
+#include "ops/elementwise.h"
 #include "ops/nn/layer.h"
 #include "ops/nn/weights.h"
 
@@ -12,7 +13,7 @@ namespace {
 /// `labels`, checked once a run knows them. A NaN passes, since it may be masked out later.
 Value probabilities(const Value& labels, const Value& logits) {
   const double rounding = is_half(labels.dtype()) ? 0x1p-7 : 1e-5;
-  const Value fitting = expect_shape(labels, shape_of(logits), "the labels, like the logits,");
+  Value fitting = expect_shape(labels, shape_of(logits), "the labels, like the logits,");
   if (labels.dtype() == boolean) return fitting;
   const Value wide = cast(fitting, labels.dtype() == f64 ? f64 : f32);
   const Value valid = assert_that(!(wide < -rounding || wide > 1 + rounding),
@@ -37,6 +38,9 @@ Value softmax_cross_entropy(const Arg& logits, const Arg& labels) {
           compatible(logits.shape(), labels.shape()),
       "labels for the logits {} must be integer classes or probabilities of that type, not {}",
       port_of(logits).type(), port_of(labels).type());
+  Check(logits, "softmax_cross_entropy")(
+      logits.rank() == 0 || logits.shape()[-1] != 1,
+      "the softmax of a single score is always 1; use sigmoid_cross_entropy");
   // A masked class has a logit of -inf and a label of 0, whose product must be 0.
   const Value logs = log_softmax(logits);
   const Value chances = probabilities(labels, logits);
@@ -57,7 +61,7 @@ Value sigmoid_cross_entropy(const Arg& logits, const Operand& labels) {
   }
   // Both pieces of the softplus switch at one test, so that the gradient is right at 0 too.
   const Value positive = x >= 0;
-  return select(positive, x, 0) - (x * targets) + log1p(exp(select(positive, -x, x)));
+  return chain(select(positive, 1 - targets, -targets), x) + log1p(exp(select(positive, -x, x)));
 }
 
 Value weighted_mean(const Arg& values, const Arg& weights) {
@@ -70,8 +74,11 @@ Value mean_softmax_cross_entropy(const Arg& logits, const Arg& labels, const Los
   const Check check(logits, "mean_softmax_cross_entropy");
   if (!is_integer(labels.dtype())) {
     check(!options.ignore, "only integer classes can be ignored; give probabilities weights");
-    const Value losses = softmax_cross_entropy(logits, labels);
-    return options.weights.defined() ? weighted_mean(losses, options.weights) : mean(losses);
+    if (!options.weights.defined()) return mean(softmax_cross_entropy(logits, labels));
+    const Value weights =
+        weights_for(sum(logits, -1), options.weights, dtype_for_means(logits), check);
+    const Value kept = select(expand_dims(weights > 0, -1), labels, zeros_like(labels));
+    return mean_by(softmax_cross_entropy(logits, kept), weights);
   }
   const Weighted kept =
       weighted(labels, options.weights, options.ignore, dtype_for_means(logits), check);

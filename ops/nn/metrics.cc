@@ -52,6 +52,12 @@ Examples examples_of(const Value& labels, Value predictions, const Value& weight
                                         dim(predictions, -1, i64)});
   }
   check(predictions.rank() > 0, "it takes one prediction for each example, not a scalar");
+  if (has_columns(predictions) && predictions.shape()[-1] < 0) {
+    const Value valid =
+        assert_that(dim(predictions, -1, i64) != 1,
+                    "a metric's scores have one column, which their shape must show");
+    kept.labels = with_dependencies({valid}, kept.labels);
+  }
   const Value classes = classes_of(kept.labels, check);
   check(compatible(predictions.shape()[0], classes.shape()[0]),
         "there are {} labels but {} predictions", classes.shape()[0], predictions.shape()[0]);
@@ -73,7 +79,7 @@ struct Outcome {
 Value is_above(const Value& scores, const Value& weights, const ClassOptions& options) {
   const double threshold = options.threshold.value_or(0.5);
   if (options.logits) return scores > std::log(threshold / (1 - threshold));
-  if (options.threshold) return scores > threshold;
+  if (threshold != 0.5) return scores > threshold;
   const Value outside = scores < 0 || scores > 1;
   const Value valid = assert_that(!(weights.defined() ? outside && weights > 0 : outside),
                                   "a metric's single score is not a probability, from 0 to 1; if "
@@ -86,6 +92,9 @@ Outcome outcome_of(const Value& labels, const Value& predictions, const Value& c
                    const ClassOptions& options, const Check& check) {
   const auto [actual, each, weights] =
       examples_of(labels, predictions, options.weights, options.ignore, check);
+  check(!has_columns(each) || options.threshold.value_or(0.5) == 0.5,
+        "a threshold is for a single score; give it the probability of class 1, not the shape {}",
+        each.shape());
   const Value scores = cast(has_columns(each) ? max(each, 1) : as_vector(each, check), f64);
   Value guessed = has_columns(each)        ? argmax(each)
                   : is_float(each.dtype()) ? cast(is_above(scores, weights, options), i64)
@@ -224,7 +233,7 @@ Metric top_k(const Arg& labels, const Arg& scores, std::int64_t k, const std::st
 
 Metric top_k(const Arg& labels, const Arg& scores, std::int64_t k, const ScoreOptions& options) {
   const Check check(labels, "top_k");
-  check(scores.rank() >= 2 && k > 0,
+  check(has_columns(scores) && k > 0,
         "it takes scores of [batch, classes] and a positive k, not {} and {}", scores.shape(), k);
   const auto [classes, rows, weights] =
       examples_of(labels, scores, options.weights, options.ignore, check);

@@ -42,14 +42,35 @@ bool adds_up(Port port, int depth) {
   return is_linear && (is_part(0) || is_part(1));
 }
 
-/// Without what keeps it from being zero: a `maximum` with a number, or `divide_no_nan`'s `select`.
+/// Without what keeps it from being zero: a `clip`, or `divide_no_nan`'s `select`.
 Port unguarded(Port count) {
   if (is(count, Elementwise::select) && number_in(operand(count, 1))) return operand(count, 2);
   for (const std::size_t i : {0, 1}) {
-    if (is(count, Elementwise::maximum) && number_in(operand(count, i)))
-      return operand(count, 1 - i);
+    if ((is(count, Elementwise::maximum) || is(count, Elementwise::minimum)) &&
+        number_in(operand(count, i)))
+      return unguarded(operand(count, 1 - i));
   }
   return count;
+}
+
+bool is_mean(Port port) {
+  return is(port, Elementwise::divide) && is_sum(*operand(port, 0).node) &&
+         operand(port, 1).node->primitive == &count_record();
+}
+
+/// The total over the batch that a product is divided by, itself or as a mean.
+Port divisor_in(Port product, int depth) {
+  const bool divides = is(product, Elementwise::divide);
+  if (depth == kDeepest || !(divides || is(product, Elementwise::multiply))) return {};
+  if (!divides) {
+    const Port first = divisor_in(operand(product, 0), depth + 1);
+    return first.node != nullptr ? first : divisor_in(operand(product, 1), depth + 1);
+  }
+  Port divisor = unguarded(operand(product, 1));
+  if (is_mean(divisor)) divisor = operand(divisor, 0);
+  return divisor.type().shape.rank() == 0 && adds_up(divisor, 0)
+             ? divisor
+             : divisor_in(operand(product, 0), depth + 1);
 }
 
 struct Part {
@@ -63,15 +84,19 @@ Port count_of(Port value, int depth) {
   if (depth == kDeepest) return {};
   if (is(value, Elementwise::select) && number_in(operand(value, 1)))
     return count_of(operand(value, 2), depth + 1);
+  if (is_sum(*value.node)) return divisor_in(operand(value, 0), depth + 1);
   if (is(value, Elementwise::multiply)) {
+    if (adds_up(value, 0) && divisor_in(value, depth).node != nullptr)
+      return divisor_in(value, depth);
     const Port first = count_of(operand(value, 0), depth + 1);
     return first.node != nullptr ? first : count_of(operand(value, 1), depth + 1);
   }
   if (!is(value, Elementwise::divide)) return {};
+  const Port total = operand(value, 0);
   const Port count = unguarded(operand(value, 1));
-  return adds_up(operand(value, 0), 0) && adds_up(count, 0)
-             ? count
-             : count_of(operand(value, 0), depth + 1);
+  if (is_mean(total) && is_mean(count)) return operand(count, 0);
+  const Port inner = count_of(total, depth + 1);
+  return inner.node == nullptr && adds_up(total, 0) && adds_up(count, 0) ? count : inner;
 }
 
 void take_apart(Port value, double factor, int depth, std::vector<Part>& parts) {
@@ -123,7 +148,8 @@ Weighted weighted(const Value& labels, const Value& weights, std::optional<std::
 }
 
 Value weighted_sum(const Value& values, const Value& weights) {
-  return sum(select(weights > 0, cast(values, weights.dtype()), 0) * weights);
+  const Value wide = cast(values, weights.dtype());
+  return sum(select(weights > 0 || is_finite(wide), wide, 0) * weights);
 }
 
 std::vector<Term> terms_of(const Value& scalar) {

@@ -4,6 +4,7 @@
 // adds up, such as the gradients of its inputs and weights, is multiplied after it.
 #include <algorithm>
 
+#include "core/elements.h"
 #include "core/frames.h"
 #include "core/storage.h"
 #include "ops/internal.h"
@@ -63,6 +64,7 @@ class LoopEditor {
   void move_behind(Node& exit, Loops& others) {
     if (exit.role == Role::collect) return collect_behind(exit);
     const Node& total = *exit.inputs[1].node;
+    if (is_half(total.types[0].dtype)) return;  // it is rounded in every iteration
     std::vector<const Node*> terms = terms_of(total.inputs[1], &total);
     // Its only users are the sum and this exit.
     if (total.get<bool>() || editor_.users(total).size() != 2 || std::erase(terms, &total) != 1)

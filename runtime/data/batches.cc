@@ -57,6 +57,26 @@ void pad_rows(std::vector<Element>& rows, double padding) {
   }
 }
 
+/// A last batch of fewer than `least` rows is dropped.
+Reader in_batches(Reader next, std::int64_t size, std::int64_t least, bool are_examples,
+                  const std::function<Element(std::vector<Element>)>& join) {
+  return [=, next = std::move(next), has_ended = false]() mutable -> std::optional<Item> {
+    std::vector<Element> rows;
+    Item batch{};
+    while (!has_ended && std::ssize(rows) < size) {
+      std::optional<Item> row = next();
+      has_ended = !row;
+      if (has_ended) break;
+      rows.push_back(std::move(row->element));
+      batch = std::move(*row);
+    }
+    if (std::ssize(rows) < least) return {};
+    if (are_examples) batch.last = rows.back();
+    batch.element = join(std::move(rows));
+    return batch;
+  };
+}
+
 }  // namespace
 
 SourcePtr batched(const SourcePtr& from, std::int64_t size, bool drop_remainder,
@@ -76,23 +96,9 @@ SourcePtr batched(const SourcePtr& from, std::int64_t size, bool drop_remainder,
     return from->position_of(capped_product(index, size));
   };
   stage.count_from = [=](std::int64_t position) { return count(from->count_from(position)); };
-  stage.open = [=](PassId pass, std::int64_t position) -> Reader {
-    return
-        [=, next = from->open(pass, position), has_ended = false]() mutable -> std::optional<Item> {
-          std::vector<Element> rows;
-          Item batch{};
-          while (!has_ended && std::ssize(rows) < size) {
-            std::optional<Item> row = next();
-            has_ended = !row;
-            if (has_ended) break;
-            rows.push_back(std::move(row->element));
-            batch = std::move(*row);
-          }
-          if (count(std::ssize(rows)) == 0) return {};
-          if (from->examples == nullptr) batch.last = rows.back();
-          batch.element = join(std::move(rows));
-          return batch;
-        };
+  stage.open = [=](PassId pass, std::int64_t position) {
+    return in_batches(from->open(pass, position), size, drop_remainder ? size : 1,
+                      from->examples == nullptr, join);
   };
   if (from->lookup) {
     stage.lookup = [=](PassId pass) -> Lookup {

@@ -73,9 +73,12 @@ bool drop_titles(Grid& grid, std::size_t width, const CsvOptions& options) {
 }
 
 void check_last(const Grid& grid) {
-  const std::string start = folded(grid.at(grid.rows.back(), 0));
+  const std::string_view cell = grid.at(grid.rows.back(), 0);
+  const std::string start = folded(cell.substr(0, cell.find_last_not_of(": ") + 1));
+  const auto starts_so = [&](const Row& row) { return grid.at(row, 0) == cell; };
   for (const char* word : {"total", "totals", "grand total", "sum", "average", "mean"}) {
-    require(start != word,
+    // A word that other rows have too is a class.
+    require(start != word || std::ranges::count_if(grid.rows, starts_so) > 1,
             "line {} looks like a row of totals; set skip_last to 1 to pass over it, or to 0 to "
             "keep it",
             grid.rows.back().line);

@@ -121,14 +121,19 @@ char find_delimiter(std::string_view text, std::optional<bool> quotes) {
   return tried[0].second;
 }
 
-/// A quote that runs over several lines may have swallowed rows, if every line is a row without it.
+/// A quote that runs over several lines may have swallowed rows, if every line is a row without it,
+/// and the next has its numbers where that one has.
 void require_quotes_are_meant(std::string_view text, char delimiter, std::int64_t first_line,
                               const Row& row) {
+  std::array<std::vector<bool>, 2> numbers;
   for (Splitter plain(text, delimiter, false, first_line); plain.has_more();) {
-    const bool counts = plain.line() >= row.line;
-    const auto [width, used] = plain.take_row([](std::string_view, std::size_t) {});
-    if (counts && used > 0 && width != row.width) return;
+    const std::int64_t after = plain.line() - row.line;
+    const auto [width, used] = plain.take_row([&](std::string_view cell, std::size_t) {
+      if (after == 0 || after == 1) numbers[after].push_back(is_number(cell));
+    });
+    if (after >= 0 && used > 0 && width != row.width) return;
   }
+  if (delimiter != '\t' && numbers[0] != numbers[1]) return;
   fail(
       "the quote on line {} may join the next lines to its cell, or be just text; set the option "
       "quotes",

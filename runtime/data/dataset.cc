@@ -50,7 +50,7 @@ Dataset::Dataset(std::function<Iterator(std::uint64_t)> start, Count size) {
 Iterator Dataset::iterate(std::uint64_t pass, std::int64_t first) const {
   require(first >= 0, "a pass cannot begin at element {}", first);
   const Source& source = *Source::of(*this);
-  return [next = read(source, PassId(pass), source.position_of(first))] {
+  return [next = read(source, users_pass(pass), source.position_of(first))] {
     std::optional<Item> item = next();
     return item ? std::optional(std::move(item->element)) : std::nullopt;
   };

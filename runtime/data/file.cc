@@ -24,8 +24,7 @@ constexpr std::uint64_t kUnpackedTimes = 100;
 
 std::string excerpt(std::string_view text) {
   constexpr std::size_t kShown = 200;
-  std::string shown = escaped(valid_utf8(text.substr(0, kShown)));
-  return text.size() > kShown ? shown + "..." : shown;
+  return escaped(valid_utf8(text.substr(0, kShown))) + (text.size() > kShown ? "..." : "");
 }
 
 std::uint64_t size_of_file(const std::string& path) {

@@ -117,6 +117,12 @@ Reader every(Reader next, std::int64_t first, std::int64_t step, std::int64_t po
   };
 }
 
+/// A stage that looks its elements up passes by any prefetching before it, and so does its own.
+SourcePtr looking_up(Source stage) {
+  const SourcePtr plain = unbatched(std::move(stage));
+  return plain->prefetches ? prefetched(plain) : plain;
+}
+
 }  // namespace
 
 SourcePtr shuffled(const SourcePtr& from, std::uint64_t seed, std::int64_t buffer,
@@ -147,7 +153,7 @@ SourcePtr shuffled(const SourcePtr& from, std::uint64_t seed, std::int64_t buffe
           };
     };
   }
-  return unbatched(std::move(stage));
+  return from->lookup ? looking_up(std::move(stage)) : unbatched(std::move(stage));
 }
 
 SourcePtr repeated(const SourcePtr& from, Count times) {
@@ -209,6 +215,9 @@ SourcePtr selected(const SourcePtr& from, std::int64_t first, std::int64_t step,
   if (most && (from->size || from->is_endless))
     stage.size = std::min(stage.size.value_or(*most), *most);
   stage.is_endless = from->is_endless && !most;
+  if (from->repeats && from->repeating_whole == nullptr) stage.repeating_whole = from;
+  if (from->is_divided_stream != nullptr && (first > 0 || step > 1))
+    *from->is_divided_stream = true;
   if (first > 0 || step > 1) stage.salt = mix(mix(from->salt, first), step);
   // How many are taken changes none of those before.
   stage.identity =
@@ -224,9 +233,10 @@ SourcePtr selected(const SourcePtr& from, std::int64_t first, std::int64_t step,
     stage.lookup = [=](PassId pass) -> Lookup {
       return [=, at = from->lookup(pass)](std::int64_t i) { return at(source_index(i)); };
     };
-    if (step > 1) stage.open = nullptr;  // so that the others' elements are not made
   }
-  return unbatched(std::move(stage));
+  if (!from->lookup || step == 1) return unbatched(std::move(stage));
+  stage.open = nullptr;  // so that the others' elements are not made
+  return looking_up(std::move(stage));
 }
 
 }  // namespace freshet::internal

@@ -5,6 +5,7 @@
 
 #include <limits>
 
+#include "core/builder.h"
 #include "core/hash.h"
 #include "core/message.h"
 #include "runtime/cpu/thread_pool.h"
@@ -33,6 +34,16 @@ auto guarded(const F& function) try {
 
 void check_stop(const PassId& pass) {
   require(pass.stop == nullptr || *pass.stop == 0, "a signal stopped the dataset");
+}
+
+/// The epoch of the stream whose function this thread is in.
+thread_local std::optional<std::uint64_t> starting_epoch;
+
+data::Iterator start_in_epoch(const std::function<data::Iterator(std::uint64_t)>& start,
+                              std::uint64_t number, std::uint64_t epoch) {
+  const ScopeGuard leave(
+      [outer = std::exchange(starting_epoch, epoch)] { starting_epoch = outer; });
+  return start(number);
 }
 
 class Prefetcher {
@@ -142,19 +153,33 @@ SourcePtr indexed(Lookup make, Count size, std::function<std::uint64_t()> identi
       {.size = size, .is_endless = !size, .identity = std::move(identity), .lookup = lookup});
 }
 
+PassId users_pass(std::uint64_t number) {
+  PassId pass(number);
+  if (starting_epoch) pass.epoch = mix(*starting_epoch, number);
+  return pass;
+}
+
 SourcePtr streamed(std::function<data::Iterator(std::uint64_t)> start, Count size) {
-  const auto open = [start = std::move(start)](PassId pass, std::int64_t first) -> Reader {
-    return [next = start(pass.order), pass, first, i = std::int64_t{0}]() mutable {
+  const auto is_divided = std::make_shared<std::atomic<bool>>();
+  const auto open = [start = std::move(start), is_divided](PassId pass,
+                                                           std::int64_t first) -> Reader {
+    const std::uint64_t number = *is_divided ? pass.order : pass.epoch;
+    return [next = start_in_epoch(start, number, pass.epoch), pass, first,
+            i = std::int64_t{0}]() mutable {
       while (true) {
         check_stop(pass);
         std::optional<Element> element = next();
         if (!element) return Next();
+        if (i == 0 && pass.start != nullptr)
+          *pass.start = (mix(pass.epoch, 0) << 32) | (hash_of(*element) >> 32);
         if (i++ >= first) return Next(Item{std::move(*element), i});
       }
     };
   };
-  return unbatched(
-      {.size = size, .identity = [size] { return mix(size.value_or(-1), 1); }, .open = open});
+  return unbatched({.size = size,
+                    .is_divided_stream = is_divided,
+                    .identity = [size] { return mix(size.value_or(-1), 1); },
+                    .open = open});
 }
 
 SourcePtr mapped(const SourcePtr& from, std::function<Element(Element, std::uint64_t)> function,
@@ -186,6 +211,7 @@ SourcePtr mapped(const SourcePtr& from, std::function<Element(Element, std::uint
 
 SourcePtr prefetched(const SourcePtr& from) {
   Source stage = *from;
+  stage.prefetches = true;
   stage.open = [from](PassId pass, std::int64_t position) -> Reader {
     return [ahead = std::make_shared<Prefetcher>(from->open(pass, position))] {
       return ahead->next();

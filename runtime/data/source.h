@@ -22,6 +22,9 @@ struct PassId {
   std::uint64_t epoch;
   /// Once this is not zero, making an element fails.
   const std::atomic<int>* stop;
+  /// If not null, a stream notes here the pass that it began last, in the high half, and a hash of
+  /// that pass's first element in the low.
+  std::atomic<std::uint64_t>* start = nullptr;
 };
 
 struct Item {
@@ -52,6 +55,12 @@ struct Source {
   bool is_endless = false;
   /// Whether a pass may have an element twice.
   bool repeats = false;
+  /// The dataset that does, if this is a part of one.
+  SourcePtr repeating_whole{};
+  bool prefetches = false;
+  /// Null unless its elements come from a function that starts a pass. Once parts of that stream
+  /// must not meet, it is set, and the function gets the order's number and not the epoch's.
+  std::shared_ptr<std::atomic<bool>> is_divided_stream{};
   /// The buffer and the seed of the last shuffle, unless its order has been fixed since.
   std::optional<std::pair<std::int64_t, std::uint64_t>> shuffling{};
   /// It tells the keys of this stage's `map_with_key` from those of any other.
@@ -92,6 +101,9 @@ SourcePtr selected(const SourcePtr& from, std::int64_t first, std::int64_t step,
 /// For the stages' own use: `stage`, as one whose elements are examples. Unless it has an `open`,
 /// it is read through its `lookup`.
 SourcePtr unbatched(Source stage);
+/// The pass of that number, as asked for by a user, or by the function of a stream that is
+/// starting.
+PassId users_pass(std::uint64_t number);
 /// The identity of a stage with these `settings` over the elements of `from`.
 std::function<std::uint64_t()> identity_over(const SourcePtr& from,
                                              std::initializer_list<std::uint64_t> settings);

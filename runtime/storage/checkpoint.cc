@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
+#include <sstream>
 
 #include "core/elements.h"
 #include "runtime/data/file.h"
@@ -134,7 +136,13 @@ TensorFile assign(SessionState& session, const std::string& path, TensorFile fil
                                   *integer_in<std::uint64_t>(file.metadata.at(kRandomSteps))});
   const std::scoped_lock lock(session.graph().mutex);
   session.lineage().goes_on = true;
+  session.lineage().earlier_runs = runs_of(file);
   return without_own_keys(std::move(file));
+}
+
+std::vector<std::string> runs_of(const TensorFile& file) {
+  std::istringstream names(file.metadata.contains(kRuns) ? file.metadata.at(kRuns) : "");
+  return {std::istream_iterator<std::string>(names), {}};
 }
 
 TensorFile without_own_keys(TensorFile file) {

@@ -19,6 +19,8 @@ void write_checkpoint(const std::string& path, TensorFile file);
 TensorFile read_verified(const std::string& path);
 /// `load_checkpoint`, for what `read_verified` gave.
 TensorFile assign(SessionState& session, const std::string& path, TensorFile file);
+/// The run that saved it in a folder, and those that that went on from.
+std::vector<std::string> runs_of(const TensorFile& file);
 TensorFile without_own_keys(TensorFile file);
 
 }  // namespace freshet::internal

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <filesystem>
+#include <random>
 #include <ranges>
 
 #include "runtime/storage/checksums.h"
@@ -81,37 +82,61 @@ void note_as_own(SessionState& session, const std::string& folder, const fs::pat
 }
 
 /// A damaged file gets another name, so that it is not kept in place of a good one.
-bool set_aside_if_damaged(const fs::path& path) try {
-  read_verified(path);
-  return false;
+std::optional<TensorFile> read_or_set_aside(const fs::path& path) try {
+  return read_verified(path);
 } catch (const Damage&) {
   std::error_code ignored;
   fs::rename(path, path.string() + ".damaged", ignored);
-  return true;
+  return {};
 }
 
 /// That a checkpoint of `step` would neither be hidden by the folder's newest, nor displace another
-/// run's. A session that goes on from elsewhere may add to a folder, as to one for its best
-/// results.
-void require_next(SessionState& session, const std::string& folder, std::int64_t step) {
+/// run's. A session may add to the folders of the runs that it goes on from, as to one for their
+/// best results. It gives the files that its run wrote after the step that it resumed at.
+std::vector<fs::path> require_next(SessionState& session, const std::string& folder,
+                                   std::int64_t step) {
   const std::scoped_lock lock(session.graph().mutex);
   const Lineage& lineage = session.lineage();
   const auto own = lineage.files.find(key_of(folder));
   const auto all = by_step(folder);
+  std::vector<fs::path> abandoned;
   for (const auto& [last, path] : std::views::reverse(all)) {
-    const bool is_own = own != lineage.files.end() && own->second.contains(stamp_of(path));
-    if (!is_own && set_aside_if_damaged(path)) continue;
-    require(is_own || (lineage.goes_on && own == lineage.files.end()),
-            "cannot save in \"{}\": its \"{}\" is from another run; restore that to go on from it, "
-            "or use another folder",
-            folder, path.filename().string());
+    if (own == lineage.files.end() || !own->second.contains(stamp_of(path))) {
+      const std::optional<TensorFile> file = read_or_set_aside(path);
+      if (!file) continue;
+      const std::vector<std::string> runs = runs_of(*file);
+      const bool is_same_run = !runs.empty() && runs[0] == lineage.run;
+      const bool is_earlier =
+          runs.empty() ? lineage.goes_on : std::ranges::count(lineage.earlier_runs, runs[0]) > 0;
+      require((is_same_run || is_earlier) && own == lineage.files.end(),
+              "cannot save in \"{}\": its \"{}\" is from another run; restore that to go on from "
+              "it, or use another folder",
+              folder, path.filename().string());
+      if (is_same_run && last > step) {
+        abandoned.push_back(path);
+        continue;
+      }
+    }
     require(
         last <= step,
         "cannot save step {} in \"{}\": it has step {}, which would be restored instead; remove "
         "the later ones, or use another folder",
         step, folder, last);
-    return;
+    break;
   }
+  return abandoned;
+}
+
+TensorFile with_runs(SessionState& session, TensorFile file) {
+  constexpr std::size_t kMostRuns = 100;
+  const std::scoped_lock lock(session.graph().mutex);
+  Lineage& lineage = session.lineage();
+  if (std::random_device random; lineage.run.empty())
+    lineage.run = fmt::format("{:08x}{:08x}", random(), random());
+  std::string& runs = file.metadata[kRuns] = lineage.run;
+  for (const std::string& run : lineage.earlier_runs | std::views::take(kMostRuns))
+    runs += run != lineage.run ? " " + run : "";
+  return file;
 }
 
 void remove_unfinished(const std::string& folder) {
@@ -185,18 +210,25 @@ std::optional<TensorFile> restore_folder(SessionState& session, const std::strin
   return extras;
 }
 
+void take_over_run(SessionState& session, const TensorFile& file) {
+  const std::scoped_lock lock(session.graph().mutex);
+  if (const auto runs = runs_of(file); !runs.empty()) session.lineage().run = runs[0];
+}
+
 std::string save_in_folder(SessionState& session, const std::string& folder, std::int64_t step,
                            const TensorFile& checkpoint, int keep) {
   std::string path = fs::path(folder) / fmt::format("{}{:09}{}", kPrefix, step, kSuffix);
   in_first_process(session, folder, [&] {
     make_folder(folder);
-    require_next(session, folder, step);
+    const std::vector<fs::path> abandoned = require_next(session, folder, step);
     remove_unfinished(folder);
     if (keep == 0) {
       write_checkpoint(message("{}{}trial", path, kUnfinished), checkpoint);
       return remove_unfinished(folder);
     }
-    write_checkpoint(path, checkpoint);
+    write_checkpoint(path, with_runs(session, checkpoint));
+    std::error_code ignored;
+    for (const fs::path& later : abandoned) fs::remove(later, ignored);
     note_as_own(session, folder, path);
     keep_only(folder, keep);
   });

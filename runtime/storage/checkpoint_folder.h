@@ -15,6 +15,10 @@ std::shared_ptr<const void> claim_folder(SessionState& session, const std::strin
 std::optional<TensorFile> restore_folder(SessionState& session, const std::string& folder,
                                          const std::function<void(TensorFile&)>& adjust);
 
+/// Makes the session the run that saved `file`, and not one that branches from it. What that run
+/// saved in other folders at later steps is then the session's to replace.
+void take_over_run(SessionState& session, const TensorFile& file);
+
 /// Writes `checkpoint` as that step's and keeps the last `keep`; or with 0, only sees that it
 /// could. It gives the path.
 std::string save_in_folder(SessionState& session, const std::string& folder, std::int64_t step,

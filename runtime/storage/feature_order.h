@@ -13,6 +13,8 @@ struct FeatureOrders {
   /// Along a matrix's first axis, and along any variable's last.
   FeatureOrder rows;
   FeatureOrder columns;
+  /// If not, the graph does not show whether PyTorch has them so, or as Freshet does.
+  bool is_clear = true;
 };
 
 /// By variable. Those that are left out are in the same order in both.

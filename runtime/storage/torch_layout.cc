@@ -80,6 +80,14 @@ Tensor joined(const Tensor& input, const Tensor& hidden, int rank) {
 
 }  // namespace
 
+void Weight::require_clear_order() const {
+  require(
+      orders.is_clear,
+      "the features of \"{}\" may be the pixels of an image, and the graph does not show whether "
+      "PyTorch has its channels first there; set the option channels_first to say so",
+      info().name);
+}
+
 std::map<std::string, Tensor> Weight::to_torch(const Tensor& value) const {
   const Tensor all = reordered(value, orders, true);
   if (cell_keys.size() < 2) {
@@ -113,11 +121,11 @@ std::optional<Tensor> Weight::from_torch(
   return value && value->shape() == type().shape ? reordered(*value, orders, false) : value;
 }
 
-std::vector<Weight> weights_of(SessionState& session, bool channels_first) {
+std::vector<Weight> weights_of(SessionState& session, std::optional<bool> channels_first) {
   GraphState& graph = session.graph();
   const std::scoped_lock lock(graph.mutex);
   std::map<const Node*, FeatureOrders> orders;
-  if (channels_first) orders = feature_orders(graph);
+  if (channels_first.value_or(true)) orders = feature_orders(graph);
   std::vector<Weight> weights;
   for (Node* variable : lasting_variables(session)) {
     const auto& info = variable->get<VariableInfo>();
@@ -125,6 +133,7 @@ std::vector<Weight> weights_of(SessionState& session, bool channels_first) {
     const std::size_t leaf = info.name.rfind('/') + 1;
     Weight& weight = weights.emplace_back(
         Weight{variable, info.name.substr(0, leaf), info.name.substr(leaf), {}, orders[variable]});
+    weight.orders.is_clear = weight.orders.is_clear || channels_first.has_value();
     std::ranges::replace(weight.module, '/', '.');
     weight.cell_keys = cell_keys(graph, info.name, weight);
   }

@@ -11,6 +11,7 @@ struct Weight {
   const VariableInfo& info() const { return variable->get<VariableInfo>(); }
   const Type& type() const { return variable->types[0]; }
 
+  void require_clear_order() const;
   /// Its tensors in a state dict, for its value.
   std::map<std::string, Tensor> to_torch(const Tensor& value) const;
   /// Its value, from what `find` gives for a key. One that does not fit keeps its own shape.
@@ -26,6 +27,6 @@ struct Weight {
   FeatureOrders orders;
 };
 
-std::vector<Weight> weights_of(SessionState& session, bool channels_first);
+std::vector<Weight> weights_of(SessionState& session, std::optional<bool> channels_first);
 
 }  // namespace freshet::internal

@@ -32,6 +32,7 @@ class Importer {
       if (wanted && !is_own_) modules_.insert(module_of(found->first));
       return found->second;
     };
+    if (wanted && !is_own_) weight.require_clear_order();
     return is_own_ ? take(weight.info().name) : weight.from_torch(take);
   }
 
@@ -148,6 +149,7 @@ void export_weights(Session& session, const std::string& path, const ExportOptio
   for (std::size_t i = 0; i < weights.size(); ++i) {
     require(!is_broken(*variables[i], values[i]),
             "cannot write \"{}\": the variable \"{}\" is not finite", path, weights[i].info().name);
+    weights[i].require_clear_order();
     for (const auto& [usual, tensor] : weights[i].to_torch(values[i])) {
       const std::string key = options.rename ? options.rename(usual) : usual;
       require(file.tensors.emplace(key, tensor).second,

@@ -1,4 +1,5 @@
 // Gradients where values are masked out, are not finite, or lie at an edge; and in 16 bits.
+#include <algorithm>
 #include <cmath>
 
 #include "tests/support.h"
@@ -166,6 +167,53 @@ TEST(HalfGradients, ABatchThatNoScaleCanMendIsNotSkippedForEver) {
   };
   for (int i = 0; i < 3; ++i) epoch();
   EXPECT_TRUE(fails_with(epoch, {"whatever the loss scale"}));
+}
+
+TEST(Edges, ASecondGradientKeepsTheMask) {
+  fr::Graph g;
+  const auto twice = [](const fr::Value& y, const fr::Value& x) {
+    return evaluate(fr::gradients(fr::gradients(y, {x})[0], {x})[0]);
+  };
+  const fr::Value p = g.constant({4.0F, 0.0F, -1.0F});
+  EXPECT_TRUE(near(twice(fr::select(p > 0, p * fr::log(p), 0), p), {0.25, 0, 0}));
+  const fr::Value x = g.constant(column({1, NAN}));
+  const fr::Value w = g.constant(column({2}));
+  EXPECT_TRUE(near(twice(fr::select(fr::is_finite(x), fr::square(x * w), 0), w), {2}));
+  const double y = std::tanh(2);
+  EXPECT_TRUE(near(twice(fr::select(fr::is_finite(x), fr::tanh(fr::matmul(x, w)), 0), w),
+                   {-2 * y * (1 - (y * y))}));
+}
+
+TEST(Edges, OfNormsWeightsLogitsAndAttention) {
+  fr::Graph g;
+  const fr::Value none = fr::zeros(g, {2});
+  EXPECT_TRUE(near(evaluate(fr::gradients(fr::global_norm({none}), {none})[0]), {0, 0}));
+  const fr::Value weights = g.constant({1.0F, 0.0F});
+  const fr::Value mean = fr::nn::weighted_mean(g.constant({1.0F, 10.0F}), weights);
+  EXPECT_TRUE(near(evaluate(fr::gradients(mean, {weights})[0]), {0, 9}));
+  EXPECT_TRUE(near(
+      evaluate(fr::nn::sigmoid_cross_entropy(g.constant({INFINITY, -INFINITY}), weights)), {0, 0}));
+  const fr::Value padded = g.constant(column({1, NAN}));
+  const fr::Value mask = g.constant(fr::Tensor({true, false}, {1, 2}));
+  EXPECT_TRUE(
+      near(evaluate(fr::nn::attention(fr::ones(g, {2, 1}), padded, padded, {mask})), {1, 1}));
+}
+
+TEST(Edges, ALoopsStateAddsUpItsGradientInF32ThroughAnyCheapOp) {
+  using V = const fr::Value&;
+  for (const Layer& step :
+       std::vector<Layer>{[](V s, V r) { return s - -r; }, [](V s, V r) { return fr::relu(s + r); },
+                          [](V s, V r) { return fr::select(r > 0, fr::reshape(s, {1}) + r, s); }}) {
+    fr::Graph g;
+    const fr::Value r = fr::ones(g, {1}, fr::bf16);
+    const fr::Value start = fr::ones(g, {1}, fr::bf16);
+    // Each step's state is also a term of the result, whose gradient by the start counts them.
+    const fr::Value both = repeat(1024, fr::concat({start, start * 0}, 0), [&](V pair) {
+      const fr::Value s = step(fr::slice(pair, 0, {0, 1}), r);
+      return fr::concat({s, fr::slice(pair, 0, {1, 2}) + s}, 0);
+    });
+    EXPECT_TRUE(near(evaluate(fr::gradients(fr::slice(both, 0, {1, 2}), {start})[0]), {1024}));
+  }
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // Resuming a fit on data that is batched differently or has changed, and from format 1.
 #include <atomic>
+#include <csignal>
 #include <filesystem>
 #include <numeric>
 #include <random>
@@ -175,8 +176,10 @@ TEST_F(ChangedData, AMetricCanBeAddedBeforeTheOthers) {
   EXPECT_NEAR(logs.at("x"), 8.5 / 12, 1e-6);
 }
 
+using CpuFixtures = ChangedData;
+
 /// Both are from step 9 of 12. The figures are those of an unbroken fit by the first release.
-TEST_F(ChangedData, AFitInFormat1GoesOnAsItWouldHave) {
+TEST_F(CpuFixtures, AFitInFormat1GoesOnAsItWouldHave) {
   for (const std::string fixture :
        {"version1_fit.safetensors", "version1_fit_with_position.safetensors"}) {
     start_from(fixture, fixture + " as it was");
@@ -191,6 +194,85 @@ TEST_F(ChangedData, AFitInFormat1GoesOnAsItWouldHave) {
     EXPECT_EQ(fit(ids_up_to(12).shuffle(1).batch(4), {.epochs = 2}).seen, Numbers(12, 2));
     adds_metric = false;
   }
+}
+
+TEST_F(ChangedData, AStreamStartsOnlyOnceAndMustStartAsItDid) {
+  std::optional<fr::data::Iterator> file;
+  const Dataset pipe([&](std::uint64_t) { return *file; });
+  const auto open = [&](const Dataset& rows) {
+    file = [next = std::make_shared<fr::data::Iterator>(rows.iterate())] { return (*next)(); };
+  };
+  open(ids_up_to(12));
+  fit(pipe.batch(2), {.steps = 2});
+  open(ids_up_to(12).shuffle(5));
+  EXPECT_TRUE(fails_with([&] { fit(pipe.batch(2)); }, {"the data or its order has changed"}));
+  open(ids_up_to(12));
+  EXPECT_EQ(fit(pipe.batch(2)).seen, Numbers(12, 1));
+}
+
+TEST_F(ChangedData, ThatNoEpochIsLeftForIsAnError) {
+  const Dataset endless = ids_up_to(12).repeat().batch(2);
+  fit(endless.take(3));
+  EXPECT_TRUE(fails_with([&] { fit(endless.take(6)); }, {"all its epochs", "steps"}));
+}
+
+TEST_F(ChangedData, PartsOfARepeatAreNoValidation) {
+  const Dataset all = ids_up_to(12).repeat(2).shuffle(1);
+  EXPECT_TRUE(fails_with([&] { fit(all.skip(3).batch(2), {.validation = all.take(3).batch(2)}); },
+                         {"split it before repeat"}));
+}
+
+TEST_F(ChangedData, WhatTheEndChangesIsSavedAndStaysUntilAnotherStep) {
+  const fr::Callback finish{.on_end = [](fr::Progress& progress) {
+    progress.saved.metadata["threshold"] = "0.7";
+    progress.session.set(progress.model.loss.graph().variables("line")[1], floats({42}));
+  }};
+  const Dataset batches = ids_up_to(12).batch(2);
+  fit(batches, {.steps = 3, .callbacks = {finish}});
+  EXPECT_EQ(fit(batches, {.epochs = 0}).line[1], 42);
+  const fr::TensorFile saved = *fr::Checkpoints(folder.path() + "/run").read();
+  EXPECT_EQ(saved.metadata.at("threshold"), "0.7");
+  EXPECT_TRUE(near(saved.tensors.at("line/bias"), {42}));
+  const fr::Callback look{.on_begin = [](fr::Progress& progress) {
+    EXPECT_FALSE(progress.saved.metadata.contains("threshold"));
+  }};
+  const Numbers extended = fit(batches, {.callbacks = {look}}).line;
+  run = "whole";
+  EXPECT_EQ(extended, fit(batches).line);
+}
+
+TEST_F(ChangedData, AResumedRunReplacesWhatItSavedElsewhereButNoOtherRunDoes) {
+  const std::string best = folder.path() + "/best";
+  std::int64_t crash = 6;
+  const fr::Callback save{.on_step = [&](fr::Progress& progress) {
+    if (progress.step == crash) throw std::runtime_error("crash");
+    fr::Checkpoints(best, 1).save(progress.session, progress.step);
+  }};
+  const Dataset batches = ids_up_to(12).batch(2);
+  fit(batches, {.steps = 2, .callbacks = {save}});
+  EXPECT_THROW(fit(batches, {.callbacks = {save}}), std::runtime_error);
+  crash = 0;
+  EXPECT_EQ(fit(batches, {.callbacks = {save}}).seen, Numbers(12, 1));
+
+  fr::Graph g;
+  g.variable("seen", {12}, 0, {.dtype = fr::i64});
+  const auto branch = [&] {
+    fr::Session session(g);
+    fr::Checkpoints(best).restore(session);
+    fr::Checkpoints(folder.path() + "/tuned").save(session, 2);
+  };
+  branch();
+  EXPECT_TRUE(fails_with(branch, {"from another run"}));
+}
+
+TEST_F(ChangedData, AStopOutlastsASignal) {
+  const fr::Callback stop{.on_step = [](fr::Progress& progress) {
+    if (progress.step != 2) return;
+    progress.stop = true;
+    std::raise(SIGINT);
+  }};
+  EXPECT_THROW(fit(ids_up_to(12).batch(2), {.callbacks = {stop}}), fr::Interrupted);
+  EXPECT_EQ(fit(ids_up_to(12).batch(2)).seen, (Numbers{1, 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0}));
 }
 
 }  // namespace

@@ -87,4 +87,36 @@ TEST_F(Labels, CountByTheirWeightsOrNotAtAll) {
   EXPECT_TRUE(near(result_of(fr::metrics::mean(single, labels >= 0)), {odds / 3}));
 }
 
+TEST_F(Labels, ThatTheScoresCannotMeanAreErrors) {
+  const fr::Value one = g.constant(column({0.9, 0.9}));
+  const fr::Value two = fr::concat({1 - one, one}, 1);
+  const fr::Value classes = g.constant({0, 0});
+  EXPECT_TRUE(fails_with([&] { fr::nn::softmax_cross_entropy(one, one); }, {"sigmoid"}));
+  EXPECT_TRUE(fails_with([&] { fr::metrics::top_k(classes, one, 1); }, {"[batch, classes]"}));
+  EXPECT_TRUE(
+      fails_with([&] { fr::metrics::recall(classes, two, {.threshold = 0.2}); }, {"single score"}));
+  EXPECT_TRUE(
+      fails_with([&] { result_of(fr::metrics::recall(classes, one * 2, {.threshold = 0.5})); },
+                 {"not a probability"}));
+}
+
+TEST_F(Labels, AMaskedMeanIsTotalledByItsMaskHoweverItIsWritten) {
+  const fr::Value l = g.input("losses", fr::f32, {-1, 3});
+  const fr::Value m = g.input("mask", fr::f32, {-1, 3});
+  int form = 0;
+  for (const fr::Value& loss :
+       {fr::mean(l * m) / fr::mean(m), fr::mean(l * (m / fr::mean(m))), fr::sum(l * m / fr::sum(m)),
+        fr::sum(l * m) * (1 / fr::sum(m)), fr::sum(l * m) / fr::clip(fr::sum(m), 1, 1e9)}) {
+    const fr::Metric mean = fr::metrics::mean(loss);
+    fr::Session session(g);
+    session.run({},
+                {{l, floats({1, 1, 1}).reshaped({1, 3})}, {m, floats({1, 0, 0}).reshaped({1, 3})}},
+                {mean.update});
+    session.run({},
+                {{l, floats({3, 3, 3}).reshaped({1, 3})}, {m, floats({1, 1, 1}).reshaped({1, 3})}},
+                {mean.update});
+    EXPECT_TRUE(near(session.run({mean.result})[0], {2.5})) << form++;
+  }
+}
+
 }  // namespace

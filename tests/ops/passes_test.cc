@@ -268,6 +268,15 @@ TEST_F(CpuPasses, OnePixelChangesOnlyTheOutputsWhoseWindowsHaveIt) {
   }
 }
 
+TEST_F(Passes, AnOutlierInAGradientLeavesItsNeighboursAlone) {
+  const fr::Value x = fed(noise({4, 32, 32, 64}));
+  fr::Tensor seed = noise({4, 32, 32, 64}, fr::f32, 3);
+  seed.mutable_data<float>()[((32 * 12) + 12) * 64] = 1e7;
+  const fr::Value y = fr::conv2d(x, g.constant(noise({3, 3, 64, 64}, fr::f32, 2)) / 24);
+  const fr::Value slope = fr::gradients({y}, {x}, {fed(seed)})[0];
+  check({fr::slice(fr::slice(slope, 1, {14, 16}), 2, {12, 16})}, 1e-4);
+}
+
 TEST_F(Passes, WorkUnderControlDependenciesIsFusedAndWaits) {
   const fr::Value x = fed(noise({5, 8}));
   const auto after = g.control_dependencies({fr::assert_that(fr::all(x < 2), "too large")});

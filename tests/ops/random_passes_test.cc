@@ -3,6 +3,7 @@
 // are run.
 #include <algorithm>
 #include <cmath>
+#include <random>
 
 #include "tests/support.h"
 

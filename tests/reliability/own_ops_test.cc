@@ -78,4 +78,35 @@ TEST(OwnOp, IsNotTakenForTheLibrarysOfTheSameName) {
   EXPECT_TRUE(near(evaluate(fr::ones(g, {fr::apply(three, {g.constant(1)})[0]})), {1, 1, 1}));
 }
 
+TEST(OwnOp, ThatSwapsItsOutputForASmallerOneFails) {
+  fr::Primitive small = doubling("small");
+  small.cpu = [](const fr::Signature&) -> fr::Kernel {
+    return [](const fr::KernelContext& c) { c.output_tensor(0) = c.allocate(fr::f32, {1}); };
+  };
+  fr::Graph g;
+  const fr::Value x = fr::ones(g, {4});
+  EXPECT_TRUE(fails_with([&] { evaluate(fr::apply(small, {x})[0] + x); }, {"small", "[4]"}));
+}
+
+TEST(OwnOp, UnderF16ItsRuleSeesTheForwardValuesAndLosesNoSmallGradient) {
+  fr::Primitive same = doubling("same");
+  same.traits.makes_outputs = true;
+  same.cpu = [](const fr::Signature& s) -> fr::Kernel {
+    EXPECT_EQ(s.dtype(0), fr::f16);
+    return [](const fr::KernelContext& c) { c.output_tensor(0) = c.input_tensor(0); };
+  };
+  same.gradient = [&](const fr::Backward& b) { return fr::apply(same, b.gradients); };
+  fr::Graph g;
+  const auto policy = fr::mixed_precision(g, fr::f16);
+  const fr::Value w = g.constant(column({0.5}));
+  const fr::Value h = fr::matmul(g.constant(column({2})), w);
+  const fr::Value soft = h * h;
+  const fr::Value hard = fr::custom_gradient({fr::sign(h)}, {h}, [&](const fr::Backward& b) {
+    return fr::gradients({soft}, {b.inputs[0]}, b.gradients);
+  })[0];
+  EXPECT_TRUE(near(evaluate(fr::gradients(hard, {w})[0]), {4}));
+  const fr::Value faint = fr::sum(fr::apply(same, {h})[0]) * 0x1p-40;
+  EXPECT_TRUE(near(evaluate(fr::gradients(faint, {w})[0] * 0x1p40), {2}));
+}
+
 }  // namespace

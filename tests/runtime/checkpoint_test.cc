@@ -233,7 +233,7 @@ TEST_F(Checkpoint, AFolderThatAnotherProcessHoldsCanBeReadAndNotWritten) {
   close(descriptor);
 }
 
-TEST(Checkpoints, OfVersion1With16BitSlotsTrainOnInF32) {
+TEST(CpuCheckpoints, OfVersion1With16BitSlotsTrainOnInF32) {
   fr::Graph g;
   const fr::Variable w = g.variable("w", {}, 1, {.dtype = fr::f16});
   const fr::Op step = fr::Adam({.learning_rate = 0.25}).minimize(w * 2);

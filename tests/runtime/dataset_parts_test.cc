@@ -1,6 +1,7 @@
 // The parts of a dataset, the keys of its random changes, and beginning a pass anywhere.
 #include <algorithm>
 #include <numeric>
+#include <random>
 
 #include "tests/support.h"
 
@@ -136,6 +137,17 @@ TEST(Dataset, AShuffleHoldsIndicesAndNotElements) {
       Dataset::generate([&](std::int64_t i) { return ++made, Element{i}; }, 3'000'000);
   EXPECT_EQ(rows.shuffle(1).split(0.1).first.shuffle(2).batch(8).iterate()()->at(0).size(), 8);
   EXPECT_EQ(made, 8);
+}
+
+TEST(DatasetParts, OfAStreamStillChangeWithTheEpoch) {
+  const Dataset keyed = counting(8).map_with_key(with_key);
+  const Dataset wrapped([keyed](std::uint64_t pass) { return keyed.iterate(pass); });
+  const Dataset part = wrapped.shard(2, 0).map_with_key(with_key);
+  EXPECT_NE(column_of(part, 0, 1), column_of(part, 1, 1));
+  const Dataset whole = wrapped.map_with_key(with_key);
+  EXPECT_NE(column_of(whole, 0, 1), column_of(whole, 0, 2));
+  const Dataset seeded([](std::uint64_t pass) { return counting({}).iterate(0, pass % 1000); });
+  EXPECT_EQ(column_of(seeded.take(2), 7), (Ids{7, 8}));
 }
 
 }  // namespace

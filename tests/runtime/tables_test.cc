@@ -111,12 +111,20 @@ TEST_F(Csv, AHeaderIsNeverARowNorARowAHeader) {
                                                 {"2024-01-02,rain\n2024-01-03,rain\n", 2},
                                                 {"name,town\nAda,London\n", 1},
                                                 {"0,1\n1,0\n", 2},
+                                                {"β1,β2\n5,6\n", 1},
+                                                {"0-10,10-20\n5,6\n", 1},
+                                                {"shop,2024-01\nnorth,6\n", 1},
+                                                {",0\n0,0.5\n1,0.7\n", 2},
+                                                {"id,text\n1,\"Nice.\nWell, mostly\"\n", 1},
+                                                {"mark,n\naverage,1\ngood,2\naverage,3\n", 3},
                                                 {"1,a|b\n2,c|d\n", 2},
                                                 {"1,5;2,5\n3,5;4,5\n", 2}})
     EXPECT_EQ(table(contents).rows(), rows) << contents;
   for (const std::string contents :
        {"2023,2024,region\n5,6,north\n7,8,south\n", "0,1\n0.5,0.25\n", "cat,yes\ndog,no\ncow,yes\n",
-        "1.2x,9,4,7\n1,2,3,4\n", "?,?,cat\n1,2,dog\n"})
+        "1.2x,9,4,7\n1,2,3,4\n", "?,?,cat\n1,2,dog\n", "#DIV/0!,3.5,0\n4.9,3.0,0\n6.2,2.9,1\n",
+        "land,2000,2005\nChad,8,10\nPeru,26,28\n", "400,410\n.1,.2\n.3,.4\n.5,.6\n.7,.8\n",
+        "0\n.1\n.2\n.3\n.4\n", "a1.png,cat\na2.png,dog\n"})
     EXPECT_TRUE(fails_with([&] { table(contents); }, {"line 1 may be a header", "option header"}))
         << contents;
 }

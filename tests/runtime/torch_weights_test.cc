@@ -171,4 +171,38 @@ TEST_F(StateDict, AnExportHasAllOfTheModelAndItsCellsUnderTheirKeys) {
   EXPECT_TRUE(near(other.run({y})[0], numbers(session.run({y})[0])));
 }
 
+TEST_F(StateDict, AnImageIsFollowedThroughReshapesPoolsAndSplits) {
+  const fr::Value same = g.constant(fr::Tensor({1.0F, 0.0F, 0.0F, 1.0F}, {1, 1, 2, 2}));
+  const fr::Value h = fr::conv2d(image, same);
+  const fr::Value grouped = fr::reshape(fr::relu(fr::reshape(h, {1, 1, 2, 2, 1})), {1, 1, 2, 2});
+  const fr::Value turned = fr::nn::dropout(fr::transpose(h, {0, 3, 1, 2}), 0.5, g.constant(false));
+  const fr::Value half = fr::split(linear(fr::ones(g, {1, 1}), "wide", 8), 2, -1)[1];
+  const fr::Value frames = fr::reshape(fr::concat({h, h * 2}, 0), {1, 8});
+  const fr::Values results{
+      linear(fr::flatten(grouped), "grouped"), linear(fr::flatten(turned), "turned"),
+      linear(fr::flatten(fr::mean(h, {1})), "pooled"), linear(frames, "frames"),
+      linear(fr::flatten(fr::conv2d(fr::reshape(half, {1, 1, 2, 2}), same)), "made")};
+  load({{"grouped.weight", digits},
+        {"turned.weight", digits},
+        {"pooled.weight", digits},
+        {"frames.weight", fr::Tensor(Numbers{0, 0, 0, 0, 1, 10, 100, 1000}, {1, 8})},
+        {"wide.weight", column({0, 0, 0, 0, 1, 2, 3, 4})},
+        {"made.weight", digits}});
+  EXPECT_TRUE(near(session.run({fr::concat(results, 0)})[0], {4321, 4321, 4321, 8642, 4321}));
+}
+
+TEST_F(StateDict, WhatMayOrMayNotBeAnImageTakesTheOption) {
+  const fr::Value boxes = fr::reshape(linear(fr::ones(g, {1, 1}), "head", 4), {1, 1, 2, 2});
+  linear(fr::flatten(g.input("pixels", fr::f32, {-1, 1, 2, 5})), "first");
+  const fr::Tensor ten(fr::f32, {1, 10});
+  EXPECT_TRUE(fails_with([&] { load({{"first.weight", ten}}, {.include = {"first"}}); },
+                         {"first/kernel", "channels_first"}));
+  const std::map<std::string, fr::Tensor> head{{"head.weight", column({1, 2, 3, 4})}};
+  EXPECT_TRUE(fails_with([&] { load(head, {.include = {"head"}}); }, {"channels_first"}));
+  load(head, {.include = {"head"}, .channels_first = false});
+  EXPECT_TRUE(near(session.run({boxes})[0], {1, 2, 3, 4}));
+  load(head, {.include = {"head"}, .channels_first = true});
+  EXPECT_TRUE(near(session.run({boxes})[0], {1, 3, 2, 4}));
+}
+
 }  // namespace

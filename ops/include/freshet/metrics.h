@@ -67,7 +67,7 @@ struct ClassOptions {
   Average average = Average::binary;
   /// By default the number of score columns, or else 2.
   std::int64_t classes = 0;
-  /// A single score predicts class 1 if it is above this, by default 0.5. With one given, the
+  /// A single score predicts class 1 if it is above this, by default 0.5. With another, the
   /// scores may be on any scale.
   std::optional<double> threshold{};
   std::string name{};

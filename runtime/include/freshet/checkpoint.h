@@ -68,9 +68,9 @@ struct ImportOptions {
   /// Whether it is an error, which sets nothing, if a weight's key is missing or has another shape,
   /// or if the file has more for an imported layer, such as a bias.
   bool strict = true;
-  /// Whether the file's flattened images are PyTorch's, with their channels first. Set it to false
-  /// if their weights are in Freshet's order already.
-  bool channels_first = true;
+  /// Whether the file's flattened images are PyTorch's, with their channels first; false if their
+  /// weights are in Freshet's order already. It must be set where the graph does not show images.
+  std::optional<bool> channels_first{};
 };
 
 struct ImportReport {
@@ -93,7 +93,7 @@ ImportReport import_weights(Session& session, const std::string& path,
 struct ExportOptions {
   /// As in ImportOptions.
   std::function<std::string(const std::string& key)> rename{};
-  bool channels_first = true;
+  std::optional<bool> channels_first{};
 };
 
 /// Writes all of a model's state, without that of optimizers and metrics, with PyTorch's keys and
