@@ -51,6 +51,15 @@ struct TensorAccess {
   static Storage* storage(const Tensor& tensor) { return tensor.storage_; }
   /// Takes over one reference to `storage`, which may be null.
   static Tensor adopt(Storage* storage, void* data, DType dtype, const Shape& shape);
+  /// `tensor = Tensor()`, without the temporaries, which show in a step of small ops.
+  static void clear(Tensor& tensor) {
+    static const Tensor none;
+    if (tensor.storage_ != nullptr) tensor.release();
+    tensor.storage_ = nullptr;
+    tensor.data_ = nullptr;
+    tensor.shape_ = none.shape_;
+    tensor.dtype_ = none.dtype_;
+  }
 };
 
 inline Accelerator* memory_of(const Tensor& tensor) {

@@ -23,13 +23,13 @@ void release_slots(const Instruction& instruction, Activation& activation) {
     if (!use.counted ||
         std::atomic_ref(activation.readers[use.slot]).fetch_sub(1, std::memory_order_acq_rel) ==
             1) {
-      activation.slots[use.slot] = Tensor();
+      TensorAccess::clear(activation.slots[use.slot]);
     }
   }
 }
 
 void clear(Activation& activation, const std::vector<int>& slots) {
-  for (const int slot : slots) activation.slots[slot] = Tensor();
+  for (const int slot : slots) TensorAccess::clear(activation.slots[slot]);
 }
 
 /// Hands an input on. Swapping, where allowed, leaves the old tensor behind to be reused.
@@ -130,7 +130,8 @@ void Workspace::release(Activation& activation) {
   // A small loop variable may be a row of a large array, which must not outlive the run.
   for (const int slot : activation.block->kept) {
     const Storage* storage = TensorAccess::storage(activation.slots[slot]);
-    if (storage != nullptr && storage->bytes() > kKeptBytes) activation.slots[slot] = Tensor();
+    if (storage != nullptr && storage->bytes() > kKeptBytes)
+      TensorAccess::clear(activation.slots[slot]);
   }
   const std::scoped_lock lock(mutex_);
   spare_[activation.block->id].push_back(&activation);

@@ -207,7 +207,7 @@ std::vector<Tensor> SessionState::execute(CachedPlan& cached, std::vector<Tensor
                         limits);
   std::vector<Tensor> results = commit(plan, execution, root);
   for (auto& [position, tensor] : from_gpus) results[position] = std::move(tensor);
-  for (const int slot : plan.root.left_at_end) root.slots[slot] = Tensor();
+  for (const int slot : plan.root.left_at_end) TensorAccess::clear(root.slots[slot]);
   try {
     workspace->release(root);
     pools_.put(std::move(pool));

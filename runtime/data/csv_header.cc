@@ -141,7 +141,7 @@ struct Evidence {
 
 std::optional<bool> verdict(const Evidence& e, bool may_assume) {
   if (e.figures.empty()) {
-    if (e.word_over_figures) return true;
+    if (e.word_over_figures && !e.word_recurs) return true;
     if (!may_assume) return false;
     return e.word_recurs || e.gap_over_figures ? std::nullopt : std::optional(true);
   }

@@ -122,9 +122,9 @@ TEST_F(Csv, AHeaderIsNeverARowNorARowAHeader) {
     EXPECT_EQ(table(contents).rows(), rows) << contents;
   for (const std::string contents :
        {"2023,2024,region\n5,6,north\n7,8,south\n", "0,1\n0.5,0.25\n", "cat,yes\ndog,no\ncow,yes\n",
-        "1.2x,9,4,7\n1,2,3,4\n", "?,?,cat\n1,2,dog\n", "#DIV/0!,3.5,0\n4.9,3.0,0\n6.2,2.9,1\n",
-        "land,2000,2005\nChad,8,10\nPeru,26,28\n", "400,410\n.1,.2\n.3,.4\n.5,.6\n.7,.8\n",
-        "0\n.1\n.2\n.3\n.4\n", "a1.png,cat\na2.png,dog\n"})
+        "1.2x,9,4,7\n1,2,3,4\n", "?,?,cat\n1,2,dog\n", "inf,dog\n1,dog\n",
+        "#DIV/0!,3.5,0\n4.9,3.0,0\n6.2,2.9,1\n", "land,2000,2005\nChad,8,10\nPeru,26,28\n",
+        "400,410\n.1,.2\n.3,.4\n.5,.6\n.7,.8\n", "0\n.1\n.2\n.3\n.4\n", "a1.png,cat\na2.png,dog\n"})
     EXPECT_TRUE(fails_with([&] { table(contents); }, {"line 1 may be a header", "option header"}))
         << contents;
 }
