@@ -21,6 +21,9 @@ struct Lineage {
   /// first.
   std::string run{};
   std::vector<std::string> earlier_runs{};
+  /// The folder of its last `fit`, and whether that resumed the run.
+  std::string home{};
+  bool has_resumed = false;
   /// The folders that it has restored from or saved to, each with those files' names and times.
   std::map<std::string, std::set<std::string>> files{};
 };

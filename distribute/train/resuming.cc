@@ -101,8 +101,8 @@ Resumer::Resumer(const CheckpointOptions& options, const Source& data, Progress&
         options.folder);
     ended_with_ = go_back_to_mark(file.tensors, file, kAddedTensor);
     go_back_to_mark(file.metadata, file, kAddedKey);
-    take_over_run(session_, file);
   });
+  make_home(session_, options.folder, saved.has_value());
   if (saved) read_state(std::move(*saved));
   for (const auto& [key, text] : options.metadata) progress.saved.metadata[key] = text;
   const std::int64_t spread =

@@ -7,9 +7,9 @@
 #include <unistd.h>
 
 #include <filesystem>
-#include <random>
 #include <ranges>
 
+#include "runtime/data/source.h"
 #include "runtime/storage/checksums.h"
 #include "runtime/storage/damage.h"
 #include "runtime/storage/output_file.h"
@@ -81,6 +81,13 @@ void note_as_own(SessionState& session, const std::string& folder, const fs::pat
   session.lineage().files[key_of(folder)].insert(stamp_of(path));
 }
 
+/// The way from a folder to a run's home, which holds when both are moved. A hash, so that a file
+/// gives no path away.
+std::string way_home(const Lineage& lineage, const std::string& folder) {
+  const std::string way = fs::path(lineage.home).lexically_relative(key_of(folder));
+  return std::to_string(hash_of(std::as_bytes(std::span(way))));
+}
+
 /// A damaged file gets another name, so that it is not kept in place of a good one.
 std::optional<TensorFile> read_or_set_aside(const fs::path& path) try {
   return read_verified(path);
@@ -102,10 +109,11 @@ std::vector<fs::path> require_next(SessionState& session, const std::string& fol
   std::vector<fs::path> abandoned;
   for (const auto& [last, path] : std::views::reverse(all)) {
     if (own == lineage.files.end() || !own->second.contains(stamp_of(path))) {
-      const std::optional<TensorFile> file = read_or_set_aside(path);
+      std::optional<TensorFile> file = read_or_set_aside(path);
       if (!file) continue;
       const std::vector<std::string> runs = runs_of(*file);
-      const bool is_same_run = !runs.empty() && runs[0] == lineage.run;
+      const bool is_same_run = lineage.has_resumed && !runs.empty() && runs[0] == lineage.run &&
+                               file->metadata[kHome] == way_home(lineage, folder);
       const bool is_earlier =
           runs.empty() ? lineage.goes_on : std::ranges::count(lineage.earlier_runs, runs[0]) > 0;
       require((is_same_run || is_earlier) && own == lineage.files.end(),
@@ -127,15 +135,20 @@ std::vector<fs::path> require_next(SessionState& session, const std::string& fol
   return abandoned;
 }
 
-TensorFile with_runs(SessionState& session, TensorFile file) {
+/// A run is named after the first state that it would save, so that files can be repeated.
+TensorFile with_runs(SessionState& session, const std::string& folder, TensorFile file) {
   constexpr std::size_t kMostRuns = 100;
   const std::scoped_lock lock(session.graph().mutex);
   Lineage& lineage = session.lineage();
-  if (std::random_device random; lineage.run.empty())
-    lineage.run = fmt::format("{:08x}{:08x}", random(), random());
+  if (lineage.run.empty()) {
+    TensorFile first = file;
+    add_checksums(first);
+    lineage.run = first.metadata.at(kHeaderChecksum);
+  }
+  file.metadata[kHome] = way_home(lineage, folder);
   std::string& runs = file.metadata[kRuns] = lineage.run;
   for (const std::string& run : lineage.earlier_runs | std::views::take(kMostRuns))
-    runs += run != lineage.run ? " " + run : "";
+    runs += " " + run;
   return file;
 }
 
@@ -210,9 +223,14 @@ std::optional<TensorFile> restore_folder(SessionState& session, const std::strin
   return extras;
 }
 
-void take_over_run(SessionState& session, const TensorFile& file) {
+void make_home(SessionState& session, const std::string& folder, bool has_restored) {
   const std::scoped_lock lock(session.graph().mutex);
-  if (const auto runs = runs_of(file); !runs.empty()) session.lineage().run = runs[0];
+  Lineage& lineage = session.lineage();
+  lineage.home = key_of(folder);
+  lineage.has_resumed = has_restored && !lineage.earlier_runs.empty();
+  if (!lineage.has_resumed) return;
+  lineage.run = lineage.earlier_runs.front();
+  lineage.earlier_runs.erase(lineage.earlier_runs.begin());
 }
 
 std::string save_in_folder(SessionState& session, const std::string& folder, std::int64_t step,
@@ -222,11 +240,12 @@ std::string save_in_folder(SessionState& session, const std::string& folder, std
     make_folder(folder);
     const std::vector<fs::path> abandoned = require_next(session, folder, step);
     remove_unfinished(folder);
+    const TensorFile file = with_runs(session, folder, checkpoint);
     if (keep == 0) {
-      write_checkpoint(message("{}{}trial", path, kUnfinished), checkpoint);
+      write_checkpoint(message("{}{}trial", path, kUnfinished), file);
       return remove_unfinished(folder);
     }
-    write_checkpoint(path, with_runs(session, checkpoint));
+    write_checkpoint(path, file);
     std::error_code ignored;
     for (const fs::path& later : abandoned) fs::remove(later, ignored);
     note_as_own(session, folder, path);

@@ -15,9 +15,10 @@ std::shared_ptr<const void> claim_folder(SessionState& session, const std::strin
 std::optional<TensorFile> restore_folder(SessionState& session, const std::string& folder,
                                          const std::function<void(TensorFile&)>& adjust);
 
-/// Makes the session the run that saved `file`, and not one that branches from it. What that run
-/// saved in other folders at later steps is then the session's to replace.
-void take_over_run(SessionState& session, const TensorFile& file);
+/// Makes `folder` the home of the session's run. If the session has just restored from it, it is
+/// the run that saved there, and not a branch of it: what that run saved in other folders at later
+/// steps is the session's to replace.
+void make_home(SessionState& session, const std::string& folder, bool has_restored);
 
 /// Writes `checkpoint` as that step's and keeps the last `keep`; or with 0, only sees that it
 /// could. It gives the path.

@@ -13,6 +13,7 @@ constexpr const char* kVersion = "1";
 constexpr const char* kSeed = "freshet.seed";
 constexpr const char* kRandomSteps = "freshet.random_steps";
 constexpr const char* kRuns = "freshet.runs";
+constexpr const char* kHome = "freshet.home";
 constexpr const char* kHeaderChecksum = "freshet.crc32";
 
 template <class T>

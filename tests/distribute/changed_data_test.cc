@@ -253,6 +253,9 @@ TEST_F(ChangedData, AResumedRunReplacesWhatItSavedElsewhereButNoOtherRunDoes) {
   EXPECT_THROW(fit(batches, {.callbacks = {save}}), std::runtime_error);
   crash = 0;
   EXPECT_EQ(fit(batches, {.callbacks = {save}}).seen, Numbers(12, 1));
+  run = "twin";
+  fit(batches, {.steps = 2});
+  EXPECT_TRUE(fails_with([&] { fit(batches, {.callbacks = {save}}); }, {"from another run"}));
 
   fr::Graph g;
   g.variable("seen", {12}, 0, {.dtype = fr::i64});
