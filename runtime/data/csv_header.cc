@@ -1,6 +1,7 @@
 // Telling a table's header from a first row of data.
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <ranges>
 #include <set>
 
