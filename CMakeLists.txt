@@ -29,9 +29,9 @@ include(cmake/cuda.cmake)
 include(cmake/targets.cmake)
 
 add_subdirectory(core)
-add_subdirectory(runtime)
 add_subdirectory(ops)
 add_subdirectory(autodiff)
+add_subdirectory(runtime)
 add_subdirectory(distribute)
 
 add_library(freshet INTERFACE)

@@ -3,7 +3,7 @@ include(CMakePackageConfigHelpers)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/freshet)
 set(libraries freshet)
-foreach(folder core runtime ops autodiff distribute)
+foreach(folder core ops autodiff runtime distribute)
   list(APPEND libraries freshet_${folder})
   install(DIRECTORY ${folder}/include/freshet TYPE INCLUDE)
 endforeach()

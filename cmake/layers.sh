@@ -2,7 +2,7 @@
 # Checks, from the root of the sources, that each folder includes only those before it in this list,
 # and that public headers include only each other and the standard library.
 set -eu
-folders="core runtime ops autodiff distribute examples tests"
+folders="core ops autodiff runtime distribute examples tests"
 
 wrong=$(
   later=" $folders "

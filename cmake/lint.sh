@@ -4,7 +4,7 @@
 set -eu
 
 sources() {
-  find core runtime ops autodiff distribute examples tests -name '*.cc' -o -name '*.cu' -o -name '*.h' | sort
+  find core ops autodiff runtime distribute examples tests -name '*.cc' -o -name '*.cu' -o -name '*.h' | sort
 }
 
 if [ "$1" = --format ]; then

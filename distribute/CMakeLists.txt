@@ -1,5 +1,5 @@
 freshet_library(freshet_distribute)
-target_link_libraries(freshet_distribute PUBLIC freshet_autodiff PRIVATE fmt::fmt)
+target_link_libraries(freshet_distribute PUBLIC freshet_runtime)
 if(FRESHET_WITH_MPI)
   target_link_libraries(freshet_distribute PRIVATE MPI::MPI_CXX)
   target_compile_definitions(freshet_distribute PRIVATE FRESHET_WITH_MPI)

@@ -1,5 +1,5 @@
 freshet_library(freshet_ops)
-target_link_libraries(freshet_ops PUBLIC freshet_runtime PRIVATE hwy::hwy freshet::dnnl ${CMAKE_DL_LIBS})
+target_link_libraries(freshet_ops PUBLIC freshet_core PRIVATE hwy::hwy freshet::dnnl ${CMAKE_DL_LIBS})
 # Integer tensors wrap around, as NumPy's do.
 target_compile_options(freshet_ops PRIVATE -fwrapv)
 # Vectors of unknown length (SVE, RVV) cannot be members of a struct, so Arm uses NEON. The other
@@ -8,7 +8,7 @@ target_compile_definitions(freshet_ops PRIVATE
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
 if(CMAKE_CXX_FLAGS MATCHES "sanitize=address")
   # These checks would keep every vector out of its register. Accesses to tensors are still checked.
-  set_source_files_properties(cpu/gemm.cc cpu/sweep.cc cpu/winograd_transforms.cc PROPERTIES
+  set_source_files_properties(cpu/fusion.cc cpu/products/gemm.cc cpu/products/winograd_transforms.cc PROPERTIES
     SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS
     "-fno-sanitize-address-use-after-scope;-fno-sanitize=null,alignment,pointer-overflow,object-size")
 endif()
@@ -17,8 +17,7 @@ if(FRESHET_WITH_CUDA)
   add_library(freshet_kernels OBJECT ${kernels})
   # clang-tidy reads these files as the emulator compiles them.
   set_target_properties(freshet_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON EXPORT_COMPILE_COMMANDS OFF)
-  target_include_directories(freshet_kernels PRIVATE ${PROJECT_SOURCE_DIR} include
-    ${PROJECT_SOURCE_DIR}/runtime/include ${PROJECT_SOURCE_DIR}/core/include)
+  target_include_directories(freshet_kernels PRIVATE ${PROJECT_SOURCE_DIR} include ${PROJECT_SOURCE_DIR}/core/include)
   target_compile_options(freshet_kernels PRIVATE --expt-relaxed-constexpr
     --diag-suppress=186  # the table compares every type with 0, unsigned ones too
     $<$<BOOL:${FRESHET_WERROR}>:--Werror=all-warnings>)

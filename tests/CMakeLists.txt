@@ -48,7 +48,7 @@ function(freshet_tests label)
   gtest_discover_tests(${label}_tests ${options} TEST_FILTER *DefaultFlags PROPERTIES ${properties} RUN_SERIAL ON)
 endfunction()
 
-foreach(folder core runtime ops autodiff distribute examples scenarios)
+foreach(folder core ops autodiff runtime passes train distribute examples scenarios)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cc)
   freshet_tests(${folder} ${sources})
 endforeach()
@@ -69,12 +69,19 @@ target_compile_options(docs_cases PRIVATE -Wno-unused-variable)
 target_compile_definitions(ops_cases PRIVATE FRESHET_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
   $<$<BOOL:${FRESHET_WITH_CUDA}>:FRESHET_WITH_CUDA>)
 target_link_libraries(ops_cases PRIVATE hwy::hwy)
-foreach(cases runtime_cases distribute_cases)
+foreach(cases runtime_cases train_cases distribute_cases)
   target_compile_definitions(${cases} PRIVATE FRESHET_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 endforeach()
 target_link_libraries(runtime_cases PRIVATE nlohmann_json::nlohmann_json)
 add_dependencies(examples_tests dates train_inception train_on_clips train_rnn sine tabular)
 
+# All of each library must link with nothing but those that it names.
+foreach(folder core ops autodiff runtime distribute)
+  add_executable(links_${folder} package/links.cc)
+  target_link_libraries(links_${folder} PRIVATE
+    -Wl,--whole-archive $<TARGET_FILE:freshet_${folder}> -Wl,--no-whole-archive freshet_${folder})
+  set_target_properties(links_${folder} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+endforeach()
 add_test(NAME layers COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/package/layers.sh ${PROJECT_SOURCE_DIR})
 set_tests_properties(layers PROPERTIES LABELS package)
 

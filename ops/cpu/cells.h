@@ -3,8 +3,8 @@
 
 #include <cstring>
 
-#include "core/elements.h"
-#include "ops/elementwise.h"
+#include "core/tensor/elements.h"
+#include "ops/defs/elementwise/elementwise.h"
 
 namespace freshet::internal::cpu {
 

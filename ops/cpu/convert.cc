@@ -1,8 +1,8 @@
 // Conversion between dtypes, as an op and around kernels that lack the 16-bit types.
 #include <algorithm>
 
-#include "core/elements.h"
-#include "core/storage.h"
+#include "core/tensor/elements.h"
+#include "core/tensor/storage.h"
 #include "ops/cpu/kernels.h"
 
 namespace freshet::internal::cpu {
@@ -45,13 +45,12 @@ void run_widened(const KernelContext& c, const Kernel& kernel, std::size_t input
 
 void run_on(const KernelContext& c, const Kernel& kernel, std::span<Tensor> tensors,
             std::size_t inputs) {
-  std::vector<Slot> slots(inputs);
-  for (std::size_t i = 0; i < inputs; ++i) slots[i].index = static_cast<int>(i);
-  Tensor* const level = tensors.data();
-  KernelFrame frame = frame_of(c);
-  std::tie(frame.levels, frame.inputs, frame.outputs) =
-      std::tuple(&level, slots.data(), level + inputs);
-  kernel(KernelContext(frame));
+  std::vector<const Tensor*> given(inputs);
+  for (std::size_t i = 0; i < inputs; ++i) given[i] = &tensors[i];
+  KernelCall call = c.call();
+  call.inputs = given;
+  call.outputs = tensors.subspan(inputs);
+  kernel(KernelContext(call));
 }
 
 Kernel cast(const Signature& /*s*/) {

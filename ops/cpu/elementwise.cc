@@ -1,11 +1,11 @@
-// Element-wise kernels for scalars, integers and bools. Arrays of floats are left to sweeps.
+// Element-wise kernels for scalars, integers and bools. Arrays of floats are left to fusions.
 #include <tuple>
 
-#include "core/elements.h"
+#include "core/tensor/elements.h"
 #include "ops/cpu/cells.h"
 #include "ops/cpu/functor.h"
 #include "ops/cpu/walk.h"
-#include "ops/scalar_math.h"
+#include "ops/defs/elementwise/scalar_math.h"
 
 namespace freshet::internal::cpu {
 namespace {
@@ -14,7 +14,7 @@ using namespace scalar;
 
 #define FRESHET_OP(name, arity, domain, value, ...) \
   FRESHET_DEFINE_FUNCTOR(name, arity, domain, value)
-#include "ops/elementwise_table.h"
+#include "ops/defs/elementwise/elementwise_table.h"
 #undef FRESHET_OP
 
 /// A dense block of output, and where its inputs are. A column stride is 1, or 0 to broadcast.
@@ -39,7 +39,7 @@ struct Tile {
 struct Loops {
   void (*single)(const KernelContext&);
   CellStep::Function on_cells;
-  /// Null if it is for a sweep.
+  /// Null if it is for a fusion.
   void (*tile)(const Tile&);
 };
 
@@ -106,20 +106,20 @@ Loops loops_for(DType dtype) {
 Loops find_loops(Elementwise op, DType dtype) {
   static constexpr std::array kFinders{
 #define FRESHET_OP(name, ...) loops_for<name##_functor>,
-#include "ops/elementwise_table.h"
+#include "ops/defs/elementwise/elementwise_table.h"
 #undef FRESHET_OP
   };
   return kFinders.at(static_cast<std::size_t>(op))(dtype);
 }
 
-Sweep one_step(Elementwise op, const Signature& s) {
+Fusion one_step(Elementwise op, const Signature& s) {
   const auto& [dtype, shape, depth] = s.outputs[0];
-  Sweep sweep{shape, dtype};
+  Fusion fusion{shape, dtype};
   for (std::size_t k = 0; k < s.inputs.size(); ++k)
-    sweep.loads.push_back({k, dtype, {strides_of(s.shape(k), shape.rank())}});
-  sweep.steps = {{op, {0, 1, 2, 3, 4, 5}, dtype}};
-  sweep.stores = {{0, dtype, whole(shape), static_cast<int>(s.inputs.size())}};
-  return sweep;
+    fusion.loads.push_back({k, dtype, {strides_of(s.shape(k), shape.rank())}});
+  fusion.steps = {{op, {0, 1, 2, 3, 4, 5}, dtype}};
+  fusion.stores = {{0, dtype, whole(shape), static_cast<int>(s.inputs.size())}};
+  return fusion;
 }
 
 }  // namespace
@@ -133,7 +133,7 @@ Kernel elementwise(Elementwise op, const Signature& s) {
   const Shape& shape = s.outputs[0].shape;
   const Loops plain = find_loops(op, dtype);
   if (shape.elements() == 1) return plain.single;
-  if (plain.tile == nullptr) return sweep(one_step(op, s));
+  if (plain.tile == nullptr) return fusion(one_step(op, s));
   std::vector<Strides> strides(kMaxArity + 1);
   for (std::size_t k = 0; k < s.inputs.size(); ++k)
     strides[k] = strides_of(s.shape(k), shape.rank());

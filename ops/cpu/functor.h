@@ -1,7 +1,7 @@
 // The rows of the element-wise table as C++ types.
 #pragma once
 
-#include "ops/elementwise.h"
+#include "ops/defs/elementwise/elementwise.h"
 
 /// Defines a struct whose `apply` computes a row of the table, with the words in scope there.
 #define FRESHET_DEFINE_FUNCTOR(name, arity, op_domain, value)                  \

@@ -1,9 +1,9 @@
 // Kernels that move elements by index.
 #include <cstring>
 
-#include "core/elements.h"
+#include "core/tensor/elements.h"
 #include "ops/cpu/kernels.h"
-#include "ops/layout.h"
+#include "ops/defs/array/layout.h"
 
 namespace freshet::internal::cpu {
 namespace {

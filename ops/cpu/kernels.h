@@ -4,14 +4,14 @@
 
 #include <freshet/primitive.h>
 
-#include "ops/elementwise.h"
-#include "ops/folds.h"
-#include "ops/moves.h"
-#include "ops/products.h"
-#include "ops/random_bits.h"
-#include "ops/scalar_loop.h"
-#include "ops/sweep.h"
-#include "ops/window.h"
+#include "ops/defs/array/random_bits.h"
+#include "ops/defs/array/strided_copy.h"
+#include "ops/defs/elementwise/elementwise.h"
+#include "ops/defs/elementwise/fusion.h"
+#include "ops/defs/elementwise/scalar_loop.h"
+#include "ops/defs/products/products.h"
+#include "ops/defs/products/window.h"
+#include "ops/defs/reduce/folds.h"
 
 namespace freshet::internal::cpu {
 
@@ -31,12 +31,12 @@ using KernelMaker = std::function<Kernel(const Signature&)>;
 KernelMaker in_f32(KernelMaker make);
 
 Kernel elementwise(Elementwise op, const Signature& s);
-Kernel sweep(const Sweep& sweep);
+Kernel fusion(const Fusion& fusion);
 Kernel scalar_loop(const ScalarLoop& loop, const Signature& s);
 Kernel cast(const Signature& s);
-Kernel random(const Type& type, const Drawing& drawing);
+Kernel random(const Type& type, const RandomDraw& draw);
 
-Kernel move(const Moves& moves, const Signature& s);
+Kernel strided_copy(const StridedCopies& moves, const Signature& s);
 Kernel gather(const Signature& s);
 Kernel scatter(const Signature& s);
 

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "core/storage.h"
+#include "core/tensor/storage.h"
 #include "ops/cpu/walk.h"
 
 namespace freshet::internal::cpu {
@@ -10,7 +10,7 @@ namespace {
 
 class Copy {
  public:
-  Copy(const Move& move, DType dtype)
+  Copy(const StridedCopy& move, DType dtype)
       : walk_(move.space, {move.from.strides, move.to.strides}),
         from_(move.from.offset),
         to_(move.to.offset),
@@ -66,10 +66,10 @@ class Copy {
 
 }  // namespace
 
-Kernel move(const Moves& moves, const Signature& s) {
+Kernel strided_copy(const StridedCopies& moves, const Signature& s) {
   const Type& output = s.outputs[0];
   std::vector<Copy> copies;
-  for (const Move& copy : moves.copies) copies.emplace_back(copy, output.dtype);
+  for (const StridedCopy& copy : moves.copies) copies.emplace_back(copy, output.dtype);
   auto copy_all = [copies](const KernelContext& c) {
     for (const Copy& copy : copies) copy(c);
   };

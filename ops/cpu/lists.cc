@@ -1,10 +1,10 @@
 // Kernels on lists. An item may itself be a list, or empty where a branch was not taken.
 #include <algorithm>
 
-#include "core/elements.h"
-#include "core/storage.h"
+#include "core/tensor/elements.h"
+#include "core/tensor/storage.h"
 #include "ops/cpu/kernels.h"
-#include "ops/layout.h"
+#include "ops/defs/array/layout.h"
 
 namespace freshet::internal::cpu {
 

@@ -1,8 +1,8 @@
 // Pooling kernels, vectorized across channels for each instruction set.
 #include <algorithm>
 
-#include "core/elements.h"
-#include "core/shapes.h"
+#include "core/tensor/elements.h"
+#include "core/tensor/shapes.h"
 #include "ops/cpu/kernels.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -80,10 +80,10 @@ HWY_INLINE void spread(Pack<T> amount, const T* image, T* out, const Patch& patc
 }
 
 /// One vector of channels of one window. `pooled` is its offset in the pooled array.
-template <class T, bool IsMax, bool Spreads>
+template <class T, bool IsMax, bool Shardings>
 HWY_INLINE void pool_patch(const T* in, const T* image, T* out, const Patch& patch,
                            std::int64_t pooled, std::int64_t count, T share) {
-  if constexpr (Spreads) {
+  if constexpr (Shardings) {
     spread<T, IsMax>(Pack<T>::load(in + pooled, count) * Pack<T>(share), image, out, patch, count);
   } else if constexpr (IsMax) {
     at_maximum(image, in, patch, count).store(out + pooled, count);
@@ -92,7 +92,7 @@ HWY_INLINE void pool_patch(const T* in, const T* image, T* out, const Patch& pat
   }
 }
 
-template <class T, bool IsMax, bool Spreads>
+template <class T, bool IsMax, bool Shardings>
 void pool_block(const KernelContext& c, const Window& w, bool count_padding, std::int64_t block) {
   const T* in = c.input<T>(0);
   const T* image = c.input<T>(1);
@@ -103,7 +103,7 @@ void pool_block(const KernelContext& c, const Window& w, bool count_padding, std
   const std::int64_t last = std::min(first + kChannelBlock, channels);
   const std::int64_t row_stride = w.columns.input * channels;
   const std::int64_t start = block / blocks * w.rows.input * row_stride;
-  if constexpr (Spreads) {
+  if constexpr (Shardings) {
     for (std::int64_t at = start; at < start + (w.rows.input * row_stride); at += channels) {
       for (std::int64_t i = first; i < last; i += Pack<T>::kLanes)
         Pack<T>(0).store(out + at + i, last - i);
@@ -119,7 +119,7 @@ void pool_block(const KernelContext& c, const Window& w, bool count_padding, std
       for (std::int64_t i = first; i < last; i += Pack<T>::kLanes) {
         const Patch patch{start + (top * row_stride) + (left * channels) + i, rows, columns,
                           row_stride, channels};
-        pool_patch<T, IsMax, Spreads>(in, image, out, patch, pooled + i, last - i, share);
+        pool_patch<T, IsMax, Shardings>(in, image, out, patch, pooled + i, last - i, share);
       }
     }
   }

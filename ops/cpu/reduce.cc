@@ -4,11 +4,11 @@
 // near those of pairwise summation, and the blocks, hence the bits, do not depend on the threads.
 #include <algorithm>
 
-#include "core/elements.h"
-#include "core/shapes.h"
-#include "core/storage.h"
+#include "core/tensor/elements.h"
+#include "core/tensor/shapes.h"
+#include "core/tensor/storage.h"
 #include "ops/cpu/reduce_vector.h"
-#include "ops/layout.h"
+#include "ops/defs/array/layout.h"
 
 namespace freshet::internal::cpu {
 namespace {

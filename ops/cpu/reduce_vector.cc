@@ -1,7 +1,7 @@
 // The inner loops of reductions, compiled for each instruction set and chosen at run time.
 #include "ops/cpu/reduce_vector.h"
 
-#include "ops/scalar_math.h"
+#include "ops/defs/elementwise/scalar_math.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "ops/cpu/reduce_vector.cc"

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "ops/cpu/kernels.h"
-#include "ops/strides.h"
+#include "ops/defs/array/strides.h"
 
 namespace freshet::internal::cpu {
 

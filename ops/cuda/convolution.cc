@@ -8,12 +8,12 @@
 #include <mutex>
 #include <numeric>
 
-#include "core/ir.h"
-#include "core/message.h"
-#include "core/storage.h"
+#include "core/device/cuda/current.h"
+#include "core/ir/ir.h"
+#include "core/tensor/message.h"
+#include "core/tensor/storage.h"
 #include "ops/cuda/cudnn.h"
 #include "ops/cuda/kernels.h"
-#include "runtime/cuda/current.h"
 
 namespace freshet::internal::cuda {
 namespace {
@@ -33,7 +33,7 @@ Slide symmetric(Slide slide) {
   return slide;
 }
 
-Move reversed(const Move& move) { return {move.space, move.to, move.from}; }
+StridedCopy reversed(const StridedCopy& move) { return {move.space, move.to, move.from}; }
 
 /// The same elements, where cuDNN's fastest kernels can load them. A row of a list may not be.
 Tensor aligned(const KernelContext& c, const Tensor& tensor) {
@@ -125,8 +125,8 @@ class Convolution {
   DType dtype_;
   Window asked_;
   Window padded_;
-  Move pad_;
-  Move pack_;
+  StridedCopy pad_;
+  StridedCopy pack_;
   /// The images that one call takes; 0 if cuDNN is of no use.
   std::int64_t part_;
 };

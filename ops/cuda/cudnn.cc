@@ -3,10 +3,10 @@
 
 #include <cudnn.h>
 
-#include "core/message.h"
+#include "core/device/cuda/current.h"
+#include "core/device/cuda/status.h"
+#include "core/tensor/message.h"
 #include "ops/cuda/kernels.h"
-#include "runtime/cuda/current.h"
-#include "runtime/cuda/status.h"
 
 namespace freshet::internal::cuda {
 namespace {

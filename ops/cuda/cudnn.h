@@ -5,7 +5,7 @@
 
 #include <memory>
 
-#include "ops/window.h"
+#include "ops/defs/products/window.h"
 
 namespace freshet::internal::cuda {
 

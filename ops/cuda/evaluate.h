@@ -3,7 +3,7 @@
 #pragma once
 
 #include "ops/cuda/launch.h"
-#include "ops/scalar_math.h"
+#include "ops/defs/elementwise/scalar_math.h"
 
 namespace freshet::internal::cuda {
 
@@ -33,7 +33,7 @@ using Operands = std::array<std::array<V, N>, kMaxArity>;
     }                                                                                    \
     return out;                                                                          \
   }
-#include "ops/elementwise_table.h"
+#include "ops/defs/elementwise/elementwise_table.h"
 #undef FRESHET_OP
 
 template <class V, std::size_t N>
@@ -42,7 +42,7 @@ FRESHET_HD std::array<V, N> evaluate(Elementwise op, const Operands<V, N>& in) {
 #define FRESHET_OP(name, ...) \
   case Elementwise::name:     \
     return evaluate_##name<V, N>(in);
-#include "ops/elementwise_table.h"
+#include "ops/defs/elementwise/elementwise_table.h"
 #undef FRESHET_OP
   }
   return {};

@@ -1,7 +1,7 @@
 // Kernels that make each element from its position or from one other: range, random, cast
 // and assertions.
 #include "ops/cuda/launch.h"
-#include "ops/random_bits.h"
+#include "ops/defs/array/random_bits.h"
 
 namespace freshet::internal::cuda {
 namespace {
@@ -24,12 +24,12 @@ struct Assertion {
 template <class T>
 struct Draw {
   FRESHET_HD void operator()(Index i) const {
-    out[i] = convert<T>(random_element<Wide<T>>(key, i, drawing));
+    out[i] = convert<T>(random_element<Wide<T>>(key, i, draw));
   }
 
   Ptr<T> out;
   std::int64_t key;
-  Drawing drawing;
+  RandomDraw draw;
 };
 
 template <class From, class To, int N>
@@ -59,10 +59,10 @@ Kernel check_all(const Signature& s) {
   };
 }
 
-Kernel random(const Type& type, const Drawing& drawing) {
+Kernel random(const Type& type, const RandomDraw& draw) {
   return visit_any_float(type.dtype, [&]<class T>(T) -> Kernel {
-    return [count = type.shape.elements(), drawing](const KernelContext& c) {
-      for_each(c, count, Draw<T>{c.output<T>(0), *c.input<std::int64_t>(0), drawing});
+    return [count = type.shape.elements(), draw](const KernelContext& c) {
+      for_each(c, count, Draw<T>{c.output<T>(0), *c.input<std::int64_t>(0), draw});
     };
   });
 }

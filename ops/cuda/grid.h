@@ -4,8 +4,8 @@
 
 #include <cstdint>
 
-#include "core/portable.h"
-#include "runtime/cuda/status.h"
+#include "core/device/cuda/status.h"
+#include "core/tensor/portable.h"
 
 namespace freshet::internal::cuda {
 

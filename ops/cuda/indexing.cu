@@ -1,6 +1,6 @@
 // Kernels that move elements by index.
 #include "ops/cuda/launch.h"
-#include "ops/layout.h"
+#include "ops/defs/array/layout.h"
 
 namespace freshet::internal::cuda {
 namespace {

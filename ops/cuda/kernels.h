@@ -3,23 +3,23 @@
 // f32 and rounded once.
 #pragma once
 
-#include "ops/folds.h"
-#include "ops/moves.h"
-#include "ops/products.h"
-#include "ops/random_bits.h"
-#include "ops/sweep.h"
-#include "ops/window.h"
+#include "ops/defs/array/random_bits.h"
+#include "ops/defs/array/strided_copy.h"
+#include "ops/defs/elementwise/fusion.h"
+#include "ops/defs/products/products.h"
+#include "ops/defs/products/window.h"
+#include "ops/defs/reduce/folds.h"
 
 namespace freshet::internal::cuda {
 
 Kernel elementwise(Elementwise op, Domain domain, const Signature& s);
-Kernel sweep(const Sweep& sweep);
+Kernel fusion(const Fusion& fusion);
 Kernel cast(const Signature& s);
-Kernel random(const Type& type, const Drawing& drawing);
+Kernel random(const Type& type, const RandomDraw& draw);
 Kernel range(const Signature& s);
 Kernel check_all(const Signature& s);
 
-Kernel move(const Moves& moves, const Signature& s);
+Kernel strided_copy(const StridedCopies& moves, const Signature& s);
 Kernel gather(const Signature& s);
 Kernel scatter(const Signature& s);
 
@@ -38,7 +38,7 @@ Kernel convolution(ConvPass pass, const Window& window, DType dtype, GradientIn 
 Kernel pooling(PoolPass pass, const Window& window, bool count_padding, DType dtype);
 
 // The parts that those share. Each enqueues on the context's stream.
-void copy(const KernelContext& c, const Move& move, const Tensor& from, const Tensor& to);
+void copy(const KernelContext& c, const StridedCopy& move, const Tensor& from, const Tensor& to);
 /// `scalar` is on the host, and of the dtype of `to`.
 void fill(const KernelContext& c, const Tensor& scalar, const Tensor& to);
 void fill_with_zeros(const KernelContext& c, const Tensor& to);

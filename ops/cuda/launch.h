@@ -3,13 +3,13 @@
 
 #include <algorithm>
 
-#include "core/elements.h"
-#include "core/shapes.h"
-#include "core/storage.h"
+#include "core/device/cuda/current.h"
+#include "core/device/fault.h"
+#include "core/tensor/elements.h"
+#include "core/tensor/shapes.h"
+#include "core/tensor/storage.h"
 #include "ops/cuda/grid.h"
 #include "ops/cuda/kernels.h"
-#include "runtime/cuda/current.h"
-#include "runtime/fault.h"
 
 #ifdef __CUDA_ARCH__
 #define FRESHET_UNROLL _Pragma("unroll")

@@ -1,9 +1,9 @@
 // Kernels that move elements by position. They move bytes, as many at once as alignment allows.
 #include <cstring>
 
+#include "core/device/cuda/status.h"
 #include "ops/cuda/launch.h"
-#include "ops/layout.h"
-#include "runtime/cuda/status.h"
+#include "ops/defs/array/layout.h"
 
 namespace freshet::internal::cuda {
 namespace {
@@ -104,7 +104,7 @@ bool transpose(const KernelContext& c, std::vector<Axis> axes, Index item, const
 
 }  // namespace
 
-void copy(const KernelContext& c, const Move& move, const Tensor& from, const Tensor& to) {
+void copy(const KernelContext& c, const StridedCopy& move, const Tensor& from, const Tensor& to) {
   if (move.space.elements() == 0) return;
   const auto item = static_cast<Index>(size_of(to.dtype()));
   std::vector<Axis> axes = merged_axes(move.space, {move.from.strides, move.to.strides});
@@ -140,10 +140,10 @@ void fill_with_zeros(const KernelContext& c, const Tensor& to) {
                static_cast<cudaStream_t>(c.stream()));
 }
 
-Kernel move(const Moves& moves, const Signature& s) {
+Kernel strided_copy(const StridedCopies& moves, const Signature& s) {
   return [moves, filler = Tensor(moves.fill.value_or(0)).to(s.dtype(0))](const KernelContext& c) {
     if (moves.fill) fill(c, filler, c.output_tensor(0));
-    for (const Move& each : moves.copies) {
+    for (const StridedCopy& each : moves.copies) {
       const Tensor& from = c.input_tensor(each.input);
       if (from.size() == 1 && memory_of(from) == nullptr) {  // only broadcast is given one
         fill(c, from, c.output_tensor(0));

@@ -2,10 +2,10 @@
 #include <cublas_v2.h>
 #include <freshet/math.h>
 
-#include "core/storage.h"
+#include "core/device/cuda/current.h"
+#include "core/device/cuda/status.h"
+#include "core/tensor/storage.h"
 #include "ops/cuda/kernels.h"
-#include "runtime/cuda/current.h"
-#include "runtime/cuda/status.h"
 
 namespace freshet::internal::cuda {
 namespace {

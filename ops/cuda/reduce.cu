@@ -1,7 +1,7 @@
 // Reductions and the softmax family.
 #include "ops/cuda/fold.h"
-#include "ops/layout.h"
-#include "ops/scalar_math.h"
+#include "ops/defs/array/layout.h"
+#include "ops/defs/elementwise/scalar_math.h"
 
 namespace freshet::internal::cuda {
 namespace {

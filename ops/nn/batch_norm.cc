@@ -1,6 +1,6 @@
 // Batch norm. Its updates are ordinary writes, registered with `Graph::add_update`.
-#include "core/scopes.h"
-#include "ops/elementwise.h"
+#include "core/build/scopes.h"
+#include "ops/defs/elementwise/elementwise.h"
 #include "ops/nn/layer.h"
 
 namespace freshet {

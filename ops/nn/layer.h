@@ -3,7 +3,7 @@
 
 #include <freshet/nn.h>
 
-#include "ops/internal.h"
+#include "ops/defs/internal.h"
 
 namespace freshet::internal {
 

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "core/elements.h"
+#include "core/tensor/elements.h"
 #include "ops/nn/layer.h"
 
 namespace freshet {

@@ -1,6 +1,6 @@
 // Losses, and their weighted means.
-#include "core/elements.h"
-#include "ops/elementwise.h"
+#include "core/tensor/elements.h"
+#include "ops/defs/elementwise/elementwise.h"
 #include "ops/nn/layer.h"
 #include "ops/nn/weights.h"
 

@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "core/utf8.h"
+#include "core/tensor/utf8.h"
 #include "ops/nn/weights.h"
 
 namespace freshet::metrics {

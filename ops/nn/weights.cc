@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "ops/records.h"
+#include "ops/defs/records.h"
 
 namespace freshet::internal {
 namespace {

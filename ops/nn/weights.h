@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "ops/internal.h"
+#include "ops/defs/internal.h"
 
 namespace freshet::internal {
 

@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <map>
 
-#include "core/message.h"
-#include "core/shapes.h"
-#include "core/storage.h"
+#include "core/tensor/message.h"
+#include "core/tensor/shapes.h"
+#include "core/tensor/storage.h"
 #include "runtime/data/source.h"
 
 namespace freshet::internal {

@@ -3,9 +3,9 @@
 
 #include <cmath>
 
-#include "core/hash.h"
-#include "core/message.h"
-#include "core/storage.h"
+#include "core/tensor/hash.h"
+#include "core/tensor/message.h"
+#include "core/tensor/storage.h"
 #include "runtime/data/source.h"
 
 namespace freshet {

@@ -7,12 +7,12 @@
 #include <map>
 #include <set>
 
-#include "core/hash.h"
-#include "core/message.h"
-#include "core/storage.h"
-#include "core/utf8.h"
-#include "runtime/cpu/thread_pool.h"
-#include "runtime/data/decoders.h"
+#include "core/device/cpu/thread_pool.h"
+#include "core/tensor/hash.h"
+#include "core/tensor/message.h"
+#include "core/tensor/storage.h"
+#include "core/tensor/utf8.h"
+#include "runtime/data/readers/decoders.h"
 #include "runtime/data/source.h"
 
 namespace freshet::data {

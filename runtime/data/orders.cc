@@ -4,8 +4,8 @@
 #include <map>
 #include <numeric>
 
-#include "core/hash.h"
-#include "core/shapes.h"
+#include "core/tensor/hash.h"
+#include "core/tensor/shapes.h"
 #include "runtime/data/source.h"
 
 namespace freshet::internal {

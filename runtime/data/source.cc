@@ -5,10 +5,10 @@
 
 #include <limits>
 
-#include "core/builder.h"
-#include "core/hash.h"
-#include "core/message.h"
-#include "runtime/cpu/thread_pool.h"
+#include "core/build/builder.h"
+#include "core/device/cpu/thread_pool.h"
+#include "core/tensor/hash.h"
+#include "core/tensor/message.h"
 
 namespace freshet::internal {
 namespace {

@@ -12,7 +12,7 @@ int count_of(const std::string& part, const std::string& text) {
   return count;
 }
 
-TEST(Drawing, HasClustersDashedControlEdgesAndNamesAsText) {
+TEST(RandomDraw, HasClustersDashedControlEdgesAndNamesAsText) {
   fr::Graph g;
   const fr::Value x = g.input("x", fr::f32, {2, 3});
   const auto scope = g.scope("a \"b\" \\N &amp; }\xff");

@@ -27,8 +27,8 @@ file(GLOB sources CONFIGURE_DEPENDS emulated/*.cc)
 freshet_cases(emulated_cases ${sources})
 target_link_libraries(emulated_cases PRIVATE freshet::cuda)
 
-set(cases gpu_cases runtime_cases ops_cases autodiff_cases distribute_cases scenarios_cases
-  reliability_cases)
+set(cases gpu_cases runtime_cases ops_cases autodiff_cases passes_cases train_cases
+  distribute_cases scenarios_cases reliability_cases)
 freshet_program(gpu_tests)
 target_link_libraries(gpu_tests PRIVATE ${cases})
 freshet_emulated_program(gpu_tests ${cases} emulated_cases)

@@ -25,14 +25,14 @@ add_compile_options(-O1 -gline-tables-only -D_GLIBCXX_ASSERTIONS -fno-sanitize-r
   -fsanitize=fuzzer-no-link,address,undefined)
 add_link_options(-fsanitize=fuzzer,address,undefined)
 
-file(GLOB core CONFIGURE_DEPENDS ${root}/core/*.cc)
-set(runtime data/cells data/csv data/csv_header data/csv_rows data/file data/idx data/image data/jpeg data/npy data/png data/stored
-  data/table data/text device_name storage/checksums storage/output_file storage/safetensors)
-list(TRANSFORM runtime REPLACE ".+" ${root}/runtime/\\0.cc)
-add_library(parsers STATIC ${core} ${runtime} harness.cc)
+file(GLOB sources CONFIGURE_DEPENDS ${root}/core/tensor/*.cc ${root}/core/ir/*.cc ${root}/core/build/*.cc
+  ${root}/runtime/data/readers/*.cc)
+set(others core/device/device_name runtime/io/checksums runtime/io/output_file runtime/io/safetensors)
+list(TRANSFORM others REPLACE ".+" ${root}/\\0.cc)
+add_library(parsers STATIC ${sources} ${others} harness.cc)
 target_link_libraries(parsers PUBLIC fmt::fmt freshet::utf8proc ZLIB::ZLIB JPEG::JPEG PNG::PNG nlohmann_json::nlohmann_json)
 # Clang warns about the inside of libstdc++ 12's stable_sort.
-set_source_files_properties(${root}/runtime/storage/safetensors.cc PROPERTIES
+set_source_files_properties(${root}/runtime/io/safetensors.cc PROPERTIES
   COMPILE_OPTIONS -Wno-deprecated-declarations)
 
 foreach(name ${harnesses})

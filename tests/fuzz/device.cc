@@ -1,7 +1,7 @@
 // Fuzzes the names of devices.
-#include "runtime/device.h"
+#include "core/device/device.h"
 
-#include "core/scopes.h"
+#include "core/build/scopes.h"
 #include "tests/fuzz/harness.h"
 
 void fuzz(std::string_view input) {

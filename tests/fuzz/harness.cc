@@ -8,7 +8,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "core/utf8.h"
+#include "core/tensor/utf8.h"
 
 namespace {
 

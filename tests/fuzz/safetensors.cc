@@ -1,8 +1,8 @@
 // Fuzzes the safetensors reader, and a checkpoint's metadata on top of it.
 #include <algorithm>
 
-#include "runtime/data/file.h"
-#include "runtime/storage/checksums.h"
+#include "runtime/data/readers/file.h"
+#include "runtime/io/checksums.h"
 #include "tests/fuzz/harness.h"
 
 void fuzz(std::string_view input) {

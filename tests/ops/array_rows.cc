@@ -1,7 +1,7 @@
 // The op table: ops that make, reshape, cut and index arrays, and loops over them.
 #include <cmath>
 
-#include "ops/internal.h"
+#include "ops/defs/internal.h"
 #include "tests/ops/op_table.h"
 
 namespace op_table {

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <limits>
 
-#include "ops/elementwise.h"
+#include "ops/defs/elementwise/elementwise.h"
 #include "tests/ops/op_table.h"
 
 namespace op_table {

@@ -9,9 +9,9 @@
 #include <random>
 #include <sstream>
 
-#include "autodiff/reverse.h"
-#include "core/builder.h"
-#include "core/liveness.h"
+#include "autodiff/reverse/reverse.h"
+#include "core/build/builder.h"
+#include "core/ir/liveness.h"
 #include "tests/ops/op_table.h"
 #include "tests/support.h"
 
@@ -62,12 +62,12 @@ ref::Array to_array(const fr::Tensor& tensor) {
   return {{tensor.shape().begin(), tensor.shape().end()}, numbers(tensor)};
 }
 
-/// A row's graph and feeds. Replicas split the inputs along the axis `spread`, or the last that
+/// A row's graph and feeds. Replicas split the inputs along the axis `sharding`, or the last that
 /// they have, or get them as partial sums.
 struct Instance {
   Instance(const std::vector<Input>& specs, const Build& build, fr::DType dtype, Known known,
-           int spread = 0)
-      : known(known), spread(spread) {
+           int sharding = 0)
+      : known(known), sharding(sharding) {
     for (const Input& spec : specs) {
       const fr::Tensor tensor = make_tensor(spec, dtype, inputs.size());
       arrays.push_back(to_array(tensor));
@@ -82,9 +82,9 @@ struct Instance {
     const fr::Shape& shape = tensor.shape();
     const fr::Shape unknown(std::vector<std::int64_t>(shape.rank(), -1));
     fr::Value input = graph.input("x", tensor.dtype(), known == Known::at_build ? shape : unknown,
-                                  {.split_axis = std::clamp(spread, -1, shape.rank() - 1)});
+                                  {.split_axis = std::clamp(sharding, -1, shape.rank() - 1)});
     feeds.push_back({input, tensor});
-    if (spread == fr::Spread::kPartial && fr::is_float(tensor.dtype()) &&
+    if (sharding == fr::Sharding::kPartial && fr::is_float(tensor.dtype()) &&
         shape.rank() < fr::Shape::kMaxRank)
       input = fr::sum(fr::as_batch(fr::stack({input * 0.25, input * 0.5, input * 0.25})), 0);
     if (known != Known::at_run) return input;
@@ -109,7 +109,7 @@ struct Instance {
   }
 
   Known known;
-  int spread;
+  int sharding;
   fr::Graph graph;
   fr::Feeds feeds;
   fr::Values inputs;
@@ -371,7 +371,7 @@ TEST_P(OnReplicas, ValuesAndGradientsMatchOneDevice) {
     for (int axis = -1; axis < axes; ++axis) {
       const Known known = (axis + GetParam()) % 2 == 0 ? Known::at_build : Known::at_plan;
       Instance instance(row.inputs, row.build, fr::f64, known,
-                        axis < 0 ? fr::Spread::kPartial : axis);
+                        axis < 0 ? fr::Sharding::kPartial : axis);
       const ref::Array output = to_array(instance.run({instance.output})[0]);
       if (axis != 0 && !(is_small(instance, output) && std::isfinite(ref::total(output.data))))
         continue;

@@ -3,8 +3,8 @@
 #include <cmath>
 #include <limits>
 
-#include "core/storage.h"
-#include "ops/internal.h"
+#include "core/tensor/storage.h"
+#include "ops/defs/internal.h"
 #include "tests/ops/op_table.h"
 
 namespace op_table {

@@ -13,10 +13,10 @@ while read -r file header; do
   sh cmake/layers.sh 2>&1 | grep -F "$file"
   rm "$file"
 done <<END
-core/bad.cc "runtime/plan.h"
-runtime/cpu/bad.h <freshet/nn.h>
+core/bad.cc "runtime/plan/plan.h"
+ops/cpu/bad.h <freshet/session.h>
 ops/bad.cc "../autodiff/reverse.h"
 examples/bad.cc "tests/support.h"
-ops/include/freshet/bad.h "core/ir.h"
+ops/include/freshet/bad.h "core/ir/ir.h"
 core/include/freshet/bad.h <fmt/format.h>
 END

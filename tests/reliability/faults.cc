@@ -1,8 +1,8 @@
 // Makes each node of a training step fail in turn.
 #include "tests/reliability/faults.h"
 
-#include "core/builder.h"
-#include "runtime/session_state.h"
+#include "core/build/builder.h"
+#include "runtime/session/session_state.h"
 #include "tests/reliability/model.h"
 
 namespace {
@@ -14,9 +14,6 @@ class Tripwire final : public Device {
  public:
   Tripwire(Device& real, std::function<void()> before) : real_(real), before_(std::move(before)) {}
 
-  fr::Kernel prepare(const fr::Primitive& record, const fr::Signature& s) const override {
-    return real_.prepare(record, s);
-  }
   fr::Tensor allocate(fr::DType dtype, const fr::Shape& shape) override {
     before_();
     return real_.allocate(dtype, shape);

@@ -59,7 +59,7 @@ struct Backward {
 };
 
 /// How a value lies over the replicas of a mirrored session.
-struct Spread {
+struct Sharding {
   /// Each replica has all of it.
   static constexpr int kWhole = -1;
   /// It is the sum of what the replicas have.
@@ -76,12 +76,12 @@ struct Spread {
   bool is_partial() const { return axis == kPartial; }
   std::int64_t size() const { return outer * batch * inner; }
   /// The same split along another axis; or whole, or partial.
-  Spread on(int other) const {
-    return other < 0 ? Spread{other} : Spread{other, outer, batch, inner};
+  Sharding on(int other) const {
+    return other < 0 ? Sharding{other} : Sharding{other, outer, batch, inner};
   }
-  friend bool operator==(const Spread&, const Spread&) = default;
+  friend bool operator==(const Sharding&, const Sharding&) = default;
 };
-using Spreads = std::vector<Spread>;
+using Shardings = std::vector<Sharding>;
 
 /// One replica's rows of the batch.
 struct Shard {
@@ -91,68 +91,58 @@ struct Shard {
 
 /// A way for each replica to run an op on what it has: how it needs the inputs, and gives the
 /// outputs.
-struct Splitting {
-  Spreads inputs;
-  Spreads outputs;
+struct OpSharding {
+  Shardings inputs;
+  Shardings outputs;
   /// A replica's attributes, if they are not the node's.
   std::function<std::any(Shard)> attributes{};
 };
 
-/// What a splitting rule is given: the types of the whole batch, and how the inputs lie now.
+/// What a sharding rule is given: the types of the whole batch, and how the inputs lie now.
 struct Splits : Signature {
-  Spreads spreads{};
+  Shardings shardings{};
   /// An input that is split or partial, and that the rule should leave so if it can.
   std::size_t kept = 0;
 
-  const Spread& spread() const { return spreads[kept]; }
-  /// The way with these axes, or Spread's constants; none unless it leaves the kept input as it is.
-  /// Inputs that are not listed are whole.
-  std::optional<Splitting> along(const std::vector<int>& input_axes,
-                                 const std::vector<int>& output_axes) const;
+  const Sharding& sharding() const { return shardings[kept]; }
+  /// The way with these axes, or Sharding's constants; none unless it leaves the kept input as it
+  /// is. Inputs that are not listed are whole.
+  std::optional<OpSharding> along(const std::vector<int>& input_axes,
+                                  const std::vector<int>& output_axes) const;
 };
-using SplitRule = std::optional<Splitting>(const Splits&);
-
-class KernelContext;
+using ShardingRule = std::optional<OpSharding>(const Splits&);
 
 namespace internal {
 class Device;
-class Execution;
 class ThreadPool;
 
-/// Where a running plan keeps a tensor: `level` picks the constants or an enclosing frame.
-struct Slot {
-  std::int32_t level = 0;
-  std::int32_t index = 0;
-
-  friend bool operator==(Slot, Slot) = default;
-};
-
-struct KernelFrame {
-  Tensor* const* levels;
-  const Slot* inputs;
-  Tensor* outputs;
+/// All that a kernel is given.
+struct KernelCall {
+  std::span<const Tensor* const> inputs;
+  std::span<Tensor> outputs;
   Device* device;
   ThreadPool* pool;
-  const Execution* execution;
-  /// The node, if its kernel is a user's.
-  const Node* checked;
+  /// Gives why a long kernel should give up, or null. It may be null itself.
+  const std::function<const char*()>* reason_to_stop;
+  /// Whether the kernel is a user's.
+  bool is_checked;
 };
-const KernelFrame& frame_of(const KernelContext& context);
 }  // namespace internal
 
 /// A kernel's inputs, its outputs (allocated, not initialized), memory and threads.
 class KernelContext {
  public:
-  explicit KernelContext(const internal::KernelFrame& frame) : frame_(frame) {}
+  explicit KernelContext(const internal::KernelCall& call) : call_(call) {}
+  const internal::KernelCall& call() const { return call_; }
 
   const Tensor& input_tensor(std::size_t i) const {
-    if (frame_.checked != nullptr) check_exists(i, false);
-    return frame_.levels[frame_.inputs[i].level][frame_.inputs[i].index];
+    if (i >= call_.inputs.size()) no_such_tensor(i, false);
+    return *call_.inputs[i];
   }
   /// Only a kernel with `Traits::makes_outputs` assigns to this.
   Tensor& output_tensor(std::size_t i) const {
-    if (frame_.checked != nullptr) check_exists(i, true);
-    return frame_.outputs[i];
+    if (i >= call_.outputs.size()) no_such_tensor(i, true);
+    return call_.outputs[i];
   }
   /// It is an error if `T` is not the tensor's element type. `void` and `std::byte` go with any.
   template <class T>
@@ -181,10 +171,9 @@ class KernelContext {
   }
 
  private:
-  friend const internal::KernelFrame& internal::frame_of(const KernelContext& context);
   template <class T>
   T* elements(const Tensor& tensor, std::size_t i, bool is_output) const {
-    if (frame_.checked != nullptr) {
+    if (call_.is_checked) {
       if constexpr (Element<std::remove_cv_t<T>>) {
         check_dtype(tensor, i, is_output, dtype_of<std::remove_cv_t<T>>(), sizeof(T));
       } else if constexpr (!std::is_void_v<T>) {
@@ -193,14 +182,14 @@ class KernelContext {
     }
     return static_cast<T*>(tensor.data_);
   }
-  void check_exists(std::size_t i, bool is_output) const;
+  [[noreturn]] void no_such_tensor(std::size_t i, bool is_output) const;
   /// `dtype` is `none` for a type that is known only by its size.
   static void check_dtype(const Tensor& tensor, std::size_t i, bool is_output, DType dtype,
                           std::size_t size);
   void split(std::int64_t count, std::int64_t grain,
              const std::function<void(std::int64_t, std::int64_t)>& body) const;
 
-  internal::KernelFrame frame_;
+  internal::KernelCall call_;
 };
 
 /// Computes one op for fixed shapes. Several threads may call it at once.
@@ -235,7 +224,7 @@ struct Primitive {
   /// A gradient for each input, written with ops; an empty or missing Value is zero.
   std::function<Values(const Backward&)> gradient{};
   /// How replicas can share its work. Without a way, each is given the whole inputs.
-  std::function<SplitRule> split{};
+  std::function<ShardingRule> split{};
   /// Prepares a kernel for a signature whose input sizes are all known.
   std::function<Kernel(const Signature&)> cpu{};
   /// The same for a GPU: a kernel that only enqueues. Without it, the op runs on the CPU.

@@ -6,6 +6,7 @@
 #include <freshet/control_flow.h>
 #include <freshet/csv.h>
 #include <freshet/data.h>
+#include <freshet/device.h>
 #include <freshet/events.h>
 #include <freshet/gradients.h>
 #include <freshet/graph.h>

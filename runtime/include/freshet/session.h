@@ -1,6 +1,7 @@
 // Running a graph.
 #pragma once
 
+#include <freshet/device.h>
 #include <freshet/graph.h>
 #include <freshet/trace.h>
 
@@ -21,9 +22,6 @@ class Replication;
 }  // namespace internal
 
 struct SessionOptions;
-
-/// The GPUs that Freshet can use: "gpu:0" and so on.
-int gpu_count();
 
 /// How a session spreads its graph over devices: by default not at all, or see `mirrored`.
 class Strategy {
@@ -108,16 +106,6 @@ struct RunOptions {
   std::optional<std::chrono::duration<double>> timeout{};
   std::optional<Cancellation> cancellation{};
   std::optional<Trace> trace{};
-};
-
-/// Bytes of the tensors that runs made, variables and fetched results included, and feeds not.
-struct MemoryStats {
-  std::size_t in_use = 0;
-  std::size_t peak = 0;
-  /// What is in use, and what is kept for reuse.
-  std::size_t reserved = 0;
-  /// How often host memory was taken from the system.
-  std::size_t system_allocations = 0;
 };
 
 /// What the replicas send each other in a step. What lies in a loop or branch counts once.

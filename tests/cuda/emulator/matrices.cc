@@ -3,8 +3,8 @@
 
 #include <bit>
 
-#include "core/elements.h"
-#include "ops/cpu/onednn.h"
+#include "core/tensor/elements.h"
+#include "ops/cpu/products/onednn.h"
 
 namespace emulator {
 

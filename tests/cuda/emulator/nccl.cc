@@ -9,7 +9,7 @@
 #include <set>
 #include <utility>
 
-#include "core/elements.h"
+#include "core/tensor/elements.h"
 #include "tests/cuda/emulator/machine.h"
 
 using namespace emulator;

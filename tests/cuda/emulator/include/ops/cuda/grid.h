@@ -8,7 +8,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "runtime/cuda/status.h"
+#include "core/device/cuda/status.h"
 
 namespace emulator {
 

@@ -1,0 +1,217 @@
+// The nodes that take a value from one sharding to another.
+#include "distribute/mirror/exchange.h"
+
+#include <algorithm>
+
+#include "core/device/transfers.h"
+#include "core/tensor/storage.h"
+#include "distribute/mirror/buckets.h"
+#include "ops/defs/internal.h"
+
+namespace freshet::internal {
+namespace {
+
+struct Resize {
+  int axis;
+  std::int64_t size;
+};
+
+const Primitive& resize_record() {
+  static const Primitive record{
+      .name = "local_shape",
+      .infer =
+          [](const Signature& s) {
+            return Types{
+                {DType::none, s.shape(0).with(s.get<Resize>().axis, s.get<Resize>().size)}};
+          },
+      .cpu = [](const Signature& s) -> Kernel {
+        return [shape = s.outputs[0].shape](const KernelContext& c) {
+          c.output_tensor(0) = bare_shape(shape);
+        };
+      },
+      .traits = {.makes_outputs = true}};
+  return record;
+}
+
+struct OnGpus {
+  std::shared_ptr<Nccl> nccl;
+  std::vector<Accelerator*> gpus;
+};
+
+/// Gives a list with each replica's copy of the sum, which is on that replica's GPU.
+const Primitive& nccl_record() {
+  static const Primitive record{
+      .name = "all_reduce",
+      .infer = [](const Signature& s) { return Types{{s.dtype(0), s.shape(0), 1}}; },
+      .cpu = [](const Signature& s) -> Kernel {
+        return [on = s.get<OnGpus>()](const KernelContext& c) {
+          std::vector<Tensor> parts;
+          for (Accelerator* gpu : on.gpus)
+            parts.push_back(copy_to(gpu, c.input_tensor(parts.size())));
+          c.output_tensor(0) = make_list(parts[0].size() > 0 ? on.nccl->all_reduce(parts) : parts);
+        };
+      },
+      .cost = [](const Signature&) { return 10'000; },
+      .traits = {.makes_outputs = true, .stateful = true, .reads_no_data = true}};
+  return record;
+}
+
+Kernel pick(const Signature& s) {
+  return [replica = s.get<int>()](const KernelContext& c) {
+    c.output_tensor(0) = list_items(c.input_tensor(0))->at(replica);
+  };
+}
+
+const Primitive& pick_record() {
+  static const Primitive record{
+      .name = "all_reduce",
+      .infer = [](const Signature& s) { return Types{{s.dtype(0), s.shape(0)}}; },
+      .cpu = pick,
+      .cuda = pick,
+      .cost = [](const Signature&) { return 0; },
+      .traits = {.makes_outputs = true, .reads_no_data = true}};
+  return record;
+}
+
+const Primitive& mpi_record() {
+  static const Primitive record{
+      .name = "all_reduce",
+      .infer = [](const Signature& s) { return s.inputs; },
+      .cpu = [](const Signature& s) -> Kernel {
+        return [processes = s.get<std::shared_ptr<Processes>>()](const KernelContext& c) {
+          c.output_tensor(0) = processes->start_sum(c.input_tensor(0));
+        };
+      },
+      .traits = {.makes_outputs = true, .stateful = true}};
+  return record;
+}
+
+/// `x` with `count` axes from `axis` on replaced by `sizes`.
+Value with_axes(const Value& x, int axis, int count, const Sizes& sizes) {
+  Sizes all = dims(x);
+  all.insert(all.erase(all.begin() + axis, all.begin() + axis + count), sizes.begin(), sizes.end());
+  return reshape(x, all);
+}
+
+/// `function` of `parts` along the batch alone, where the split axis holds more than that.
+Value along_batch(Values parts, const Sharding& sharding,
+                  const std::function<Value(const Values&, int axis)>& function) {
+  if (sharding.outer == 1) return function(parts, sharding.axis);
+  for (Value& part : parts)
+    part = with_axes(part, sharding.axis, 1,
+                     {sharding.outer, part.shape()[sharding.axis] / sharding.outer});
+  const Value result = function(parts, sharding.axis + 1);
+  return with_axes(result, sharding.axis, 2, {sharding.outer * result.shape()[sharding.axis + 1]});
+}
+
+}  // namespace
+
+Values Exchange::on_each(const std::function<Value(int)>& make) {
+  const ContextGuard restore(graph_);
+  Values values;
+  for (int replica = 0; replica < replicas_.count(); ++replica) {
+    graph_.context.device = graph_.intern(replicas_.devices[replica]);
+    values.push_back(make(replica));
+  }
+  return values;
+}
+
+Value Exchange::resized(const Value& shape, int axis, std::int64_t size) {
+  const Shape result = shape.shape().with(axis, size);
+  return result.known() ? graph_.self.constant(bare_shape(result))
+                        : apply_one(resize_record(), {shape}, Resize{axis, size});
+}
+
+Values Exchange::split(const Values& whole, const Sharding& sharding) {
+  return on_each([&](int replica) {
+    const Shard rows = replicas_.shard(replica, sharding.batch);
+    if (whole[replica].dtype() == DType::none)
+      return resized(whole[replica], sharding.axis, sharding.outer * rows.count * sharding.inner);
+    return along_batch({whole[replica]}, sharding, [&](const Values& x, int axis) {
+      return slice(x[0], axis,
+                   {rows.first * sharding.inner, (rows.first + rows.count) * sharding.inner});
+    });
+  });
+}
+
+Values Exchange::as_partial(const Values& whole) {
+  return on_each([&](int replica) {
+    return replicas_.first + replica == 0 ? whole[replica] : zeros_like(whole[replica]);
+  });
+}
+
+Values Exchange::gather(const Values& parts, const Type& type, const Sharding& sharding) {
+  if (!replicas_.spans_processes()) {
+    return on_each([&](int) {
+      return along_batch(parts, sharding,
+                         [](const Values& all, int axis) { return concat(all, axis); });
+    });
+  }
+  // Each row is added to nothing but -0, which leaves every number as it is.
+  const Values padded = on_each([&](int replica) {
+    const Shard rows = replicas_.shard(replica, sharding.batch);
+    return along_batch({parts[replica]}, sharding, [&](const Values& x, int axis) {
+      std::vector<std::pair<std::int64_t, std::int64_t>> widths(x[0].rank());
+      widths[axis] = {rows.first * sharding.inner,
+                      (sharding.batch - rows.first - rows.count) * sharding.inner};
+      return pad(x[0], widths, is_float(type.dtype) ? -0.0 : 0.0);
+    });
+  });
+  return add_up({padded})[0];
+}
+
+std::vector<Values> Exchange::add_up(const std::vector<Values>& sums) {
+  const DType dtype = dtype_for_sums(sums[0][0].dtype());
+  const Values totals = all_reduce(on_each([&](int replica) {
+    Values flat;
+    for (const Values& sum : sums) flat.push_back(flatten(cast(sum[replica], dtype), 0));
+    return flat.size() == 1 ? flat[0] : concat(flat, 0);
+  }));
+  std::vector<std::int64_t> sizes;
+  sizes.reserve(sums.size());
+  for (const Values& sum : sums) sizes.push_back(sum[0].shape().elements());
+  std::vector<Values> results(sums.size());
+  on_each([&](int replica) {
+    const Values flat =
+        sums.size() == 1 ? Values{totals[replica]} : freshet::split(totals[replica], sizes, 0);
+    for (std::size_t i = 0; i < sums.size(); ++i)
+      results[i].push_back(
+          cast(reshape_to(flat[i], shape_of(sums[i][replica])), sums[i][0].dtype()));
+    return Value();
+  });
+  return results;
+}
+
+void Exchange::count(const Value& sent) {
+  ++traffic_.collectives;
+  const Frame* frame = graph_.context.frame;
+  while (frame != nullptr && frame->kind != Frame::Kind::loop) frame = frame->parent;
+  if (frame != nullptr) ++traffic_.in_loops;
+  if (sent.shape().known()) traffic_.bytes += byte_size(sent.dtype(), sent.shape());
+}
+
+Values Exchange::all_reduce(const Values& vectors) {
+  count(vectors[0]);
+  if (transports_.nccl != nullptr) {
+    OnGpus on{transports_.nccl, {}};
+    for (const std::string& device : replicas_.devices)
+      on.gpus.push_back(devices_.get(device).accelerator());
+    const Value all = apply_one(nccl_record(), vectors, on);
+    ordered_.insert(port_of(all).node);
+    return on_each([&](int replica) { return apply_one(pick_record(), {all}, replica); });
+  }
+  // The replicas take turns to do the adding; placement makes the copies, where they are needed.
+  const ContextGuard restore(graph_);
+  graph_.context.device =
+      graph_.intern(replicas_.devices[traffic_.collectives % replicas_.count()]);
+  Value total = vectors[0];
+  for (const Value& other : std::span(vectors).subspan(1)) total = total + other;
+  if (replicas_.spans_processes()) {
+    total = apply_one(mpi_record(), {total}, transports_.processes);
+    port_of(total).node->arrives_later = true;
+    ordered_.insert(port_of(total).node);
+  }
+  return Values(vectors.size(), total);
+}
+
+}  // namespace freshet::internal

@@ -1,0 +1,53 @@
+// The nodes that take a value from one sharding to another. A value is a Value for each replica.
+#pragma once
+
+#include <freshet/session.h>
+
+#include "core/device/device.h"
+#include "distribute/collectives/nccl.h"
+#include "distribute/collectives/processes.h"
+#include "distribute/mirror/replicas.h"
+
+namespace freshet::internal {
+
+/// How sums travel. Without NCCL they are copied and added; MPI then joins the processes.
+struct Transports {
+  std::shared_ptr<Nccl> nccl;
+  std::shared_ptr<Processes> processes;
+};
+
+/// Builds in the graph's current frame. A `Type` is that of the whole batch.
+class Exchange {
+ public:
+  Exchange(GraphState& graph, const Replicas& replicas, const Transports& transports,
+           Devices& devices)
+      : graph_(graph), replicas_(replicas), transports_(transports), devices_(devices) {}
+
+  /// `make(replica)` for each, on its device.
+  Values on_each(const std::function<Value(int)>& make);
+
+  Values split(const Values& whole, const Sharding& sharding);
+  Values as_partial(const Values& whole);
+  Values gather(const Values& parts, const Type& type, const Sharding& sharding);
+  /// Adds up several partial sums with one collective.
+  std::vector<Values> add_up(const std::vector<Values>& sums);
+  /// A shape with another size along one axis.
+  Value resized(const Value& shape, int axis, std::int64_t size);
+
+  const Traffic& traffic() const { return traffic_; }
+  /// The nodes that every process must start in the same order.
+  const std::set<Node*>& ordered() const { return ordered_; }
+
+ private:
+  Values all_reduce(const Values& vectors);
+  void count(const Value& sent);
+
+  GraphState& graph_;
+  const Replicas& replicas_;
+  const Transports& transports_;
+  Devices& devices_;
+  Traffic traffic_;
+  std::set<Node*> ordered_;
+};
+
+}  // namespace freshet::internal

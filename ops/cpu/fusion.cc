@@ -1,0 +1,296 @@
+// Element-wise float arithmetic, compiled for each instruction set and chosen at run time.
+//
+// A fusion is interpreted a block at a time. Each step is a tight loop over dense arrays that are
+// in the first-level cache, or are the tensors themselves.
+#include "core/tensor/elements.h"
+#include "ops/cpu/functor.h"
+#include "ops/cpu/walk.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "ops/cpu/fusion.cc"
+#include <hwy/foreach_target.h>  // must come before any other Highway header
+
+#include "ops/cpu/pack-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace freshet::internal::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr std::int64_t kScratchBytes = 24 << 10;
+constexpr std::int64_t kLongestBlock = 1024;
+/// Rows of this length repay a block of their own, if that saves copying them together.
+constexpr std::int64_t kLongRow = 128;
+
+// The table's words for bools, which are 0 and 1 here.
+// clang-format off
+template <class T> HWY_INLINE auto operator!=(Pack<T> a, Pack<T> b) { return hn::Not(a == b); }
+template <class T> HWY_INLINE Pack<T> operator&&(Pack<T> a, Pack<T> b) { return a * b; }
+template <class T> HWY_INLINE Pack<T> operator||(Pack<T> a, Pack<T> b) { return hn::Max(a.v, b.v); }
+template <class T> HWY_INLINE Pack<T> operator!(Pack<T> a) { return Pack<T>(1) - a; }
+template <class T> HWY_INLINE Pack<T> where(Pack<T> a, Pack<T> b, Pack<T> c) { return where(a == Pack<T>(0), c, b); }
+// clang-format on
+
+#define FRESHET_OP(name, arity, domain, value, ...) \
+  FRESHET_DEFINE_FUNCTOR(name, arity, domain, value)
+#include "ops/defs/elementwise/elementwise_table.h"
+#undef FRESHET_OP
+
+template <class Op, class T, class... Packs>
+HWY_INLINE Pack<T> evaluate(Packs... operands) {
+  if constexpr (Op::kDomain == Domain::comparison) {
+    return where(Op::template apply<Pack<T>>(operands...), Pack<T>(1), Pack<T>(0));
+  } else {
+    return Op::template apply<Pack<T>>(operands...);
+  }
+}
+
+template <class T>
+using StepLoop = void (*)(const T* const* values, const std::uint8_t* operands, T* out,
+                          std::int64_t count);
+
+// The last elements take the same path as the others, so results do not depend on the blocks.
+template <class Op, class T, std::size_t... K>
+void run_step(const T* const* values, const std::uint8_t* operands, T* out, std::int64_t count) {
+  using P = Pack<T>;
+  const std::array in{values[operands[K]]...};
+  std::int64_t i = 0;
+  for (; i + P::kLanes <= count; i += P::kLanes)
+    evaluate<Op, T>(P::load(in[K] + i)...).store(out + i);
+  if (i < count) evaluate<Op, T>(P::load(in[K] + i, count - i)...).store(out + i, count - i);
+}
+
+template <class Op, class T, std::size_t... K>
+constexpr StepLoop<T> step_loop(std::index_sequence<K...> /*operands*/) {
+  return run_step<Op, T, K...>;
+}
+
+template <class T>
+StepLoop<T> step_loop(Elementwise op) {
+  static constexpr std::array kLoops{
+#define FRESHET_OP(name, arity, ...) \
+  step_loop<name##_functor, T>(std::make_index_sequence<arity>()),
+#include "ops/defs/elementwise/elementwise_table.h"
+#undef FRESHET_OP
+  };
+  return kLoops.at(static_cast<std::size_t>(op));
+}
+
+/// The steps between a block's rows and between its columns, in some array.
+struct Pitch {
+  std::int64_t row;
+  std::int64_t column;
+};
+
+struct Extent {
+  std::int64_t rows;
+  std::int64_t columns;
+
+  bool is_dense(Pitch pitch) const {
+    return (pitch.column == 1 || columns == 1) && (pitch.row == columns || rows == 1);
+  }
+};
+
+template <class T>
+void copy_block(const T* from, Pitch from_pitch, T* to, Pitch to_pitch, Extent extent) {
+  using P = Pack<T>;
+  const std::int64_t columns = extent.columns;
+  for (std::int64_t row = 0; row < extent.rows; ++row, from += from_pitch.row, to += to_pitch.row) {
+    if (to_pitch.column == 1 && from_pitch.column == 1) {
+      for (std::int64_t i = 0; i < columns; i += P::kLanes)
+        P::load(from + i, columns - i).store(to + i, columns - i);
+    } else if (to_pitch.column == 1 && from_pitch.column == 0) {
+      for (std::int64_t i = 0; i < columns; i += P::kLanes) P(*from).store(to + i, columns - i);
+    } else {
+      for (std::int64_t i = 0; i < columns; ++i)
+        to[i * to_pitch.column] = from[i * from_pitch.column];
+    }
+  }
+}
+
+/// The same between dtypes whose elements have those sizes.
+void convert_block(Converter convert, const std::byte* from, Pitch from_pitch,
+                   std::int64_t from_size, std::byte* to, Pitch to_pitch, std::int64_t to_size,
+                   Extent extent) {
+  const bool runs = from_pitch.column == 1 && to_pitch.column == 1;
+  for (std::int64_t row = 0; row < extent.rows; ++row) {
+    for (std::int64_t i = 0; i < (runs ? 1 : extent.columns); ++i) {
+      convert(from + (((row * from_pitch.row) + (i * from_pitch.column)) * from_size),
+              to + (((row * to_pitch.row) + (i * to_pitch.column)) * to_size),
+              runs ? extent.columns : 1);
+    }
+  }
+}
+
+template <class T>
+class Interpreter {
+ public:
+  explicit Interpreter(const Fusion& fusion)
+      : walk_(fusion.space, fusion.strides()),
+        grain_(3 * kGrain / (std::ssize(fusion.strides()) + std::ssize(fusion.steps))) {
+    for (const Fusion::Access& load : fusion.loads) loads_.push_back(array_for(load, true));
+    for (const Fusion::Step& step : fusion.steps) {
+      const bool rounds = is_half(step.dtype);
+      steps_.push_back({step.op ? step_loop<T>(*step.op) : nullptr, step.operands,
+                        rounds ? converter(kType, step.dtype) : nullptr,
+                        rounds ? converter(step.dtype, kType) : nullptr});
+    }
+    for (const Fusion::Access& store : fusion.stores) {
+      const auto step = store.value - std::ssize(loads_);
+      if (step >= 0 && store.dtype == kType) steps_[step].store = static_cast<int>(stores_.size());
+      stores_.push_back(array_for(store, false));
+    }
+    block_ = std::min(kLongestBlock,
+                      kScratch / (std::ssize(loads_) + std::ssize(steps_)) / kUnit * kUnit);
+  }
+
+  void operator()(const KernelContext& c) const {
+    walk_.run(
+        c,
+        [&](const Offsets& offsets, std::int64_t rows, std::int64_t columns) {
+          run_tile(c, offsets, {rows, columns});
+        },
+        grain_);
+  }
+
+ private:
+  static constexpr DType kType = dtype_of<T>();
+  static constexpr std::int64_t kScratch = kScratchBytes / sizeof(T);
+  static constexpr std::int64_t kUnit = 64 / sizeof(T);
+
+  struct Array {
+    Fusion::Access access;
+    std::size_t index;  // in the walk
+    Pitch pitch;
+    std::int64_t size;  // of an element
+    /// Null if it holds T.
+    Converter convert;
+  };
+  struct Step {
+    StepLoop<T> loop;
+    std::array<std::uint8_t, kMaxArity> operands;
+    Converter narrow;
+    Converter widen;
+    /// A store that it can write straight to, or -1.
+    int store = -1;
+  };
+  /// One thread's state. It is left uninitialized, since a tiny fusion must be cheap.
+  struct Work {
+    alignas(64) std::array<T, kScratch> scratch;
+    std::array<const T*, Fusion::kMaxValues> values;
+    std::array<const std::byte*, kMaxArrays> from;
+    std::array<std::byte*, kMaxArrays> to;
+    /// Where each load's scratch was copied from, so that a broadcast is laid out only once.
+    std::array<const std::byte*, kMaxArrays> copied;
+  };
+
+  Array array_for(const Fusion::Access& access, bool loads) {
+    const std::size_t index = loads_.size() + stores_.size();
+    const Pitch pitch{walk_.row_strides()[index], walk_.column_strides()[index]};
+    has_gaps_ = has_gaps_ || (pitch.column == 1 && pitch.row > walk_.columns());
+    Converter convert = nullptr;
+    if (access.dtype != kType)
+      convert = loads ? converter(access.dtype, kType) : converter(kType, access.dtype);
+    return {access, index, pitch, static_cast<std::int64_t>(size_of(access.dtype)), convert};
+  }
+
+  void run_tile(const KernelContext& c, const Offsets& offsets, Extent tile) const {
+    Work work;
+    std::fill_n(work.copied.begin(), loads_.size(), nullptr);
+    const bool by_row = tile.columns > block_ || (has_gaps_ && tile.columns >= kLongRow);
+    const std::int64_t height = by_row ? 1 : block_ / tile.columns;
+    // The first block is the largest, so what is laid out for it serves the others.
+    for (std::int64_t row = 0; row < tile.rows; row += height) {
+      for (std::int64_t column = 0; column < tile.columns; column += block_) {
+        const auto start = [&](const Array& array) {
+          return array.size * (array.access.region.offset + offsets[array.index] +
+                               (row * array.pitch.row) + (column * array.pitch.column));
+        };
+        for (std::size_t k = 0; k < loads_.size(); ++k)
+          work.from[k] = c.input<std::byte>(loads_[k].access.tensor) + start(loads_[k]);
+        for (std::size_t k = 0; k < stores_.size(); ++k)
+          work.to[k] = c.output<std::byte>(stores_[k].access.tensor) + start(stores_[k]);
+        const Extent extent{std::min(height, tile.rows - row),
+                            std::min(block_, tile.columns - column)};
+        load(work, extent);
+        compute(work, extent);
+        store(work, extent);
+      }
+    }
+  }
+
+  void load(Work& work, Extent extent) const {
+    for (std::size_t k = 0; k < loads_.size(); ++k) {
+      const Array& array = loads_[k];
+      const T* from = reinterpret_cast<const T*>(work.from[k]);
+      T* own = work.scratch.data() + (k * block_);
+      const bool in_place = array.convert == nullptr && extent.is_dense(array.pitch);
+      work.values[k] = in_place ? from : own;
+      if (in_place || std::exchange(work.copied[k], work.from[k]) == work.from[k]) continue;
+      if (array.convert == nullptr) {
+        copy_block(from, array.pitch, own, {extent.columns, 1}, extent);
+      } else {
+        convert_block(array.convert, work.from[k], array.pitch, array.size,
+                      reinterpret_cast<std::byte*>(own), {extent.columns, 1}, sizeof(T), extent);
+      }
+    }
+  }
+
+  void compute(Work& work, Extent extent) const {
+    const std::int64_t count = extent.rows * extent.columns;
+    std::size_t value = loads_.size();
+    for (const Step& step : steps_) {
+      const bool in_place = step.store >= 0 && extent.is_dense(stores_[step.store].pitch);
+      T* out = in_place ? reinterpret_cast<T*>(work.to[step.store])
+                        : work.scratch.data() + (value * block_);
+      if (step.loop != nullptr) step.loop(work.values.data(), step.operands.data(), out, count);
+      if (step.narrow != nullptr) {
+        std::array<std::uint16_t, kLongestBlock> narrow;
+        step.narrow(step.loop != nullptr ? out : work.values[step.operands[0]], narrow.data(),
+                    count);
+        step.widen(narrow.data(), out, count);
+      }
+      work.values[value++] = out;
+    }
+  }
+
+  void store(const Work& work, Extent extent) const {
+    for (std::size_t k = 0; k < stores_.size(); ++k) {
+      const Array& array = stores_[k];
+      const T* from = work.values[array.access.value];
+      T* to = reinterpret_cast<T*>(work.to[k]);
+      if (array.convert != nullptr) {
+        convert_block(array.convert, reinterpret_cast<const std::byte*>(from), {extent.columns, 1},
+                      sizeof(T), work.to[k], array.pitch, array.size, extent);
+      } else if (from != to) {
+        copy_block(from, {extent.columns, 1}, to, array.pitch, extent);
+      }
+    }
+  }
+
+  Walk walk_;
+  std::int64_t grain_;
+  std::int64_t block_ = 0;
+  bool has_gaps_ = false;
+  std::vector<Array> loads_;
+  std::vector<Step> steps_;
+  std::vector<Array> stores_;
+};
+
+Kernel make_fusion(const Fusion& fusion) {
+  if (fusion.dtype == f32) return Interpreter<float>(fusion);
+  return Interpreter<double>(fusion);
+}
+
+}  // namespace
+}  // namespace freshet::internal::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace freshet::internal::cpu {
+
+HWY_EXPORT(make_fusion);
+
+Kernel fusion(const Fusion& fusion) { return HWY_DYNAMIC_DISPATCH(make_fusion)(fusion); }
+
+}  // namespace freshet::internal::cpu
+#endif

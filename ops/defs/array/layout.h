@@ -1,0 +1,80 @@
+// The attributes of the ops that move elements about.
+#pragma once
+
+#include <freshet/array.h>
+#include <freshet/primitive.h>
+
+#include "core/tensor/portable.h"
+
+namespace freshet::internal {
+
+using Ranges = std::vector<Range>;
+
+/// A Range along an axis of known size.
+struct Span {
+  std::int64_t first;
+  std::int64_t count;
+  std::int64_t step;
+};
+Span resolve(const Range& range, std::int64_t size);
+
+struct Pad {
+  std::vector<std::pair<std::int64_t, std::int64_t>> widths;
+  double value;
+};
+
+/// The parts' sizes are given here, or by shapes as further inputs, or else they are equal.
+struct Split {
+  int axis;
+  int count;
+  std::vector<std::int64_t> sizes{};
+};
+
+/// The shape of a list's items stacked; an error if they differ.
+Shape stacked_shape(const std::vector<Tensor>& rows, const Shape& planned);
+
+/// Where a replica's indices lie among those of the whole batch, for errors to name.
+struct Positions {
+  Positions() = default;
+  Positions(const Shape& whole, const Sharding& sharding, Shard shard);
+
+  FRESHET_HD std::int64_t of(std::int64_t own) const { return first + own + (own / run * gap); }
+
+  /// It has `run` in a row, and then other replicas have `gap`.
+  std::int64_t first = 0;
+  std::int64_t run = 1;
+  std::int64_t gap = 0;
+};
+
+/// The attribute of gather and scatter.
+struct Indexing {
+  int axis;
+  bool adds = false;
+  Positions positions{};
+};
+
+/// Input 0 as [outer, size, inner], indexed along the middle by `count` indices in input 1.
+struct Indexed {
+  explicit Indexed(const Signature& s) : Indexed(s, s.get<Indexing>().axis) {}
+  Indexed(const Signature& s, int axis)
+      : outer(s.shape(0).axes(0, axis).elements()),
+        size(s.shape(0)[axis]),
+        inner(s.shape(0).axes(axis + 1, s.shape(0).rank()).elements()),
+        count(s.shape(1).elements()),
+        row_bytes(inner * size_of(s.dtype(0))),
+        index_dtype(s.dtype(1)),
+        positions(s.get<Indexing>().positions) {}
+
+  std::int64_t outer;
+  std::int64_t size;
+  std::int64_t inner;
+  std::int64_t count;
+  std::size_t row_bytes;
+  DType index_dtype;
+  Positions positions;
+};
+
+constexpr const char* kBadIndex = "index {}, at position {}, is outside [0, {})";
+constexpr const char* kBadLabel = "label {}, at position {}, is outside [0, {})";
+
+}  // namespace freshet::internal

@@ -1,0 +1,49 @@
+// Several element-wise ops in one pass over memory, as every device's kernel takes them.
+#pragma once
+
+#include <optional>
+
+#include "ops/defs/array/strided_copy.h"
+
+namespace freshet::internal {
+
+/// Loads, steps and stores for each position of one index space. The loads' values are numbered
+/// first, and then the steps'. All are held as the fusion's dtype, with bools as 0 and 1.
+struct Fusion {
+  /// The most values; kMaxArrays bounds the loads and stores together.
+  static constexpr int kMaxValues = 48;
+
+  struct Access {
+    /// Which of the kernel's inputs or outputs.
+    std::size_t tensor;
+    DType dtype;
+    Region region;
+    /// What a store stores.
+    int value = 0;
+  };
+  struct Step {
+    /// Without an op, it only rounds its first operand.
+    std::optional<Elementwise> op;
+    std::array<std::uint8_t, kMaxArity> operands;
+    /// A 16-bit result is rounded, as it would be if it were stored.
+    DType dtype;
+  };
+
+  Shape space;
+  /// f32 or f64.
+  DType dtype;
+  std::vector<Access> loads{};
+  std::vector<Step> steps{};
+  std::vector<Access> stores{};
+
+  /// The strides of the loads, and then of the stores.
+  std::vector<Strides> strides() const {
+    std::vector<Strides> all;
+    for (const auto* accesses : {&loads, &stores}) {
+      for (const Access& access : *accesses) all.push_back(access.region.strides);
+    }
+    return all;
+  }
+};
+
+}  // namespace freshet::internal

@@ -1,0 +1,59 @@
+// Pooling. Each kind is linear in its first input, and has an adjoint that spreads gradients back.
+// The second input is the image whose maxima choose the elements, or for an average its shape.
+#include "ops/defs/internal.h"
+#include "ops/defs/kernels.h"
+#include "ops/defs/products/window.h"
+
+namespace freshet {
+
+using namespace internal;
+
+namespace {
+
+Value pool(PoolPass pass, const Values& inputs, const std::any& attributes);
+
+Primitive make_record(PoolPass pass, Primitive record) {
+  record.infer = [pass](const Signature& s) {
+    require_float(s, 0);
+    const Shape output = pooling_window(s.shape(1), s.get<Pool>()).output();
+    require(compatible(s.shape(0), pass.spreads ? output : s.shape(1)),
+            "{} does not go with the image {}", s.shape(0), s.shape(1));
+    return Types{{s.dtype(0), pass.spreads ? s.shape(1) : output}};
+  };
+  record.gradient = [pass](const Backward& b) {
+    return Values{pool({pass.is_max, !pass.spreads}, {b.gradients[0], b.inputs[1]}, b.attributes)};
+  };
+  record.split = [](const Splits& s) { return s.along({0, 0}, {0}); };
+  record.cpu = cpu::in_f32([pass](const Signature& s) {
+    const auto& attributes = s.get<Pool>();
+    return cpu::pooling(pass, pooling_window(s.shape(1), attributes),
+                        attributes.options.count_padding, s.dtype(0));
+  });
+  record.cuda = FRESHET_IF_CUDA([pass](const Signature& s) {
+    const auto& attributes = s.get<Pool>();
+    return cuda::pooling(pass, pooling_window(s.shape(1), attributes),
+                         attributes.options.count_padding, s.dtype(0));
+  });
+  record.traits.pure = true;
+  return record;
+}
+
+Value pool(PoolPass pass, const Values& inputs, const std::any& attributes) {
+  static const std::array records{make_record({false, false}, {.name = "avg_pool"}),
+                                  make_record({false, true}, {.name = "avg_pool_gradient"}),
+                                  make_record({true, false}, {.name = "max_pool"}),
+                                  make_record({true, true}, {.name = "max_pool_gradient"})};
+  return apply_one(records.at((pass.is_max ? 2 : 0) + (pass.spreads ? 1 : 0)), inputs, attributes);
+}
+
+}  // namespace
+
+Value max_pool(const Arg& x, Size2 window, const PoolOptions& options) {
+  return pool({true, false}, {x, x}, Pool{window, options});
+}
+
+Value avg_pool(const Arg& x, Size2 window, const PoolOptions& options) {
+  return pool({false, false}, {x, shape_of(x)}, Pool{window, options});
+}
+
+}  // namespace freshet

@@ -1,0 +1,203 @@
+// Reductions.
+#include <algorithm>
+
+#include "core/tensor/elements.h"
+#include "ops/defs/internal.h"
+#include "ops/defs/kernels.h"
+#include "ops/defs/records.h"
+
+namespace freshet {
+namespace internal {
+namespace {
+
+struct Reduce {
+  Fold fold;
+  std::vector<int> axes;
+  bool keep_dims;
+};
+
+Shape reduced(const Shape& shape, const std::vector<int>& axes, bool keep_dims) {
+  Shape result;
+  for (int axis = 0; axis < shape.rank(); ++axis) {
+    const bool gone = std::ranges::find(axes, axis) != axes.end();
+    if (!gone || keep_dims) result.push_back(gone ? 1 : shape[axis]);
+  }
+  return result;
+}
+
+Types infer_reduce(const Signature& s) {
+  const auto& [fold, axes, keep_dims] = s.get<Reduce>();
+  require(s.dtype(0) != boolean, "it takes numbers, not bool; cast first, or use any or all");
+  return {{s.dtype(0), reduced(s.shape(0), axes, keep_dims)}};
+}
+
+Values reduce_gradient(const Backward& b) {
+  const auto& reduce = b.get<Reduce>();
+  const Value& x = b.inputs[0];
+  const auto restore_axes = [&](const Value& value) {
+    if (value.rank() == 0 || reduce.keep_dims) return value;
+    Sizes sizes = dims(x);
+    for (const int axis : reduce.axes) sizes[axis] = 1;
+    return reshape(value, sizes);
+  };
+  const Value g = restore_axes(b.gradients[0]);
+  if (reduce.fold == Fold::sum) return {broadcast_to_shape(g, shape_of(x))};
+  const Value chosen = x == restore_axes(b.outputs[0]);
+  return {select(chosen, g / maximum(sum(cast(chosen, x.dtype()), reduce.axes, true), 1), 0)};
+}
+
+/// Where the split axis goes when `axes` are dropped or kept with size 1; partial if it is one.
+int axis_after(const Splits& s, const std::vector<int>& axes, bool keep_dims) {
+  const int axis = s.sharding().axis;
+  if (axis == kPartial || std::ranges::count(axes, axis) > 0) return kPartial;
+  return keep_dims ? axis : axis - static_cast<int>(std::ranges::count_if(axes, [&](int gone) {
+                              return gone < axis;
+                            }));
+}
+
+MaybeSharding shard_reduce(const Splits& s) {
+  const auto& [fold, axes, keep_dims] = s.get<Reduce>();
+  const int result = axis_after(s, axes, keep_dims);
+  return result == kPartial && fold != Fold::sum ? MaybeSharding()
+                                                 : s.along({s.sharding().axis}, {result});
+}
+
+MaybeSharding shard_sum_to(const Splits& s) {
+  const int axis = s.sharding().axis;
+  const int own = axis + s.shape(1).rank() - s.shape(0).rank();
+  if (s.kept != 0) return {};
+  // With a batch of one, only the shape's own sharding tells whether it has the batch.
+  const bool keeps =
+      axis >= 0 && own >= 0 && (s.shape(1)[own] != 1 || s.shardings[1] == s.sharding().on(own));
+  return keeps ? s.along({axis, own}, {own}) : s.along({axis}, {kPartial});
+}
+
+template <Kernel (*Make)(Fold, const Type&, const Shape&)>
+Kernel reduce_kernel(const Signature& s) {
+  const auto& reduce = s.get<Reduce>();
+  return Make(reduce.fold, s.inputs[0], reduced(s.shape(0), reduce.axes, true));
+}
+
+const Primitive& reduce_record() {
+  static const Primitive record{.name = "reduce",
+                                .infer = infer_reduce,
+                                .gradient = reduce_gradient,
+                                .split = shard_reduce,
+                                .cpu = cpu::in_f32(reduce_kernel<cpu::reduce>),
+                                .cuda = FRESHET_IF_CUDA(reduce_kernel<cuda::reduce>),
+                                .traits = {.pure = true}};
+  return record;
+}
+
+const Primitive& argmax_record() {
+  static const Primitive record{
+      .name = "argmax",
+      .infer =
+          [](const Signature& s) {
+            const int axis = s.get<int>();
+            require(s.dtype(0) != boolean, "it takes numbers, not bool; cast first");
+            require(s.shape(0)[axis] != 0, "axis {} of {} is empty", axis, s.shape(0));
+            return Types{{i64, reduced(s.shape(0), {axis}, false)}};
+          },
+      .split =
+          [](const Splits& s) {
+            const int result = axis_after(s, {s.get<int>()}, false);
+            return result == kPartial ? MaybeSharding() : s.along({s.sharding().axis}, {result});
+          },
+      .cpu = cpu::in_f32(cpu::argmax),
+      .cuda = FRESHET_IF_CUDA(cuda::argmax),
+      .traits = {.no_gradient = true, .pure = true}};
+  return record;
+}
+
+std::vector<int> axes_of(const Value& x, const Axes& axes, std::string_view name) {
+  const Check check(x, name);
+  std::vector<int> list = axes.list.value_or(axis_range(0, x.rank()));
+  for (int& axis : list) axis = check.axis(x.shape(), axis);
+  std::ranges::sort(list);
+  check(std::ranges::adjacent_find(list) == list.end(), "an axis is named twice");
+  return list;
+}
+
+Value fold(Fold fold, std::string_view name, const Value& x, const Axes& axes, KeepDims keep_dims) {
+  return apply_one(reduce_record(), {x}, Reduce{fold, axes_of(x, axes, name), keep_dims.value});
+}
+
+Value as_bytes(const Value& x, std::string_view name) {
+  Check(x, name)(x.dtype() == boolean, "it takes a bool, not {}; compare first", x.dtype());
+  return cast(x, u8);
+}
+
+}  // namespace
+
+const Primitive& sum_to_record() {
+  static const Primitive record{
+      .name = "sum_to",
+      .infer =
+          [](const Signature& s) {
+            require(compatible(broadcast(s.shape(0), s.shape(1)), s.shape(0)),
+                    "cannot sum {} to {}", s.shape(0), s.shape(1));
+            return Types{{s.dtype(0), s.shape(1)}};
+          },
+      .gradient =
+          [](const Backward& b) {
+            return Values{broadcast_to_shape(b.gradients[0], shape_of(b.inputs[0]))};
+          },
+      .split = shard_sum_to,
+      .cpu = cpu::in_f32(
+          [](const Signature& s) { return cpu::reduce(Fold::sum, s.inputs[0], s.shape(1)); }),
+      .cuda = FRESHET_IF_CUDA(
+          [](const Signature& s) { return cuda::reduce(Fold::sum, s.inputs[0], s.shape(1)); }),
+      .traits = {.keeps_same_type = true, .pure = true}};
+  return record;
+}
+
+bool is_sum(const Node& node) {
+  return node.primitive == &reduce_record() && node.get<Reduce>().fold == Fold::sum;
+}
+
+bool reduces_rows(const Node& node) {
+  return node.primitive == &reduce_record() &&
+         std::ranges::count(node.get<Reduce>().axes, node.inputs[0].type().shape.rank() - 1) == 0;
+}
+
+Value sum_to_shape(const Value& x, const Value& shape) {
+  if (shape.shape().known() && x.shape() == shape.shape()) return x;
+  return apply_one(sum_to_record(), {x, shape});
+}
+
+}  // namespace internal
+
+using namespace internal;
+
+Value sum(const Arg& x, const Axes& axes, KeepDims keep_dims) {
+  const bool is_narrow = x.dtype() == u8 || x.dtype() == boolean;
+  return fold(Fold::sum, "sum", is_narrow ? cast(x, i64) : widened(x), axes, keep_dims);
+}
+Value max(const Arg& x, const Axes& axes, KeepDims keep_dims) {
+  return fold(Fold::max, "max", x, axes, keep_dims);
+}
+Value min(const Arg& x, const Axes& axes, KeepDims keep_dims) {
+  return fold(Fold::min, "min", x, axes, keep_dims);
+}
+
+Value mean(const Arg& x, const Axes& axes, KeepDims keep_dims) {
+  Check(x, "mean")(is_float(x.dtype()), "it takes floats, not {}; cast first", x.dtype());
+  const DType wide = is_half(x.dtype()) ? f32 : x.dtype();  // a sum or count can overflow f16
+  return cast(sum(cast(x, wide), axes, keep_dims) / count_along(x, axes_of(x, axes, "mean"), wide),
+              graph_of(x).context.precision == f32 ? x.dtype() : wide);
+}
+
+Value any(const Arg& x, const Axes& axes, KeepDims keep_dims) {
+  return cast(max(as_bytes(x, "any"), axes, keep_dims), boolean);
+}
+
+Value all(const Arg& x, const Axes& axes, KeepDims keep_dims) {
+  return cast(min(as_bytes(x, "all"), axes, keep_dims), boolean);
+}
+
+Value argmax(const Arg& x, int axis) {
+  return apply_one(argmax_record(), {x}, Check(x, "argmax").axis(x.shape(), axis));
+}
+
+}  // namespace freshet

@@ -1,0 +1,231 @@
+// Finds the element-wise nodes that one fusion can compute.
+//
+// The walk is in program order. A node joins the open groups that its inputs come from, and a group
+// closes when anything else uses it. It then runs in its last member's place, which is after all
+// its inputs and before all its users, so no cycle can arise.
+#include <algorithm>
+
+#include "core/tensor/elements.h"
+#include "ops/defs/array/layout.h"
+#include "ops/defs/internal.h"
+#include "ops/defs/records.h"
+#include "runtime/passes/common/fused.h"
+
+namespace freshet::internal {
+namespace {
+
+/// What holds that dtype in a fusion: f32, f64, bool for either, or none.
+DType held_as(DType dtype) {
+  if (is_half(dtype)) return f32;
+  return is_float(dtype) || dtype == boolean ? dtype : DType::none;
+}
+
+bool agree(DType a, DType b) { return a == b || a == boolean || b == boolean; }
+
+/// The parts of a value along an axis, counted from the end. split(a + b) becomes split(a) +
+/// split(b), which can join the ops that use the parts.
+Values parts_of(const Editor& editor, Port port, const std::vector<std::int64_t>& sizes, int axis,
+                int depth) {
+  const Node& source = *port.node;
+  const BuildContext& here = editor.graph().context;
+  if (depth == 0 || source.frame != here.frame || source.device != here.device ||
+      !fusion_dtype(editor, source) || !source.controls.empty() || editor.users(source).size() != 1)
+    return split(editor.value(port), sizes, axis);
+  std::vector<Values> operands(sizes.size());
+  for (const Port input : source.inputs) {
+    const Shape& shape = input.type().shape;
+    const bool repeats = shape.rank() < -axis || shape[axis] != port.type().shape[axis];
+    const Values parts = repeats ? Values(sizes.size(), editor.value(input))
+                                 : parts_of(editor, input, sizes, axis, depth - 1);
+    for (std::size_t i = 0; i < parts.size(); ++i) operands[i].push_back(parts[i]);
+  }
+  Values parts;
+  for (const Values& each : operands)
+    parts.push_back(apply_one(*source.primitive, each, source.attributes));
+  return parts;
+}
+
+void distribute_split(Editor& editor, Node& split) {
+  constexpr int kDeepest = 3;
+  const Port source = split.inputs[0];
+  const auto is_fusible = [&](const Node* node) {
+    return node != nullptr && fusion_dtype(editor, *node);
+  };
+  if (!editor.is(split, split_record()) || !split.controls.empty() || !is_fusible(source.node) ||
+      !std::ranges::all_of(editor.users(split), is_fusible))
+    return;
+  const int axis = split.get<Split>().axis - source.type().shape.rank();
+  std::vector<std::int64_t> sizes;
+  for (const Type& part : split.types) sizes.push_back(part.shape[axis]);
+  const Values parts = parts_of(editor, source, sizes, axis, kDeepest);
+  for (const Port part : outputs_of(&split)) editor.replace(part, port_of(parts[part.index]));
+}
+
+class Fuser {
+ public:
+  explicit Fuser(Editor& editor) : editor_(editor), group_of_(editor.graph().nodes.size(), -1) {}
+
+  void find_groups(const Frame& frame) {
+    for (std::size_t i = 0; i < frame.nodes.size(); ++i) {
+      Node& node = *frame.nodes[i];
+      if (i == frame.body_start) part_ = ++parts_;
+      if (is_construct(node)) {
+        const int outer = part_;
+        for (const Frame* inner : node.get<Construct>().frames) {
+          part_ = ++parts_;
+          find_groups(*inner);
+        }
+        part_ = outer;
+      }
+      for (const Node* control : node.controls) close(*control);
+      if (const auto dtype = fusion_dtype(editor_, node); dtype && !updates_variable(node)) {
+        add_member(node, *dtype);
+      } else {
+        add_concat(node);
+        for (const Port input : node.inputs) close(*input.node);
+      }
+    }
+  }
+
+  void build(Node& node) {
+    if (const auto concat = concats_.find(&node); concat != concats_.end())
+      return add_fused(editor_, concat->second, &node);
+    const int index = std::cmp_less(node.id, group_of_.size()) ? group_of_[node.id] : -1;
+    if (index < 0 || groups_[index].in_concat || groups_[index].members.back() != &node) return;
+    const Group& group = groups_[index];
+    const bool has_view = std::ranges::any_of(
+        node.inputs, [&](Port input) { return view_of(editor_, input).source != input; });
+    if (group.members.size() > 1 || has_view)
+      add_fused(editor_, {{group.members, group.dtype}}, nullptr);
+  }
+
+ private:
+  struct Group {
+    std::vector<Node*> members;
+    DType dtype;
+    int part;
+    bool is_open = true;
+    bool in_concat = false;
+  };
+
+  /// An update that stays alone can overwrite its variable.
+  bool updates_variable(const Node& node) const {
+    return node.frame->parent == nullptr &&
+           std::ranges::any_of(editor_.users(node), [](const Node* user) {
+             return user != nullptr && user->role == Role::assign;
+           });
+  }
+
+  void close(const Node& node) {
+    if (group_of_[node.id] >= 0) groups_[group_of_[node.id]].is_open = false;
+  }
+
+  /// The open group that the value is in and that `user` could be in too, or -1.
+  int open_group(Port port, const Node& user) const {
+    const int index = group_of_[port.node->id];
+    if (index < 0) return -1;
+    const Group& group = groups_[index];
+    return group.is_open && group.part == part_ && port.node->device == user.device ? index : -1;
+  }
+
+  /// Whether a fusion has room for those nodes, and for that many stores more.
+  bool fits(const std::vector<Node*>& members, std::size_t stores) const {
+    std::size_t operands = 0;
+    for (const Node* member : members) operands += member->inputs.size();
+    if (operands + members.size() + stores <= kMaxArrays) return true;
+    const auto is_member = [&](const Node* node) { return std::ranges::count(members, node) > 0; };
+    Ports loads;
+    for (const Node* member : members) {
+      for (const Port input : member->inputs) {
+        if (!is_member(input.node) && std::ranges::count(loads, input) == 0) loads.push_back(input);
+      }
+      stores += std::ranges::all_of(editor_.users(*member), is_member) ? 0 : 1;
+    }
+    return loads.size() + stores <= kMaxArrays &&
+           loads.size() + members.size() <= Fusion::kMaxValues;
+  }
+
+  void add_member(Node& node, DType dtype) {
+    // Inputs that it cannot take from a group close theirs first.
+    for (const Port input : node.inputs) {
+      if (open_group(input, node) < 0 || input.type().shape != node.types[0].shape)
+        close(*input.node);
+    }
+    int own = static_cast<int>(groups_.size());
+    groups_.push_back({{&node}, dtype, part_});
+    group_of_[node.id] = own;
+    for (const Port input : node.inputs) {
+      const int other = open_group(input, node);
+      if (other < 0 || other == own) continue;
+      std::vector<Node*> members = groups_[other].members;
+      members.insert(members.end(), groups_[own].members.begin(), groups_[own].members.end());
+      if (!agree(groups_[other].dtype, groups_[own].dtype) || !fits(members, 0)) {
+        close(*input.node);
+        continue;
+      }
+      for (const Node* member : groups_[own].members) group_of_[member->id] = other;
+      if (groups_[other].dtype == boolean) groups_[other].dtype = groups_[own].dtype;
+      groups_[own].members = {};
+      groups_[other].members = std::move(members);
+      own = other;
+    }
+  }
+
+  /// Lets the groups that a concat's parts come from write straight into it.
+  void add_concat(Node& node) {
+    if (!editor_.is(node, concat_record()) || held_as(node.types[0].dtype) == DType::none ||
+        std::ranges::any_of(node.inputs,
+                            [](Port part) { return part.type().shape.elements() == 0; }))
+      return;
+    std::vector<Members> fusions;
+    for (const Port part : node.inputs) {
+      const int index = open_group(part, node);
+      if (index < 0) continue;
+      Group& group = groups_[index];
+      const auto stores = std::ranges::count_if(
+          node.inputs, [&](Port other) { return group_of_[other.node->id] == index; });
+      group.is_open = false;
+      group.in_concat = fits(group.members, stores);
+      if (group.in_concat) fusions.push_back({group.members, group.dtype});
+    }
+    if (!fusions.empty()) concats_[&node] = std::move(fusions);
+  }
+
+  Editor& editor_;
+  std::vector<Group> groups_;
+  std::vector<int> group_of_;  // by node id
+  std::map<const Node*, std::vector<Members>> concats_;
+  /// Numbers the frames, with a loop's test and its body apart.
+  int part_ = 0;
+  int parts_ = 0;
+};
+
+}  // namespace
+
+std::optional<DType> fusion_dtype(const Editor& editor, const Node& node) {
+  if (!editor.is_pure(node) || node.types[0].shape.elements() == 0) return {};
+  const bool is_cast = node.primitive == &cast_record() && node.types[0].dtype != boolean;
+  if (!is_cast && !table_op(node.primitive)) return {};
+  DType dtype = held_as(node.types[0].dtype);
+  for (const Port input : node.inputs) {
+    const DType held = held_as(input.type().dtype);
+    if (held == DType::none || !agree(dtype, held)) return {};
+    if (dtype == boolean) dtype = held;
+  }
+  // A GPU leaves some scalars to the host, node by node.
+  const bool is_placed = editor.is_on_cpu(node) || node.types[0].shape.rank() > 0;
+  return dtype != DType::none && is_placed ? std::optional(dtype) : std::nullopt;
+}
+
+void fuse(Editor& editor) {
+  Frame& root = *editor.graph().root();
+  editor.rebuild_all(root, [&](Node& node) {
+    if (node.primitive == &split_record()) distribute_split(editor, node);
+  });
+  editor.tidy();
+  Fuser fuser(editor);
+  fuser.find_groups(root);
+  editor.rebuild_all(root, [&](Node& node) { fuser.build(node); });
+}
+
+}  // namespace freshet::internal

@@ -1,0 +1,187 @@
+// Builds the fusions of a fused node.
+#include "runtime/passes/common/fused.h"
+
+#include <algorithm>
+
+#include "core/tensor/elements.h"
+#include "ops/defs/kernels.h"
+#include "ops/defs/records.h"
+
+namespace freshet::internal {
+namespace {
+
+struct Fused {
+  std::vector<Fusion> fusions;
+  Types outputs;
+};
+
+template <Kernel (*Make)(const Fusion&)>
+Kernel fused_kernel(const Signature& s) {
+  std::vector<Kernel> kernels;
+  for (const Fusion& fusion : s.get<Fused>().fusions) kernels.push_back(Make(fusion));
+  if (kernels.size() == 1) return kernels[0];
+  return [kernels](const KernelContext& c) {
+    for (const Kernel& kernel : kernels) kernel(c);
+  };
+}
+
+double fused_cost(const Signature& s) {
+  double cost = 0;
+  for (const Fusion& fusion : s.get<Fused>().fusions) {
+    const std::size_t loops = fusion.loads.size() + fusion.steps.size() + fusion.stores.size();
+    cost += 0.15 * static_cast<double>(loops) * static_cast<double>(fusion.space.elements());
+  }
+  return cost;
+}
+
+const Primitive& fused_record(bool in_place) {
+  const auto make = [](int donors) {
+    return Primitive{.name = "fused",
+                     .infer = [](const Signature& s) { return s.get<Fused>().outputs; },
+                     .cpu = fused_kernel<cpu::fusion>,
+                     .cuda = FRESHET_IF_CUDA(fused_kernel<cuda::fusion>),
+                     .cost = fused_cost,
+                     .traits = {.in_place = donors, .takes_host_scalars = true}};
+  };
+  static const std::array records{make(0), make(kMaxArrays)};
+  return records[in_place ? 1 : 0];
+}
+
+/// A region of an array of `shape`, as that is broadcast to `rank` axes.
+Region aligned(const Region& region, const Shape& shape, int rank) {
+  Region result{{}, region.offset};
+  for (int i = 1; i <= shape.rank(); ++i)
+    result.strides[rank - i] = shape[-i] == 1 ? 0 : region.strides[shape.rank() - i];
+  return result;
+}
+
+class Builder {
+ public:
+  Builder(Editor& editor, Node* concat) : editor_(editor), concat_(concat) {
+    if (concat == nullptr) return;
+    add_output(*concat);
+    parts_ = concat_copies(signature_of(*concat)).copies;
+  }
+
+  void add_fusion(const Members& members) {
+    const std::vector<Node*>& nodes = members.nodes;
+    Fusion& fusion = begin(nodes[0]->types[0].shape, members.dtype);
+    for (const Node* node : nodes) {
+      for (const Port input : node->inputs) {
+        if (std::ranges::count(nodes, input.node) == 0 && !values_.contains(input))
+          load(fusion, input);
+      }
+    }
+    for (Node* node : nodes) add_step(fusion, *node);
+    std::erase_if(parts_, [&](const StridedCopy& part) {
+      const Port port = concat_->inputs[part.input];
+      const bool is_here = std::ranges::count(nodes, port.node) > 0;
+      if (is_here) fusion.stores.push_back({0, port.type().dtype, part.to, values_.at(port)});
+      return is_here;
+    });
+    // The last comes first, since only output 0 can take an input's memory.
+    for (std::size_t i = nodes.size(); i-- > 0;) {
+      Node& node = *nodes[i];
+      const auto is_inside = [&](const Node* user) {
+        return user != nullptr && (user == concat_ || std::ranges::count(nodes, user) > 0);
+      };
+      if (std::ranges::all_of(editor_.users(node), is_inside)) continue;
+      fusion.stores.push_back(
+          {add_output(node), node.types[0].dtype, whole(fusion.space), values_.at({&node})});
+    }
+  }
+
+  void finish() {
+    for (const StridedCopy& part : parts_) {
+      const Port port = concat_->inputs[part.input];
+      Fusion& fusion = begin(part.space, port.type().dtype == f64 ? f64 : f32);
+      load(fusion, port);
+      fusion.stores.push_back({0, port.type().dtype, part.to, 0});
+    }
+    const Types types = fused_.outputs;
+    Node& made = *add_node(editor_.graph(), Role::kernel, inputs_, types, std::move(fused_));
+    made.primitive = &fused_record(in_place_ && concat_ == nullptr);
+    made.controls = std::move(controls_);
+    for (int i = 0; i < std::ssize(outputs_); ++i) {
+      editor_.replace({outputs_[i]}, {&made, i});
+      editor_.supersede(*outputs_[i], made);
+    }
+  }
+
+ private:
+  Fusion& begin(const Shape& space, DType dtype) {
+    values_.clear();
+    return fused_.fusions.emplace_back(Fusion{space, dtype == boolean ? f32 : dtype});
+  }
+
+  void wait_as(const Node& node) {
+    for (Node* control : node.controls) {
+      if (std::ranges::count(controls_, control) == 0) controls_.push_back(control);
+    }
+  }
+
+  std::size_t add_output(Node& node) {
+    wait_as(node);
+    outputs_.push_back(&node);
+    fused_.outputs.push_back(node.types[0]);
+    return outputs_.size() - 1;
+  }
+
+  void load(Fusion& fusion, Port port) {
+    const auto [source, region] = view_of(editor_, port);
+    if (source != port) wait_as(*port.node);
+    // An array that is read elsewhere than where the result goes cannot be overwritten.
+    in_place_ = in_place_ && (source == port || source.type().shape != fusion.space);
+    const auto known = std::ranges::find(inputs_, source);
+    const auto tensor = static_cast<std::size_t>(known - inputs_.begin());
+    if (known == inputs_.end()) inputs_.push_back(source);
+    values_[port] = static_cast<int>(fusion.loads.size());
+    fusion.loads.push_back(
+        {tensor, port.type().dtype, aligned(region, port.type().shape, fusion.space.rank())});
+  }
+
+  void add_step(Fusion& fusion, Node& node) {
+    wait_as(node);
+    Fusion::Step step{table_op(node.primitive), {}, node.types[0].dtype};
+    for (std::size_t k = 0; k < node.inputs.size(); ++k)
+      step.operands.at(k) = static_cast<std::uint8_t>(values_.at(node.inputs[k]));
+    if (!step.op && !is_half(step.dtype)) {  // a cast that loses nothing
+      values_[{&node}] = step.operands[0];
+      in_place_ = false;
+      return;
+    }
+    values_[{&node}] = static_cast<int>(fusion.loads.size() + fusion.steps.size());
+    fusion.steps.push_back(step);
+  }
+
+  Editor& editor_;
+  Node* concat_;
+  /// The concat's parts that nothing writes yet.
+  std::vector<StridedCopy> parts_;
+  Fused fused_;
+  Ports inputs_;
+  std::vector<Node*> outputs_;
+  std::vector<Node*> controls_;
+  std::map<Port, int> values_;
+  bool in_place_ = true;
+};
+
+}  // namespace
+
+View view_of(const Editor& editor, Port port) {
+  const Node& node = *port.node;
+  const auto moves = editor.is(node, split_record())       ? split_copies
+                     : editor.is(node, slice_record())     ? slice_copies
+                     : editor.is(node, broadcast_record()) ? broadcast_copies
+                                                           : nullptr;
+  if (moves == nullptr) return {port, whole(port.type().shape)};
+  return {node.inputs[0], moves(signature_of(node)).copies[port.index].from};
+}
+
+void add_fused(Editor& editor, const std::vector<Members>& fusions, Node* concat) {
+  Builder builder(editor, concat);
+  for (const Members& members : fusions) builder.add_fusion(members);
+  builder.finish();
+}
+
+}  // namespace freshet::internal

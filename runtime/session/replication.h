@@ -1,0 +1,59 @@
+// What a session needs of a strategy. distribute/ implements it.
+//
+// With R replicas in this process, variable v of the user's graph is the session's variables vR to
+// vR + R - 1.
+#pragma once
+
+#include <chrono>
+
+#include "runtime/exec/limits.h"
+#include "runtime/plan/plan.h"
+
+namespace freshet::internal {
+
+/// A request, as one on a graph that has every replica's nodes.
+struct Replicated {
+  std::shared_ptr<GraphState> graph;
+  PlanRequest request;
+  std::vector<Shape> feed_shapes;
+  /// Cuts the user's feeds into those of that graph.
+  std::function<std::vector<Tensor>(const std::vector<Tensor>&)> share_out;
+  Traffic traffic;
+};
+
+/// One session's. All of it is thread-safe.
+class Replication {
+ public:
+  Replication() = default;
+  Replication(const Replication&) = delete;
+  Replication& operator=(const Replication&) = delete;
+  Replication(Replication&&) = delete;
+  Replication& operator=(Replication&&) = delete;
+  virtual ~Replication() = default;
+
+  /// The device of each replica in this process.
+  virtual const std::vector<std::string>& devices() const = 0;
+  /// The caller holds the graph's mutex. A request that initializes fetches variables, and gets
+  /// what each replica holds of them.
+  virtual Replicated replicate(const GraphState& graph, const PlanRequest& request,
+                               const std::vector<Shape>& feed_shapes, bool initializes,
+                               Devices& devices) = 0;
+  /// What each replica holds of a variable that has that value.
+  virtual std::vector<Tensor> share_out(const Node& variable, const Tensor& value) const = 0;
+
+  /// Called again and again while a run with collectives waits. It throws if a collective has
+  /// failed or is overdue.
+  virtual void watch(std::chrono::steady_clock::duration waited) = 0;
+  /// Whether runs must take turns, so that their collectives keep one order.
+  virtual bool is_ordered() const = 0;
+  /// Before a run commits: throws unless every process has come to its end, with that fingerprint.
+  virtual void agree(std::uint64_t fingerprint, const Limits& limits) = 0;
+  virtual bool is_first_process() const = 0;
+  virtual bool spans_processes() const = 0;
+  /// The largest number that any process gives.
+  virtual std::int64_t largest_of_all(std::int64_t number) = 0;
+  /// A run that the other processes take part in has failed.
+  virtual void note_failure() = 0;
+};
+
+}  // namespace freshet::internal

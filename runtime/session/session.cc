@@ -1,0 +1,200 @@
+// The public face of a session: the checks of what a run is asked for and fed.
+#include <algorithm>
+
+#include "core/build/builder.h"
+#include "core/build/scopes.h"
+#include "core/tensor/shapes.h"
+#include "core/tensor/storage.h"
+#include "runtime/session/session_state.h"
+
+namespace freshet {
+namespace internal {
+
+struct PreparedStep {
+  std::shared_ptr<SessionState> session;
+  PlanRequest request;
+  std::mutex mutex;
+  std::shared_ptr<CachedPlan> last;
+};
+
+namespace {
+
+/// Calls `action`, and lets only an Error out, even when the heap runs dry.
+template <class F>
+auto guarded(const F& action) {
+  try {
+    return action();
+  } catch (const Error&) {
+    throw;
+  } catch (...) {
+    fail("the session failed, and no variable has changed: {}", current_exception_text());
+  }
+}
+
+PlanRequest make_request(GraphState& graph, const Values& fetches, const Values& inputs,
+                         const Ops& targets) {
+  PlanRequest request{ports_in(graph, fetches), nodes_in(graph, targets), {}};
+  for (const Port fetch : request.fetches) {
+    if (fetch.node->frame->parent == nullptr) continue;
+    fail(
+        "{}: it cannot be fetched, because it lies in a loop or branch; return it from there as "
+        "a result",
+        describe(*fetch.node));
+  }
+  std::set<const Node*> fed;
+  for (const Port input : ports_in(graph, inputs)) {
+    if (input.node->role != Role::input) {
+      fail("{}: it cannot be fed; only values made by Graph::input can", describe(*input.node));
+    }
+    if (!fed.insert(input.node).second) fail("{}: it is fed twice", describe(*input.node));
+    request.inputs.push_back(input.node);
+  }
+  return request;
+}
+
+/// Gives a scalar the wanted dtype if that keeps its value, and says whether the tensor then fits.
+bool fit(Tensor& tensor, const Type& wanted) {
+  if (tensor.dtype() != wanted.dtype && tensor.shape().rank() == 0)
+    tensor = converted_if_exact(tensor, wanted.dtype);
+  return tensor.dtype() == wanted.dtype && compatible(tensor.shape(), wanted.shape);
+}
+
+void check_feeds(const PlanRequest& request, std::vector<Tensor>& feeds) {
+  require(feeds.size() == request.inputs.size(), "this step takes {} inputs, but was given {}",
+          request.inputs.size(), feeds.size());
+  for (std::size_t i = 0; i < feeds.size(); ++i) {
+    const Node& input = *request.inputs[i];
+    if (fit(feeds[i], input.types.front())) continue;
+    fail("{}: it takes {}, but was fed {}", describe(input), input.types.front(),
+         Type{feeds[i].dtype(), feeds[i].shape()});
+  }
+}
+
+/// It also turns the feeds into those that the plan takes, and with `stages` starts copying them.
+std::shared_ptr<CachedPlan> plan_for(PreparedStep* step, std::vector<Tensor>& feeds,
+                                     bool stages = false) {
+  require(step != nullptr, "this Step is empty; get one from Session::prepare");
+  try {
+    check_feeds(step->request, feeds);
+    std::unique_lock lock(step->mutex);
+    if (step->last == nullptr ||
+        !std::ranges::equal(step->last->feed_shapes, feeds, {}, {}, &Tensor::shape))
+      step->last = step->session->plan_for(step->request, feeds);
+    std::shared_ptr<CachedPlan> cached = step->last;
+    lock.unlock();
+    if (cached->replicated.share_out) feeds = cached->replicated.share_out(feeds);
+    for (const Plan::Binding feed : cached->plan.feeds) {
+      if (stages && feed.memory != nullptr)
+        feeds[feed.index] = copy_to(feed.memory, feeds[feed.index]);
+    }
+    return cached;
+  } catch (...) {
+    step->session->note_refusal();
+    throw;
+  }
+}
+
+}  // namespace
+}  // namespace internal
+
+using namespace internal;
+
+std::vector<Tensor> Step::operator()(std::vector<Tensor> inputs, const RunOptions& options) const {
+  return guarded([&] {
+    const std::shared_ptr<CachedPlan> plan = plan_for(state_.get(), inputs);
+    return state_->session->run(*plan, std::move(inputs), options);
+  });
+}
+
+StagedStep Step::stage(std::vector<Tensor> inputs) const {
+  StagedStep staged;
+  staged.plan_ = guarded([&] { return plan_for(state_.get(), inputs, true); });
+  staged.session_ = state_->session;
+  staged.inputs_ = std::move(inputs);
+  return staged;
+}
+
+Traffic Step::traffic(std::vector<Tensor> inputs) const {
+  return plan_for(state_.get(), inputs)->replicated.traffic;
+}
+
+std::vector<Tensor> StagedStep::operator()(const RunOptions& options) const {
+  require(session_ != nullptr, "this StagedStep is empty; get one from Step::stage");
+  return guarded([&] { return session_->run(*plan_, inputs_, options); });
+}
+
+Session::Session(const Graph& graph, const SessionOptions& options)
+    : state_(std::make_shared<SessionState>(graph_of(graph).shared_from_this(), options)) {}
+
+SessionState& Session::state() const {
+  require(state_ != nullptr, "this Session has been moved from");
+  return *state_;
+}
+
+std::vector<Tensor> Session::run(const Values& fetches, const Feeds& feeds, const Ops& targets,
+                                 const RunOptions& options, Site /*site*/) {
+  return guarded([&] {
+    Values inputs;
+    std::vector<Tensor> tensors;
+    for (const Feed& feed : feeds) {
+      inputs.push_back(feed.input);
+      tensors.push_back(feed.tensor);
+    }
+    return prepare(fetches, inputs, targets)(std::move(tensors), options);
+  });
+}
+
+Step Session::prepare(const Values& fetches, const Values& inputs, const Ops& targets,
+                      Site /*site*/) {
+  Step step;
+  step.state_ = std::make_shared<PreparedStep>();
+  step.state_->request = make_request(state().graph(), fetches, inputs, targets);
+  step.state_->session = state_;
+  return step;
+}
+
+Tensor Session::get(const Variable& variable) {
+  const Port port = port_in(state().graph(), variable);
+  if (!state().is_replicated() ||
+      port.node->get<VariableInfo>().options.holding == Holding::mirrored)
+    return get(variable, 0);
+  return state().snapshot({port.node})[0];
+}
+
+Tensor Session::get(const Variable& variable, int replica) {
+  return state().get(*port_in(state().graph(), variable).node, replica);
+}
+
+void Session::set(const Variable& variable, const Tensor& value) {
+  const Port port = port_in(state().graph(), variable);
+  Tensor fitted = value;
+  require(fit(fitted, port.type()), "cannot set the variable \"{}\", which is {}, to {}",
+          variable.name(), port.type(), Type{value.dtype(), value.shape()});
+  state().set({{port.node, fitted}});
+}
+
+MemoryStats Session::memory(std::string_view device) const {
+  const std::string wanted = device.empty() ? "" : canonical_device(device);
+  MemoryStats total;
+  state().devices().for_each([&](const std::string& name, const Device& each) {
+    if (!wanted.empty() && name != wanted) return;
+    const MemoryStats stats = each.memory();
+    total.in_use += stats.in_use;
+    total.peak += stats.peak;
+    total.reserved += stats.reserved;
+    total.system_allocations += stats.system_allocations;
+  });
+  return total;
+}
+
+void Session::reset_peak_memory() {
+  state().devices().for_each(
+      [](const std::string&, Device& device) { device.reset_peak_memory(); });
+}
+
+std::size_t Session::plans_made() const { return state().plans_made(); }
+int Session::replicas() const { return state().replicas(); }
+int Session::threads() const { return state().threads(); }
+const std::string& Session::device() const { return state().devices().default_name(); }
+
+}  // namespace freshet

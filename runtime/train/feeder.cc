@@ -1,0 +1,128 @@
+// One pass of a model's step over a dataset, and the figures that it gives.
+#include "runtime/train/feeder.h"
+
+#include <algorithm>
+
+namespace freshet::internal {
+
+std::int64_t examples_in(const Model& model, const data::Element& batch) {
+  const Shape& shape = batch.at(0).shape();
+  const int axis = std::max(port_of(model.inputs[0]).node->get<InputInfo>().split_axis, 0);
+  return shape.rank() > axis ? shape[axis] : 1;
+}
+
+Feeder::Feeder(Session& session, const Model& model, Work work, SourcePtr source, PassId pass,
+               std::int64_t position, Reader next)
+    : session_(session),
+      model_(model),
+      work_(std::move(work)),
+      source_(std::move(source)),
+      pass_(pass),
+      position_(position),
+      next_(std::move(next)) {}
+
+bool Feeder::load() {
+  if (std::exchange(is_loaded_, true)) return batch_ || error_;
+  // An error waits until the steps before it have run.
+  try {
+    if (!next_) next_ = read(*source_, pass_, position_);
+    std::optional<Item> item = next_();
+    if (!item) return false;
+    const data::Element& batch = item->element;
+    require(!batch.empty() && batch.size() <= model_.inputs.size(),
+            "a batch has {} columns, but the model has {} inputs", batch.size(),
+            model_.inputs.size());
+    if (std::exchange(columns_, batch.size()) != batch.size()) step_ = prepare(work_, columns_);
+    batch_ = Batch{*item, examples_in(model_, batch), step_.stage(feeds_for(batch))};
+  } catch (const Error&) {
+    error_ = std::current_exception();
+  }
+  return true;
+}
+
+bool Feeder::has_more() {
+  if (is_loaded_ || (!source_->size && !source_->is_endless)) return load();
+  return source_->is_endless || source_->count_from(position_) > 0;
+}
+
+Feeder::Batch Feeder::take() {
+  if (error_) std::rethrow_exception(error_);
+  is_loaded_ = false;
+  position_ = batch_->item.end;
+  return *std::exchange(batch_, std::nullopt);
+}
+
+void Feeder::run(const Work& work, const data::Element& batch) const {
+  prepare(work, batch.size())(feeds_for(batch));
+}
+
+Step Feeder::prepare(const Work& work, std::size_t columns) const {
+  Values inputs(model_.inputs.begin(),
+                model_.inputs.begin() + static_cast<std::ptrdiff_t>(columns));
+  if (model_.training.defined()) inputs.push_back(model_.training);
+  return session_.prepare(work.fetches, inputs, work.targets);
+}
+
+data::Element Feeder::feeds_for(data::Element batch) const {
+  if (model_.training.defined()) batch.emplace_back(work_.training);
+  return batch;
+}
+
+Values fetches_for(const std::vector<Term>& terms) {
+  Values fetches;
+  for (const Term& term : terms) {
+    fetches.push_back(term.value);
+    if (term.count.defined()) fetches.push_back(term.count);
+  }
+  return fetches;
+}
+
+void Tally::add(const std::vector<Term>& terms, const std::vector<Tensor>& fetched,
+                std::int64_t batch_examples) {
+  if (sums.size() != 2 * terms.size()) {  // the first batch, or a checkpoint of another loss
+    if (examples > 0) earlier_total = loss() * (earlier_examples + examples);
+    earlier_examples += std::exchange(examples, 0);
+    sums.assign(2 * terms.size(), 0);
+  }
+  examples += static_cast<double>(batch_examples);
+  auto next = fetched.begin();
+  for (std::size_t i = 0; i < terms.size(); ++i) {
+    const double value = terms[i].factor * next++->item<double>();
+    const double weight =
+        terms[i].count.defined() ? next++->item<double>() : static_cast<double>(batch_examples);
+    if (weight == 0) continue;
+    sums[2 * i] += value * weight;
+    sums[(2 * i) + 1] += weight;
+  }
+}
+
+double Tally::loss() const {
+  double own = 0;
+  for (std::size_t i = 0; i < sums.size(); i += 2)
+    own += sums[i + 1] != 0 ? sums[i] / sums[i + 1] : 0;
+  return earlier_examples > 0 ? (earlier_total + (own * examples)) / (earlier_examples + examples)
+                              : own;
+}
+
+Ops each_of(const Metrics& metrics, Op Metric::* part) {
+  Ops ops;
+  for (const Metric& metric : metrics) ops.push_back(metric.*part);
+  return ops;
+}
+
+Logs logs_of(Session& session, const Model& model, const Tally& tally) {
+  Logs logs;
+  if (model.loss.defined()) logs["loss"] = tally.loss();
+  Values results;
+  for (const Metric& metric : model.metrics) results.push_back(metric.result);
+  const std::vector<Tensor> figures = session.run(results);
+  for (std::size_t i = 0; i < figures.size(); ++i) {
+    const std::string& name = model.metrics[i].name;
+    std::size_t element = 0;
+    for (const double figure : figures[i].to_vector<double>())
+      logs[figures[i].shape().rank() == 0 ? name : message("{}/{}", name, element++)] = figure;
+  }
+  return logs;
+}
+
+}  // namespace freshet::internal
