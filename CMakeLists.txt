@@ -38,6 +38,7 @@ add_library(freshet INTERFACE)
 target_link_libraries(freshet INTERFACE freshet_distribute)
 add_library(freshet::freshet ALIAS freshet)
 
+add_subdirectory(tests/testing)
 add_subdirectory(examples/models)
 if(FRESHET_EXAMPLES OR FRESHET_TESTS)
   add_subdirectory(examples)

@@ -26,7 +26,7 @@ add_compile_options($<$<CONFIG:Release>:-O1>)
 add_library(freshet_test_support STATIC image_files.cc instructions.cc programs.cc support.cc)
 freshet_compile_options(freshet_test_support)
 freshet_precompile(freshet_test_support <gtest/gtest.h> <random> <thread>)
-target_link_libraries(freshet_test_support PUBLIC freshet_examples GTest::gtest PRIVATE ZLIB::ZLIB JPEG::JPEG PNG::PNG)
+target_link_libraries(freshet_test_support PUBLIC freshet_examples freshet::testing GTest::gtest PRIVATE ZLIB::ZLIB JPEG::JPEG PNG::PNG)
 
 # Tests as objects, which several programs can link.
 function(freshet_cases name)
@@ -66,8 +66,7 @@ add_custom_command(OUTPUT snippets.cc
 freshet_tests(docs ${CMAKE_CURRENT_BINARY_DIR}/snippets.cc)
 target_compile_options(docs_cases PRIVATE -Wno-unused-variable)
 
-target_compile_definitions(ops_cases PRIVATE FRESHET_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
-  $<$<BOOL:${FRESHET_WITH_CUDA}>:FRESHET_WITH_CUDA>)
+target_compile_definitions(ops_cases PRIVATE $<$<BOOL:${FRESHET_WITH_CUDA}>:FRESHET_WITH_CUDA>)
 target_link_libraries(ops_cases PRIVATE hwy::hwy)
 foreach(cases runtime_cases train_cases distribute_cases)
   target_compile_definitions(${cases} PRIVATE FRESHET_SOURCE_DIR="${PROJECT_SOURCE_DIR}")

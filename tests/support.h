@@ -2,6 +2,7 @@
 #pragma once
 
 #include <freshet/freshet.h>
+#include <freshet/testing.h>
 #include <gtest/gtest.h>
 
 #include <functional>
@@ -19,6 +20,10 @@ testing::AssertionResult near(const fr::Tensor& actual, const Numbers& expected,
 /// Whether `action` throws an fr::Error whose message has all of `parts`.
 testing::AssertionResult fails_with(const std::function<void()>& action,
                                     std::initializer_list<std::string> parts);
+
+inline testing::AssertionResult holds(const fr::testing::Result& result) {
+  return testing::AssertionResult(static_cast<bool>(result)) << result.failure;
+}
 
 inline Numbers numbers(const fr::Tensor& tensor) { return tensor.to_vector<double>(); }
 inline fr::Tensor floats(const std::vector<float>& values) { return values; }

@@ -21,9 +21,8 @@ Variable state(Graph& graph, std::string_view name, double initial, DType dtype)
                                                    {.dtype = dtype, .trainable = false}));
 }
 
-const LossScaling& options_of(Graph& graph) {
-  return std::any_cast<const LossScaling&>(graph_of(graph).loss_scaling);
-}
+const LossScaling& options_of(Graph& graph) { return *graph_of(graph).loss_scaling; }
+
 Variable scale_of(Graph& graph) { return state(graph, kLossScale, options_of(graph).initial, f32); }
 
 /// For each lasting variable that `updates` write, the first of those writes.

@@ -10,7 +10,6 @@
 #include "core/ir/liveness.h"
 #include "core/tensor/elements.h"
 #include "core/tensor/storage.h"
-#include "ops/defs/elementwise/elementwise.h"
 #include "ops/defs/internal.h"
 
 namespace freshet {
@@ -79,9 +78,7 @@ Update::Update(Variable variable, Value gradient, Value rate, Ops& writes)
 }
 
 Value Update::gradient(double weight_decay) const {
-  return weight_decay == 0
-             ? gradient_
-             : elementwise(Elementwise::blend, {gradient_, 1, weights_, weight_decay});
+  return weight_decay == 0 ? gradient_ : gradient_ + (weights_ * weight_decay);
 }
 
 Value Update::narrow(const Value& scalar) const { return cast(scalar, weights_.dtype()); }

@@ -1,8 +1,8 @@
-// The update rule of each optimizer. Every write is one element-wise pass, made in place.
+// The update rule of each optimizer. Fusion makes each write one pass over memory, in place.
+#include <freshet/math.h>
 #include <freshet/optimizers.h>
 
 #include "autodiff/optimizers/update.h"
-#include "ops/defs/elementwise/elementwise.h"
 #include "ops/defs/internal.h"
 
 namespace freshet {
@@ -25,24 +25,20 @@ void check_options(std::string_view kind,
 }
 
 void descend(Update& u, const Value& direction) {
-  u.set_weights(elementwise(Elementwise::blend, {u.weights(), 1, direction, u.narrow(-u.rate())}));
+  u.set_weights(u.weights() + (direction * u.narrow(-u.rate())));
 }
 
 Value average_square(Update& u, const Value& gradient, double decay) {
   const Variable squares = u.slot("squares");
-  return u.write(squares,
-                 elementwise(Elementwise::blend_square, {squares, decay, gradient, 1 - decay}));
+  return u.write(squares, (squares * decay) + (gradient * gradient * (1 - decay)));
 }
 
 void sgd(Update& u, const SgdOptions& options) {
   const Value gradient = u.gradient(options.weight_decay);
   if (options.momentum == 0) return descend(u, gradient);
   const Variable slot = u.slot("momentum");
-  const Value momentum =
-      u.write(slot, elementwise(Elementwise::blend, {slot, options.momentum, gradient, 1}));
-  descend(u, options.nesterov
-                 ? elementwise(Elementwise::blend, {gradient, 1, momentum, options.momentum})
-                 : momentum);
+  const Value momentum = u.write(slot, (slot * options.momentum) + gradient);
+  descend(u, options.nesterov ? gradient + (momentum * options.momentum) : momentum);
 }
 
 template <class Options>
@@ -56,29 +52,24 @@ auto adam_rule(const Options& options, bool decoupled) {
     const Variable count = u.counter("step");
     const Value step = cast(u.write(count, count + 1), f64);
     const Variable slot = u.slot("momentum");
-    const Value momentum = u.write(
-        slot, elementwise(Elementwise::blend, {slot, options.beta1, gradient, 1 - options.beta1}));
+    const Value momentum = u.write(slot, (slot * options.beta1) + (gradient * (1 - options.beta1)));
     const Value squares = average_square(u, gradient, options.beta2);
     // Both averages start at zero; these factors take that bias out.
     const Value root = sqrt(1 - pow(options.beta2, step));
     const Value rate = u.rate() * root / (1 - pow(options.beta1, step));
     const Value keep = 1 - (u.rate() * (decoupled ? options.weight_decay : 0));
-    u.set_weights(elementwise(Elementwise::adaptive_step,
-                              {u.weights(), u.narrow(keep), u.narrow(rate), momentum, squares,
-                               u.narrow(root * options.epsilon)}));
+    u.set_weights((u.weights() * u.narrow(keep)) -
+                  (u.narrow(rate) * momentum / (sqrt(squares) + u.narrow(root * options.epsilon))));
   };
 }
 
 void rms_prop(Update& u, const RmsPropOptions& options) {
   const Value gradient = u.gradient(options.weight_decay);
   const Value squares = average_square(u, gradient, options.decay);
-  const auto moved = [&](const Value& from, double keep, const Operand& rate) {
-    return elementwise(Elementwise::adaptive_step,
-                       {from, keep, rate, gradient, squares, options.epsilon});
-  };
-  if (options.momentum == 0) return u.set_weights(moved(u.weights(), 1, u.narrow(u.rate())));
+  const Value scaled = gradient / (sqrt(squares) + options.epsilon);
+  if (options.momentum == 0) return descend(u, scaled);
   const Variable slot = u.slot("momentum");
-  descend(u, u.write(slot, moved(slot, options.momentum, -1)));
+  descend(u, u.write(slot, (slot * options.momentum) + scaled));
 }
 
 }  // namespace

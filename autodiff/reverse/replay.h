@@ -3,29 +3,29 @@
 
 #include <unordered_map>
 
-#include "core/ir/ir.h"
+#include "core/build/cloner.h"
 
 namespace freshet::internal {
 
-class Replay {
+/// `copy_nodes` copies into the current frame, which mirrors the original, and where `capture` then
+/// finds the copies. Reads, writes, random keys and stateful ops are not repeated: their values are
+/// saved.
+class Replay final : public Cloner {
  public:
-  explicit Replay(GraphState& graph) : graph_(graph) {}
-
-  /// Copies the nodes of `frame` into the current frame, which mirrors it, where `capture` then
-  /// finds them. Reads, writes, random keys and stateful ops are not repeated: their values are
-  /// saved.
-  void copy_nodes(const Frame& frame);
+  using Cloner::Cloner;
 
   /// A new frame inside the current one that can use the values of `forward` and of its copy.
   Frame* mirror_of(Frame* forward, bool reversed);
 
  private:
-  Port visible(Port port);
-  void note_copy(Node& original, Node* copy);
-  void copy(Node& node);
-  void copy_construct(Node& owner);
-
-  GraphState& graph_;
+  void copy(Node& node) override;
+  Ports copies_of(Port port, const Node& user) override;
+  void note_copies(Node& original, const std::vector<Node*>& copies) override;
+  Frame* open(Frame& frame) override;
+  /// A copied loop takes the original's trip count, and need not test anything.
+  Port condition_of(Node& owner) override {
+    return copies_of(owner.role == Role::loop ? Port{&owner} : owner.inputs[0], owner)[0];
+  }
 
   std::unordered_map<const Frame*, Frame*> frames_;
 };

@@ -6,12 +6,15 @@
 // The gradient of a 16-bit value is added up in f32, and narrowed only for the rule that takes it.
 #include "autodiff/reverse/reverse.h"
 
+#include <freshet/control_flow.h>
+
 #include <algorithm>
 #include <numbers>
 
 #include "autodiff/reverse/activity.h"
 #include "autodiff/reverse/replay.h"
 #include "core/build/frames.h"
+#include "core/build/inference.h"
 #include "core/tensor/elements.h"
 #include "ops/defs/internal.h"
 #include "ops/defs/records.h"
@@ -38,9 +41,7 @@ Value as(const Value& x, DType dtype) {
 
 /// Whether its rule takes no longer in f32 than casting to and fro would.
 bool is_cheap(const Node& node) {
-  return node.primitive != &matmul_record() &&
-         node.primitive != &convolution_record(ConvPass::forward) &&
-         node.primitive != &convolution_record(ConvPass::image) && !node.marks.is_users;
+  return node.primitive != &matmul_record() && !is_convolution(node) && node.primitive->gradient;
 }
 
 /// A power of two that lifts gradients too small for f16 to where it holds them; otherwise 1.
@@ -126,7 +127,7 @@ class Reverse {
   }
 
   void through_kernel(Node& node, Totals& totals) {
-    Backward backward{node.attributes};
+    Backward backward{{node.attributes}};
     const Ports outputs = outputs_of(&node);
     for (const Port output : outputs) backward.gradients.push_back(take(totals, output));
     const auto wanted = [&](Port input) {
@@ -136,14 +137,19 @@ class Reverse {
         std::ranges::none_of(backward.gradients, &Value::defined)) {
       return;
     }
-    if (!node.primitive->gradient) {
+    const bool decomposes =
+        node.primitive->decompose &&
+        (!node.primitive->gradient ||
+         std::ranges::any_of(std::span(backward.gradients).subspan(1), &Value::defined));
+    if (!node.primitive->gradient && !decomposes) {
       fail(
           "{}: it has no gradient rule; give its record one, or use stop_gradient or "
           "custom_gradient",
           describe(node));
     }
-    const Values gradients =
-        node.marks.is_users ? by_users_rule(backward, node) : by_own_rule(backward, node);
+    const Values gradients = node.marks.is_users && !decomposes
+                                 ? by_users_rule(backward, node)
+                                 : by_own_rule(backward, node, decomposes);
     const Check check(graph_, node.primitive->name);
     check(gradients.size() <= node.inputs.size(), "its rule gives {} gradients for {} inputs",
           gradients.size(), node.inputs.size());
@@ -164,7 +170,27 @@ class Reverse {
     }
   }
 
-  Values by_own_rule(Backward& backward, Node& node) {
+  /// The composite's inner values are built again here. Planning merges them with the forward
+  /// ones if those are in the same frame.
+  Values by_decomposition(const Backward& backward, const Node& node) {
+    const ScopeGuard nested = enter_decomposition();
+    Forward forward{node.attributes};
+    Ports xs;
+    for (std::size_t i = 0; i < node.inputs.size(); ++i) {
+      forward.inputs.push_back(identity(backward.inputs[i]));
+      if (is_active(*node.inputs[i].node)) xs.push_back(port_of(forward.inputs[i]));
+    }
+    const Ports ys = ports_in(graph_, node.primitive->decompose(forward));
+    Reverse inside(graph_, xs, ys, is_scaled_);
+    Totals totals;
+    for (std::size_t i = 0; i < ys.size(); ++i) inside.add(totals, ys[i], backward.gradients.at(i));
+    inside.sweep(*graph_.context.frame, totals, false);
+    Values gradients;
+    for (const Value& input : forward.inputs) gradients.push_back(inside.results_[port_of(input)]);
+    return gradients;
+  }
+
+  Values by_own_rule(Backward& backward, Node& node, bool decomposes) {
     // In a loop, a gradient that is handed on is a running sum.
     const bool keeps_sum = node.frame->depth > 0 && is_cheap(node) &&
                            std::ranges::any_of(backward.gradients, [](const Value& gradient) {
@@ -173,6 +199,7 @@ class Reverse {
     const auto dtype_of = [&](Port port) { return keeps_sum ? for_sums(port) : for_rules(port); };
     for (const Port input : node.inputs)
       backward.inputs.push_back(as(primal(input), dtype_of(input)));
+    if (decomposes) return as_node(node, [&] { return by_decomposition(backward, node); });
     for (const Port output : outputs_of(&node)) {
       backward.outputs.push_back(as(primal(output), dtype_of(output)));
       Value& gradient = backward.gradients[output.index];
@@ -252,7 +279,8 @@ class Reverse {
                      Totals& outer) {
     for (const auto& [item, gradient] : items) {
       add(outer, item->inputs[0],
-          value_of(graph_, add_collect(graph_, backward, gradient, !item->get<bool>())));
+          value_of(graph_,
+                   add_collect(graph_, backward, gradient, !item->get<ItemInfo>().reversed)));
     }
   }
 
@@ -281,7 +309,7 @@ class Reverse {
       const ContextGuard inside(graph_, backward);
       Totals inner;
       for (auto& [variable, gradient] : carried) {
-        const bool changes_shape = variable.node->get<bool>();
+        const bool changes_shape = variable.node->get<CarriedInfo>().changes_shape;
         Type type = gradient.type();
         if (changes_shape) type.shape = variable.type().shape;
         gradient = add_carried(graph_, gradient, type, changes_shape);

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "core/build/frames.h"
+#include "core/build/inference.h"
 #include "core/tensor/elements.h"
 #include "core/tensor/storage.h"
 
@@ -122,7 +123,15 @@ Ports outputs_of(Node* node) {
   return ports;
 }
 
-Node* add_node(GraphState& graph, Role role, Ports inputs, Types types, std::any attributes) {
+void stand_in_for(GraphState& graph, const Node& node) {
+  graph.context.scope = node.scope;
+  graph.context.device = node.device;
+  graph.context.marks = node.marks;
+  graph.context.marks.is_users = false;
+  current_line() = node.source;
+}
+
+Node* add_node(GraphState& graph, Role role, Ports inputs, Types types, Attributes attributes) {
   const std::scoped_lock lock(graph.mutex);
   const BuildContext& context = graph.context;
   Node& node = graph.nodes.emplace_back();
@@ -174,13 +183,25 @@ Value reconciled(const Value& value, DType dtype) {
   const GraphState& graph = graph_of(value);
   const Type& type = port_of(value).type();
   const bool mixed = (type.dtype == f32 && is_half(dtype)) || (is_half(type.dtype) && dtype == f32);
-  return graph.cast != nullptr && mixed && type.list_depth == 0 ? graph.cast(value, dtype) : value;
+  return graph.cast != nullptr && mixed && type.list_depth == 0
+             ? apply_one(*graph.cast, {value}, Cast{dtype})
+             : value;
+}
+
+Values promoted(Values values) {
+  const auto is_wide = [](const Value& value) {
+    return port_of(value).type().list_depth == 0 && value.dtype() == f32;
+  };
+  if (graph_of(values.front()).cast == nullptr || std::ranges::none_of(values, is_wide))
+    return values;
+  for (Value& value : values) value = reconciled(value, f32);
+  return values;
 }
 
 Value random_key(Graph& graph) {
   GraphState& state = graph_of(graph);
-  return value_of(state,
-                  {add_node(state, Role::random_key, {}, {{i64}}, (*state.context.random_id)++)});
+  return value_of(state, {add_node(state, Role::random_key, {}, {{i64}},
+                                   RandomKey{(*state.context.random_id)++})});
 }
 
 }  // namespace internal
@@ -225,27 +246,22 @@ std::optional<OpSharding> Splits::along(const std::vector<int>& input_axes,
   return chosen;
 }
 
-Values apply(const Primitive& primitive, const Values& inputs, std::any attributes, Site site) {
+Values apply(const Primitive& primitive, const Values& inputs, Attributes attributes, Site site) {
   const internal::Check check(inputs.empty() ? Value() : inputs.front(), primitive.name);
-  check(primitive.infer && primitive.cpu, "a primitive needs a shape rule and a kernel");
+  check(primitive.decompose || (primitive.infer && primitive.cpu),
+        "a primitive needs a shape rule and a kernel, or else a decomposition");
   for (const Value& input : inputs) check(input.defined(), "an operand is an empty Value");
   internal::GraphState& graph = graph_of(inputs.front());
   const std::scoped_lock lock(graph.mutex);
   internal::Ports ports = capture(graph, ports_in(graph, inputs), primitive.name);
+  if (graph.cast != nullptr && !primitive.traits.mixes_dtypes)
+    ports = ports_in(graph, internal::promoted(values_of(graph, ports)));
   Signature signature{attributes};
   for (const internal::Port port : ports) signature.inputs.push_back(port.type());
   try {
-    signature.outputs = primitive.infer(signature);
-  } catch (const std::bad_alloc&) {
-    check.fail("out of memory");
-  } catch (const std::exception& error) {
-    // Under mixed precision, an op that refuses f32 beside 16 bits gets all in f32.
-    Values wide = inputs;
-    if (std::ranges::count(signature.inputs, f32, &Type::dtype) > 0) {
-      for (Value& input : wide) input = internal::reconciled(input, f32);
-    }
-    if (ports_in(graph, wide) == ports_in(graph, inputs)) check.fail("{}", error.what());
-    return freshet::apply(primitive, wide, std::move(attributes), site);
+    signature.outputs = internal::infer(primitive, signature);
+  } catch (const std::exception&) {
+    check.fail("{}", internal::current_exception_text());
   }
   check(!signature.outputs.empty(), "its shape rule gives no outputs");
   internal::Node* node = add_node(graph, internal::Role::kernel, std::move(ports),

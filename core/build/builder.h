@@ -105,8 +105,11 @@ class ContextGuard {
   SourceLine line_ = current_line();
 };
 
+/// Makes the nodes that are built next look like `node`, in messages and to devices.
+void stand_in_for(GraphState& graph, const Node& node);
+
 /// Appends a node to the current frame, taking its inputs as they are.
-Node* add_node(GraphState& graph, Role role, Ports inputs, Types types, std::any attributes = {});
+Node* add_node(GraphState& graph, Role role, Ports inputs, Types types, Attributes attributes = {});
 /// Appends a node that does what `original` does, to `inputs`, in the current frame.
 Node* copy_node(GraphState& graph, const Node& original, Ports inputs);
 Port add_constant(GraphState& graph, const Tensor& tensor);
@@ -123,8 +126,13 @@ Variable owned_by(Owner owner, const Variable& variable, std::string total = {})
 /// itself.
 Value reconciled(const Value& value, DType dtype);
 
+/// The promotion rule, which `apply` follows: under mixed precision, if one of an op's inputs is
+/// f32, those of 16 bits are cast to f32. Nothing else is ever promoted.
+Values promoted(Values values);
+
 /// `apply` for a primitive with one output.
-inline Value apply_one(const Primitive& primitive, const Values& inputs, std::any attributes = {}) {
+inline Value apply_one(const Primitive& primitive, const Values& inputs,
+                       Attributes attributes = {}) {
   return freshet::apply(primitive, inputs, std::move(attributes)).front();
 }
 

@@ -19,7 +19,7 @@ Node* finish(GraphState& graph, Role role, const std::vector<Frame*>& frames, Po
 }
 
 Port add_exit(GraphState& graph, Frame* frame, Role role, Ports values, const Type& type,
-              std::any attributes = {}) {
+              Attributes attributes = {}) {
   const std::scoped_lock lock(graph.mutex);
   const ContextGuard outside(graph, frame->parent);
   graph.context.device = values.front().node->device;
@@ -114,7 +114,7 @@ Ports capture(GraphState& graph, Ports ports, std::string_view user) {
 
 Port add_carried(GraphState& graph, Port initial, const Type& type, bool changes_shape) {
   const ContextGuard plain(graph, graph.context.frame);
-  return {add_node(graph, Role::carried, {initial}, {type}, changes_shape)};
+  return {add_node(graph, Role::carried, {initial}, {type}, CarriedInfo{changes_shape})};
 }
 
 void set_next(GraphState& graph, Port carried, Port next) {
@@ -128,7 +128,7 @@ Port add_item(GraphState& graph, Port list, bool reversed) {
   }
   Type type = list.type();
   --type.list_depth;
-  return {add_node(graph, Role::item, {list}, {type}, reversed)};
+  return {add_node(graph, Role::item, {list}, {type}, ItemInfo{reversed})};
 }
 
 Port add_last(GraphState& graph, Port carried) {

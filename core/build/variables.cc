@@ -84,7 +84,8 @@ Node* create(GraphState& graph, const std::string& name, const Type& type,
 
 Variable internal::owned_by(Owner owner, const Variable& variable, std::string total) {
   const std::scoped_lock lock(graph_of(variable).mutex);
-  auto& known = std::any_cast<VariableInfo&>(port_of(variable).node->attributes);
+  // In place, since `Variable::name` gives a reference.
+  auto& known = const_cast<VariableInfo&>(info(variable));
   if (known.owner != owner) std::tie(known.owner, known.total) = std::pair(owner, std::move(total));
   return variable;
 }

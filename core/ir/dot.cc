@@ -40,8 +40,7 @@ std::vector<std::string> path_of(std::string_view scope) {
 }
 
 std::vector<Frame*> frames_of(const Node& node) {
-  const auto* construct = std::any_cast<Construct>(&node.attributes);
-  return construct != nullptr ? construct->frames : std::vector<Frame*>();
+  return is_construct(node) ? node.get<Construct>().frames : std::vector<Frame*>();
 }
 
 const char* kind_of(const Frame& frame) {

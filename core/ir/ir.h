@@ -8,7 +8,6 @@
 #include <freshet/graph.h>
 #include <freshet/primitive.h>
 
-#include <any>
 #include <deque>
 #include <map>
 #include <mutex>
@@ -31,19 +30,24 @@ enum class Role : std::uint8_t {
   identity,    // (value, others that it needs)
   stop,        // (value), without a gradient
   group,       // waits for its controls
-  random_key,  // a hash of seed, step, iterations and the attribute, a std::uint64_t
+  random_key,  // a hash of seed, step, iterations and the attribute, a RandomKey
   // These stand for a whole frame in its parent. Attributes: Construct.
   loop,    // (predicate inside, or count outside); gives the trip count
   branch,  // (predicate)
   // These bring values into a frame.
-  carried,  // (initial value outside, next value inside); attributes: whether the shape may change
+  carried,  // (initial value outside, next value inside); attributes: CarriedInfo
   item,     // (list outside, and the mirrored value if it restores one): an item for each pass;
-            // attributes: whether from the end
+            // attributes: ItemInfo
   // These follow a loop or branch, their first input, and bring values out.
   last,     // (loop, carried)
   merge,    // (branch, value if true, value if false unless the branch is always taken)
   collect,  // (loop or branch, value inside): a list; attributes: Collect
 };
+
+constexpr std::string_view names_of(Role /*any*/) {
+  return "kernel input constant variable read assign identity stop group random_key loop branch "
+         "carried item last merge collect";
+}
 
 struct Node;
 struct Frame;
@@ -84,7 +88,7 @@ struct Node {
   bool arrives_later = false;
   Marks marks{};
   const Primitive* primitive = nullptr;
-  std::any attributes;
+  Attributes attributes;
   Ports inputs;
   Types types;
   /// Control edges, from any frame: those that it was given, and that of the scope it was built in.
@@ -97,7 +101,7 @@ struct Node {
 
   template <class T>
   const T& get() const {
-    return std::any_cast<const T&>(attributes);
+    return attributes.get<T>();
   }
 };
 
@@ -147,10 +151,33 @@ struct Collect {
   bool reversed;
 };
 
+struct CarriedInfo {
+  bool changes_shape;
+  FRESHET_FIELDS(changes_shape)
+};
+
+/// `reversed` takes the items from the end.
+struct ItemInfo {
+  bool reversed;
+  FRESHET_FIELDS(reversed)
+};
+
+struct RandomKey {
+  std::uint64_t id;
+  FRESHET_FIELDS(id)
+};
+
+/// The attributes of the op that mixed precision adds.
+struct Cast {
+  DType dtype;
+  FRESHET_FIELDS(dtype)
+};
+
 struct InputInfo {
   std::string name;
   /// Negative if it is not split.
   int split_axis;
+  FRESHET_FIELDS(name, split_axis)
 };
 
 /// Whose state a variable is.
@@ -225,7 +252,7 @@ struct GraphState : std::enable_shared_from_this<GraphState> {
   const std::string* intern(std::string text) { return &*strings.insert(std::move(text)).first; }
 
   /// Held while nodes are added or a plan is made. Finished plans read only what never changes.
-  std::recursive_mutex mutex;
+  std::recursive_timed_mutex mutex;
   std::deque<Node> nodes;
   std::deque<Frame> frames;
   std::set<std::string> strings;
@@ -248,10 +275,11 @@ struct GraphState : std::enable_shared_from_this<GraphState> {
   std::map<std::string, std::vector<std::pair<const std::string*, Port>>, std::less<>> collections;
   /// Updates that their layers run unasked. A skipped training step undoes them too.
   std::vector<UpdateEntry::Use> unasked_updates;
-  /// Set once mixed precision has been used. From then on, f32 and 16-bit values are cast to agree.
-  Value (*cast)(const Value&, DType) = nullptr;
-  /// LossScaling, once f16 has been used.
-  std::any loss_scaling;
+  /// The op that casts, once mixed precision has been used; see `promoted`.
+  const Primitive* cast = nullptr;
+  /// Once f16 has been used.
+  std::optional<LossScaling> loss_scaling;
+
   /// What `Value::graph()` returns; it does not own this state.
   Graph self;
 };

@@ -12,6 +12,7 @@
 #include "core/tensor/elements.h"
 #include "core/tensor/message.h"
 #include "core/tensor/shapes.h"
+#include "ops/defs/array/layout.h"
 #include "ops/defs/records.h"
 
 namespace freshet::internal {
@@ -39,9 +40,10 @@ int worth_keeping(const Type& type, const Sharding& sharding) {
 
 class Analyzer {
  public:
-  Analyzer(const GraphState& graph, std::vector<bool> needed, bool initializes, bool splits)
+  Analyzer(const GraphState& graph, std::vector<bool> needed, const Planning& planning, bool splits)
       : graph_(graph),
-        initializes_(initializes),
+        planning_(planning),
+        initializes_(planning.initializes()),
         splits_(splits),
         positions_(graph.nodes.size(), -1) {
     result_.needed = std::move(needed);
@@ -110,6 +112,7 @@ class Analyzer {
     for (std::size_t i = first; i < last; ++i) {
       const Node& node = *frame.nodes[i];
       if (!result_.needed[node.id] || node.role == Role::carried) continue;
+      planning_.limits.check_planning();
       positions_[node.id] = cursors_.back() = static_cast<std::ptrdiff_t>(i);
       visit(node);
     }
@@ -131,7 +134,7 @@ class Analyzer {
                        node.types.front());
       case Role::variable:
         if (const Port initial = node.get<VariableInfo>().initial;
-            initializes_ && result_.needed[initial.node->id])
+            initializes_ && initial.node != nullptr)
           demand(initial, sharding_of_variable(node), nullptr);
         return decide(node, node.types.front(), sharding_of_variable(node));
       case Role::read:
@@ -140,7 +143,6 @@ class Analyzer {
         return pass_on(node, node.inputs[0], node.types.front(),
                        sharding_of_variable(*node.inputs[1].node));
       case Role::identity:
-      case Role::stop:
         return pass_on(node, node.inputs[0], type(node.inputs[0]), current(node.inputs[0]));
       case Role::item: {
         Type item = type(node.inputs[0]);
@@ -192,16 +194,17 @@ class Analyzer {
   std::optional<OpSharding> ask_rule(const Node& node, Splits& s) const {
     const Primitive& primitive = *node.primitive;
     if (splits_ && &primitive == &as_batch_record()) {
-      const Sharding sharding = s.shardings[0].axis == s.get<int>()
+      const Sharding sharding = s.shardings[0].axis == s.get<Along>().axis
                                     ? s.shardings[0]
-                                    : split_along(s.shape(0), s.get<int>());
+                                    : split_along(s.shape(0), s.get<Along>().axis);
       return OpSharding{{sharding}, {sharding}};
     }
     if (!primitive.split || primitive.traits.stateful) return {};
     for (const int wanted : {3, 2, 1}) {
       for (s.kept = 0; s.kept < s.inputs.size(); ++s.kept) {
         if (worth_keeping(s.inputs[s.kept], s.shardings[s.kept]) != wanted) continue;
-        std::optional<OpSharding> chosen = primitive.split(s);
+        std::optional<OpSharding> chosen =
+            as_node(node, [&] { return planning_.symbols.shard(primitive, s); });
         if (!chosen || !all_fit(s.inputs, chosen->inputs) || !all_fit(s.outputs, chosen->outputs) ||
             !keeps_sum(node, s, *chosen))
           continue;
@@ -217,15 +220,10 @@ class Analyzer {
       s.inputs.push_back(type(input));
       s.shardings.push_back(current(input));
     }
-    std::optional<OpSharding> chosen;
-    try {
-      s.outputs = node.primitive->infer(s);
-      chosen = ask_rule(node, s);
-    } catch (const std::bad_alloc&) {
-      throw;  // it may pass, and must not shape a plan that is kept
-    } catch (const std::exception&) {
-      s.outputs = node.types;  // if it runs, on whole inputs, it fails as on one device
-    }
+    // If it does not fit and runs, on whole inputs, it fails as on one device.
+    const std::optional<Types> outputs = planning_.symbols.infer(node, s);
+    s.outputs = outputs.value_or(node.types);
+    const std::optional<OpSharding> chosen = outputs ? ask_rule(node, s) : std::nullopt;
     of(node) = {s.outputs, chosen.value_or(OpSharding{Shardings(s.inputs.size()),
                                                       Shardings(s.outputs.size())})};
     for (std::size_t i = 0; i < node.inputs.size(); ++i)
@@ -254,7 +252,7 @@ class Analyzer {
     const std::vector<Node*> variables = result_.select(frame.nodes, Role::carried);
     for (const Node* variable : variables) {
       const Port initial = variable->inputs[0];
-      Type own = variable->get<bool>() ? variable->types[0] : type(initial);
+      Type own = variable->get<CarriedInfo>().changes_shape ? variable->types[0] : type(initial);
       Carried& carried = carried_.try_emplace(variable, Carried{current(initial)}).first->second;
       // Of the sizes that may change, the batch's does not, or `join` finds that out.
       if (carried.sharding.is_split() && fits(type(initial), carried.sharding))
@@ -319,17 +317,19 @@ class Analyzer {
   /// The partial sum of no more elements that `port` is a linear function of, or else `port`.
   Port source_of(Port port) const {
     const Node& node = *port.node;
-    if (node.role != Role::kernel && node.role != Role::identity && node.role != Role::stop)
-      return port;
+    if (node.role != Role::kernel && node.role != Role::identity) return port;
     Ports sums;
     const Shardings& inputs = result_.decisions[node.id].chosen.inputs;
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       if (inputs[i].is_split()) return port;
       if (inputs[i].is_partial() && stays_partial(node.inputs[i])) sums.push_back(node.inputs[i]);
     }
-    return sums.size() == 1 && type(sums[0]).shape.elements() <= type(port).shape.elements()
-               ? sums[0]
-               : port;
+    if (sums.size() != 1) return port;
+    const auto is_no_larger = [from = type(sums[0]).shape,
+                               to = type(port).shape](const Binding& b) {
+      return b(from).elements() <= b(to).elements();
+    };
+    return planning_.symbols.decide(is_no_larger) ? sums[0] : port;
   }
   bool stays_partial(Port port) const {
     return result_.sharding(port).is_partial() && !early_.contains(port);
@@ -346,6 +346,7 @@ class Analyzer {
   }
 
   const GraphState& graph_;
+  const Planning& planning_;
   bool initializes_;
   bool splits_;
   Analysis result_;
@@ -377,11 +378,11 @@ std::vector<Node*> Analysis::select(const std::vector<Node*>& nodes, Role role) 
   return found;
 }
 
-Analysis analyze(const GraphState& graph, const PlanRequest& request,
-                 const std::vector<Shape>& feed_shapes, bool initializes, bool splits) {
-  return Analyzer(graph, needed_by(graph, request.roots(), initializes ? Edges::data : Edges::all),
-                  initializes, splits)
-      .run(request, feed_shapes);
+Analysis analyze(const Rewritten& inlined, const std::vector<Shape>& feed_shapes,
+                 const Planning& planning, bool splits) {
+  return Analyzer(*inlined.graph, needed_by(*inlined.graph, inlined.request.roots(), Edges::all),
+                  planning, splits)
+      .run(inlined.request, feed_shapes);
 }
 
 }  // namespace freshet::internal

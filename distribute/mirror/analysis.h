@@ -3,7 +3,7 @@
 #pragma once
 
 #include "distribute/mirror/replicas.h"
-#include "runtime/plan/plan.h"
+#include "runtime/plan/planning.h"
 
 namespace freshet::internal {
 
@@ -36,8 +36,8 @@ struct Analysis {
 };
 
 /// Unless it `splits`, as for a single replica, every value is whole.
-Analysis analyze(const GraphState& graph, const PlanRequest& request,
-                 const std::vector<Shape>& feed_shapes, bool initializes, bool splits);
+Analysis analyze(const Rewritten& inlined, const std::vector<Shape>& feed_shapes,
+                 const Planning& planning, bool splits);
 
 /// Whether replicas hold the terms of a 16-bit sum, which they do in f32.
 bool is_widened(const Type& type, const Sharding& sharding);

@@ -6,7 +6,9 @@
 #include "core/device/transfers.h"
 #include "core/tensor/storage.h"
 #include "distribute/mirror/buckets.h"
+#include "ops/defs/array/layout.h"
 #include "ops/defs/internal.h"
+#include "ops/defs/records.h"
 
 namespace freshet::internal {
 namespace {
@@ -14,6 +16,7 @@ namespace {
 struct Resize {
   int axis;
   std::int64_t size;
+  FRESHET_FIELDS(axis, size)
 };
 
 const Primitive& resize_record() {
@@ -56,8 +59,13 @@ const Primitive& nccl_record() {
   return record;
 }
 
+struct Pick {
+  int replica;
+  FRESHET_FIELDS(replica)
+};
+
 Kernel pick(const Signature& s) {
-  return [replica = s.get<int>()](const KernelContext& c) {
+  return [replica = s.get<Pick>().replica](const KernelContext& c) {
     c.output_tensor(0) = list_items(c.input_tensor(0))->at(replica);
   };
 }
@@ -94,17 +102,40 @@ Value with_axes(const Value& x, int axis, int count, const Sizes& sizes) {
 }
 
 /// `function` of `parts` along the batch alone, where the split axis holds more than that.
-Value along_batch(Values parts, const Sharding& sharding,
+Value along_batch(Symbols& symbols, Values parts, const Sharding& sharding,
                   const std::function<Value(const Values&, int axis)>& function) {
-  if (sharding.outer == 1) return function(parts, sharding.axis);
+  const std::int64_t outer = sharding.outer;
+  if (outer == 1) return function(parts, sharding.axis);
   for (Value& part : parts)
-    part = with_axes(part, sharding.axis, 1,
-                     {sharding.outer, part.shape()[sharding.axis] / sharding.outer});
+    part = with_axes(
+        part, sharding.axis, 1,
+        {outer, symbols.derive_one([outer, size = part.shape()[sharding.axis]](const Binding& b) {
+           return b(size) / b(outer);
+         })});
   const Value result = function(parts, sharding.axis + 1);
-  return with_axes(result, sharding.axis, 2, {sharding.outer * result.shape()[sharding.axis + 1]});
+  return with_axes(result, sharding.axis, 2,
+                   {symbols.derive_one([outer, size = result.shape()[sharding.axis + 1]](
+                                           const Binding& b) { return b(outer) * b(size); })});
 }
 
 }  // namespace
+
+Shard Exchange::shard(int replica, std::int64_t batch) {
+  const SizeList rows = symbols_.derive(
+      [&all = replicas_, replica, batch](const Binding& b) {
+        const Shard own = all.shard(replica, b(batch));
+        return SizeList{own.first, own.count};
+      },
+      [&] { return message("shard {} {}", replica, batch); });
+  return {rows[0], rows[1]};
+}
+
+Shape Exchange::local_shape(int replica, const Shape& shape, const Sharding& sharding) {
+  if (!sharding.is_split()) return shape;
+  const Shape factors{sharding.outer, shard(replica, sharding.batch).count, sharding.inner};
+  const auto product = [factors](const Binding& b) { return SizeList{b(factors).elements()}; };
+  return shape.with(sharding.axis, symbols_.derive(product, [&] { return to_string(factors); })[0]);
+}
 
 Values Exchange::on_each(const std::function<Value(int)>& make) {
   const ContextGuard restore(graph_);
@@ -118,18 +149,26 @@ Values Exchange::on_each(const std::function<Value(int)>& make) {
 
 Value Exchange::resized(const Value& shape, int axis, std::int64_t size) {
   const Shape result = shape.shape().with(axis, size);
-  return result.known() ? graph_.self.constant(bare_shape(result))
-                        : apply_one(resize_record(), {shape}, Resize{axis, size});
+  if (result.known()) return graph_.self.constant(bare_shape(result));
+  return apply_one(resize_record(), {shape}, symbols_.derive_attributes([=](const Binding& b) {
+    return Resize{axis, b(size)};
+  }));
 }
 
 Values Exchange::split(const Values& whole, const Sharding& sharding) {
   return on_each([&](int replica) {
-    const Shard rows = replicas_.shard(replica, sharding.batch);
     if (whole[replica].dtype() == DType::none)
-      return resized(whole[replica], sharding.axis, sharding.outer * rows.count * sharding.inner);
-    return along_batch({whole[replica]}, sharding, [&](const Values& x, int axis) {
-      return slice(x[0], axis,
-                   {rows.first * sharding.inner, (rows.first + rows.count) * sharding.inner});
+      return resized(whole[replica], sharding.axis,
+                     local_shape(replica, whole[replica].shape(), sharding)[sharding.axis]);
+    return along_batch(symbols_, {whole[replica]}, sharding, [&](const Values& x, int axis) {
+      const auto range = [axis, rows = shard(replica, sharding.batch),
+                          inner = sharding.inner](const Binding& b) {
+        Slice slice{Intervals(axis)};
+        slice.ranges.push_back(
+            {b(rows.first) * b(inner), (b(rows.first) + b(rows.count)) * b(inner)});
+        return slice;
+      };
+      return apply_one(slice_record(), x, symbols_.derive_attributes(range));
     });
   });
 }
@@ -143,14 +182,15 @@ Values Exchange::as_partial(const Values& whole) {
 Values Exchange::gather(const Values& parts, const Type& type, const Sharding& sharding) {
   if (!replicas_.spans_processes()) {
     return on_each([&](int) {
-      return along_batch(parts, sharding,
+      return along_batch(symbols_, parts, sharding,
                          [](const Values& all, int axis) { return concat(all, axis); });
     });
   }
+  symbols_.fix(std::array{sharding.batch, sharding.inner});
   // Each row is added to nothing but -0, which leaves every number as it is.
   const Values padded = on_each([&](int replica) {
     const Shard rows = replicas_.shard(replica, sharding.batch);
-    return along_batch({parts[replica]}, sharding, [&](const Values& x, int axis) {
+    return along_batch(symbols_, {parts[replica]}, sharding, [&](const Values& x, int axis) {
       std::vector<std::pair<std::int64_t, std::int64_t>> widths(x[0].rank());
       widths[axis] = {rows.first * sharding.inner,
                       (sharding.batch - rows.first - rows.count) * sharding.inner};
@@ -161,6 +201,11 @@ Values Exchange::gather(const Values& parts, const Type& type, const Sharding& s
 }
 
 std::vector<Values> Exchange::add_up(const std::vector<Values>& sums) {
+  // Buckets are made by size, and seldom hold a symbol.
+  for (const Values& sum : sums) {
+    symbols_.fix(sum[0].shape());
+    symbols_.fix(std::array{sum[0].shape().elements()});
+  }
   const DType dtype = dtype_for_sums(sums[0][0].dtype());
   const Values totals = all_reduce(on_each([&](int replica) {
     Values flat;
@@ -198,7 +243,7 @@ Values Exchange::all_reduce(const Values& vectors) {
       on.gpus.push_back(devices_.get(device).accelerator());
     const Value all = apply_one(nccl_record(), vectors, on);
     ordered_.insert(port_of(all).node);
-    return on_each([&](int replica) { return apply_one(pick_record(), {all}, replica); });
+    return on_each([&](int replica) { return apply_one(pick_record(), {all}, Pick{replica}); });
   }
   // The replicas take turns to do the adding; placement makes the copies, where they are needed.
   const ContextGuard restore(graph_);

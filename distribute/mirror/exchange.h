@@ -7,6 +7,7 @@
 #include "distribute/collectives/nccl.h"
 #include "distribute/collectives/processes.h"
 #include "distribute/mirror/replicas.h"
+#include "runtime/plan/planning.h"
 
 namespace freshet::internal {
 
@@ -20,8 +21,16 @@ struct Transports {
 class Exchange {
  public:
   Exchange(GraphState& graph, const Replicas& replicas, const Transports& transports,
-           Devices& devices)
-      : graph_(graph), replicas_(replicas), transports_(transports), devices_(devices) {}
+           const Planning& planning)
+      : graph_(graph),
+        replicas_(replicas),
+        transports_(transports),
+        devices_(planning.devices),
+        symbols_(planning.symbols) {}
+
+  /// As `Replicas` gives them, in sizes that follow the batch's.
+  Shard shard(int replica, std::int64_t batch);
+  Shape local_shape(int replica, const Shape& shape, const Sharding& sharding);
 
   /// `make(replica)` for each, on its device.
   Values on_each(const std::function<Value(int)>& make);
@@ -46,6 +55,7 @@ class Exchange {
   const Replicas& replicas_;
   const Transports& transports_;
   Devices& devices_;
+  Symbols& symbols_;
   Traffic traffic_;
   std::set<Node*> ordered_;
 };

@@ -56,12 +56,10 @@ class Mirror final : public Replication {
 
   const std::vector<std::string>& devices() const override { return replicas_.devices; }
 
-  Replicated replicate(const GraphState& graph, const PlanRequest& request,
-                       const std::vector<Shape>& feed_shapes, bool initializes,
-                       Devices& devices) override {
-    return rewrite(graph, request,
-                   analyze(graph, request, feed_shapes, initializes, replicas_.total > 1),
-                   {replicas_, transports_, devices, options_.bucket_bytes, initializes});
+  Replicated replicate(const Rewritten& inlined, const std::vector<Shape>& feed_shapes,
+                       const Planning& planning) override {
+    return rewrite(inlined, analyze(inlined, feed_shapes, planning, replicas_.total > 1),
+                   {replicas_, transports_, planning, options_.bucket_bytes});
   }
 
   std::vector<Tensor> share_out(const Node& variable, const Tensor& value) const override {

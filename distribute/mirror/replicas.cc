@@ -8,6 +8,7 @@
 #include "core/build/builder.h"
 #include "core/tensor/elements.h"
 #include "core/tensor/storage.h"
+#include "ops/defs/array/layout.h"
 
 namespace freshet {
 namespace internal {
@@ -64,6 +65,7 @@ Sharding sharding_of_variable(const Node& variable) {
 
 const Primitive& as_batch_record() {
   static const Primitive record{.name = "as_batch",
+                                .attributes = Along{},
                                 .infer = [](const Signature& s) { return s.inputs; },
                                 .gradient = [](const Backward& b) { return b.gradients; },
                                 .cpu = pass_on,
@@ -76,7 +78,7 @@ const Primitive& as_batch_record() {
 
 Value as_batch(const Arg& x, int axis) {
   return internal::apply_one(internal::as_batch_record(), {x},
-                             internal::Check(x, "as_batch").axis(x.shape(), axis));
+                             internal::Along{internal::Check(x, "as_batch").axis(x.shape(), axis)});
 }
 
 }  // namespace freshet

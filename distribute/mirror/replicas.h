@@ -27,7 +27,7 @@ struct Replicas {
 Sharding split_along(const Shape& shape, int axis);
 Sharding sharding_of_variable(const Node& variable);
 
-/// The primitive behind `as_batch`. Its attribute is the axis.
+/// The primitive behind `as_batch`.
 const Primitive& as_batch_record();
 
 }  // namespace freshet::internal

@@ -1,4 +1,10 @@
 // Builds the graph that has every replica's nodes.
+//
+//   %1 = input : f32[?, 8]                      %1 = input : f32[n1, 8] on gpu:0
+//   %2 = reduce(%1) : f32[]               =>    %2 = input : f32[n1, 8] on gpu:1
+//                                               %3 = reduce(%1) : f32[] on gpu:0
+//                                               %4 = reduce(%2) : f32[] on gpu:1
+//                                               %7 = all_reduce(%3, %4)
 #include "distribute/mirror/rewrite.h"
 
 #include <freshet/array.h>
@@ -7,6 +13,7 @@
 #include <algorithm>
 
 #include "core/build/builder.h"
+#include "core/build/cloner.h"
 #include "core/build/frames.h"
 #include "core/tensor/elements.h"
 #include "core/tensor/storage.h"
@@ -33,69 +40,67 @@ Node* chain(const Frame& frame, const std::set<Node*>& ordered, Node* before) {
   return before;
 }
 
-class Rewriter {
+class Rewriter final : public Cloner {
  public:
-  Rewriter(const GraphState& graph, const Analysis& analysis, const RewriteOptions& options)
-      : analysis_(analysis),
+  Rewriter(const GraphState& graph, GraphState& out, const Analysis& analysis,
+           const RewriteOptions& options)
+      : Cloner(out),
+        analysis_(analysis),
         replicas_(options.replicas),
-        initializes_(options.initializes),
+        planning_(options.planning),
         buckets_(make_buckets(analysis, options.bucket_bytes)),
-        exchange_(*out_, options.replicas, options.transports, options.devices),
+        exchange_(out, options.replicas, options.transports, options.planning),
         copies_(graph.nodes.size()),
         root_(graph.frames.front()) {
-    out_->variables.resize(graph.variables.size() * replicas_.count());
-    frames_[&root_] = out_->root();
+    out.variables.resize(graph.variables.size() * replicas_.count());
+    frames_[&root_] = out.root();
   }
 
-  Replicated run(const PlanRequest& request) {
-    const ContextGuard restore(*out_);
-    Replicated result;
-    result.graph = out_;
+  void run(const PlanRequest& request, Replicated& result) {
+    const ContextGuard restore(out_);
     std::vector<Sharding> shardings;
     for (Node* input : request.inputs) {
       shardings.push_back(analysis_.sharding({input}));
-      copy(*input, [&](int) { return Ports(); }, !shardings.back().is_split());
+      for_replicas(*input, [&](int) { return Ports(); }, !shardings.back().is_split());
       for (Node* each : std::span(copies_[input->id])
                             .first(shardings.back().is_split() ? replicas_.count() : 1)) {
         result.request.inputs.push_back(each);
-        result.feed_shapes.push_back(each->types.front().shape);
       }
     }
     result.share_out = [replicas = replicas_, shardings](const std::vector<Tensor>& feeds) {
       std::vector<Tensor> parts;
       for (std::size_t i = 0; i < feeds.size(); ++i) {
         for (int replica = 0; replica < (shardings[i].is_split() ? replicas.count() : 1); ++replica)
-          parts.push_back(replicas.local_tensor(replica, feeds[i], shardings[i]));
+          parts.push_back(replicas.local_tensor(replica, feeds[i],
+                                                split_along(feeds[i].shape(), shardings[i].axis)));
       }
       return parts;
     };
-    add_nodes(root_, 0, root_.nodes.size());
+    copy_nodes(root_);
     for (const Port fetch : request.fetches) {
-      const Ports all = as(fetch, initializes_ ? analysis_.sharding(fetch) : Sharding());
+      const Ports all = as(fetch, planning_.initializes() ? analysis_.sharding(fetch) : Sharding());
       result.request.fetches.insert(result.request.fetches.end(), all.begin(),
-                                    initializes_ ? all.end() : all.begin() + 1);
+                                    planning_.initializes() ? all.end() : all.begin() + 1);
     }
-    chain(*out_->root(), exchange_.ordered(), nullptr);
+    chain(*out_.root(), exchange_.ordered(), nullptr);
     // All of it runs, even what only one replica or process would need: the same errors, the same
     // random steps, and the same collectives everywhere.
     result.request.targets = std::move(targets_);
     std::ranges::copy(exchange_.ordered(), std::back_inserter(result.request.targets));
     result.traffic = exchange_.traffic();
     result.traffic.gathers = analysis_.gathers;
-    return result;
   }
 
  private:
   /// What is built next is described as `node` is.
   void stand_in_for(const Node& node) {
-    out_->context.scope = node.scope;
-    out_->context.device = out_->intern(replicas_.devices.front());
-    current_line() = node.source;
+    internal::stand_in_for(out_, node);
+    out_.context.device = out_.intern(replicas_.devices.front());
   }
 
   Values values(Port port) const {
     Values each;
-    for (Node* copy : copies_[port.node->id]) each.push_back(value_of(*out_, {copy, port.index}));
+    for (Node* copy : copies_[port.node->id]) each.push_back(value_of(out_, {copy, port.index}));
     return each;
   }
 
@@ -115,7 +120,7 @@ class Rewriter {
     std::vector<std::pair<Sharding, Values>>& known = conversions_[port];
     const auto found = std::ranges::find(known, wanted, &std::pair<Sharding, Values>::first);
     if (found != known.end()) return found->second;
-    const ContextGuard beside(*out_, frames_.at(port.node->frame));
+    const ContextGuard beside(out_, frames_.at(port.node->frame));
     stand_in_for(*port.node);
     Values result;
     if (wanted == Sharding()) {
@@ -129,15 +134,16 @@ class Rewriter {
     return known.emplace_back(wanted, result).second;
   }
 
-  Ports as(Port port, const Sharding& wanted) { return ports_in(*out_, converted(port, wanted)); }
+  Ports as(Port port, const Sharding& wanted) { return ports_in(out_, converted(port, wanted)); }
   /// For a node that hands its input on: a shape stays whole, whatever it suggests.
-  Ports like(Port port, const Node& node) {
+  Ports copies_of(Port port, const Node& node) override {
     return as(port, is_shape(analysis_.type(port))
                         ? Sharding()
                         : analysis_.decisions[node.id].chosen.outputs[0]);
   }
 
-  void add_up_after(const Frame& frame, std::ptrdiff_t position) {
+  /// Adds up the sums that are due.
+  void passed(const Frame& frame, std::ptrdiff_t position) override {
     const auto found = buckets_.find({&frame, position});
     if (found == buckets_.end()) return;
     for (const Ports& bucket : found->second) {
@@ -152,32 +158,26 @@ class Rewriter {
   }
 
   void add_controls(const Node& node, Node& copy, int replica, bool shared) const {
-    const auto wait_for = [&](const Node* control) {
-      if (control == nullptr || !analysis_.needed[control->id]) return;
+    for (const Node* control : node.controls) {
       const std::vector<Node*>& all = copies_[control->id];
-      if (all.empty()) return;
       copy.controls.insert(copy.controls.end(), all.begin() + replica,
                            shared ? all.end() : all.begin() + replica + 1);
-    };
-    wait_for(node.after);
-    std::ranges::for_each(node.controls, wait_for);
-    if (node.role != Role::identity) return;
-    for (const Port other : std::span(node.inputs).subspan(1)) wait_for(other.node);
+    }
   }
 
   /// A copy for each replica, or one that they share.
-  const std::vector<Node*>& copy(const Node& node, const std::function<Ports(int)>& inputs,
-                                 bool shared = false) {
+  const std::vector<Node*>& for_replicas(const Node& node, const std::function<Ports(int)>& inputs,
+                                         bool shared = false) {
     const Decision& decision = analysis_.decisions[node.id];
     std::vector<Node*>& copies = copies_[node.id];
     shared = shared || (!decision.types.empty() && std::ranges::all_of(decision.types, is_shape));
     for (int replica = 0; replica < (shared ? 1 : replicas_.count()); ++replica) {
-      Node& made = *copies.emplace_back(copy_node(*out_, node, inputs(replica)));
-      made.device = out_->intern(replicas_.devices[replica]);
+      Node& made = *copies.emplace_back(copy_node(out_, node, inputs(replica)));
+      made.device = out_.intern(replicas_.devices[replica]);
       made.types = decision.types;
       for (std::size_t i = 0; i < made.types.size() && !shared; ++i) {
         Type& type = made.types[i];
-        type.shape = replicas_.local_shape(replica, type.shape, decision.chosen.outputs[i]);
+        type.shape = exchange_.local_shape(replica, type.shape, decision.chosen.outputs[i]);
         if (is_widened(type, decision.chosen.outputs[i])) type.dtype = f32;
       }
       add_controls(node, made, replica, shared);
@@ -187,14 +187,10 @@ class Rewriter {
     return copies;
   }
 
-  void add_nodes(const Frame& frame, std::size_t first, std::size_t last) {
-    for (std::size_t i = first; i < last; ++i) {
-      if (analysis_.needed[frame.nodes[i]->id]) add(*frame.nodes[i]);
-      add_up_after(frame, static_cast<std::ptrdiff_t>(i));
-    }
-  }
+  bool is_wanted(const Node& node) override { return analysis_.needed[node.id]; }
 
-  void add(const Node& node) {
+  void copy(Node& node) override {
+    planning_.limits.check_planning();
     const auto variable = [&](std::size_t input, int replica) {
       return Port{copies_[node.inputs[input].node->id][replica]};
     };
@@ -203,31 +199,29 @@ class Rewriter {
         return add_kernel(node);
       case Role::variable:
         return add_variable(node);
-      case Role::loop:
-        return add_loop(node);
-      case Role::branch:
-        return add_branch(node);
+
       case Role::read:
-        copy(node, [&](int replica) { return Ports{variable(0, replica)}; });
+        for_replicas(node, [&](int replica) { return Ports{variable(0, replica)}; });
         return;
       case Role::assign:
-        copy(node, [&, value = assigned(node)](int replica) {
+        for_replicas(node, [&, value = assigned(node)](int replica) {
           return Ports{value[replica], variable(1, replica)};
         });
         return;
       case Role::identity:
-      case Role::stop:
+      case Role::carried:
       case Role::item:
-        copy(node,
-             [value = like(node.inputs[0], node)](int replica) { return Ports{value[replica]}; });
+        for_replicas(node, [value = copies_of(node.inputs[0], node)](int replica) {
+          return Ports{value[replica]};
+        });
         return;
       case Role::constant:
       case Role::random_key:
       case Role::group:
-        copy(node, [](int) { return Ports(); }, node.role != Role::group);
+        for_replicas(node, [](int) { return Ports(); }, node.role != Role::group);
         return;
       default:
-        return;  // inputs come first, and the others with their frame
+        return;  // inputs come first
     }
   }
 
@@ -236,27 +230,28 @@ class Rewriter {
     const Port value = node.inputs[0];
     const Sharding& sharding = analysis_.decisions[node.id].chosen.outputs[0];
     const Shape& wanted = node.types[0].shape;
-    if (!sharding.is_split() || analysis_.type(value).shape == wanted) return like(value, node);
+    if (!sharding.is_split() || analysis_.type(value).shape == wanted)
+      return copies_of(value, node);
     const Ports whole = as(value, {});
     stand_in_for(node);
     const Values checked = exchange_.on_each([&](int replica) {
       const Value unchecked =
-          value_of(*out_, {add_node(*out_, Role::identity, {whole[replica]}, {value.type()})});
+          value_of(out_, {add_node(out_, Role::identity, {whole[replica]}, {value.type()})});
       // Only the right shape passes both.
       return reshape(broadcast_to(reshape(unchecked, wanted), dims(unchecked)), wanted);
     });
-    return ports_in(*out_, exchange_.split(checked, sharding));
+    return ports_in(out_, exchange_.split(checked, sharding));
   }
 
   void add_variable(const Node& node) {
     const auto& info = node.get<VariableInfo>();
-    const bool has_initial = initializes_ && analysis_.needed[info.initial.node->id];
-    const Ports initial = has_initial ? like(info.initial, node) : Ports(replicas_.count());
-    const std::vector<Node*>& copies = copy(node, [](int) { return Ports(); });
+    const bool has_initial = planning_.initializes() && info.initial.node != nullptr;
+    const Ports initial = has_initial ? copies_of(info.initial, node) : Ports(replicas_.count());
+    const std::vector<Node*>& copies = for_replicas(node, [](int) { return Ports(); });
     for (int replica = 0; replica < replicas_.count(); ++replica) {
       const int index = (info.index * replicas_.count()) + replica;
       copies[replica]->attributes = VariableInfo{info.name, index, info.options, initial[replica]};
-      out_->variables[index] = copies[replica];
+      out_.variables[index] = copies[replica];
       if (has_initial) targets_.push_back(initial[replica].node);
     }
   }
@@ -268,7 +263,7 @@ class Rewriter {
     stand_in_for(node);
     for (std::size_t i = 0; i < node.inputs.size(); ++i) {
       const Values each = converted(node.inputs[i], chosen.inputs[i]);
-      inputs.push_back(ports_in(*out_, widens ? widened(each) : each));
+      inputs.push_back(ports_in(out_, widens ? widened(each) : each));
     }
     const auto inputs_of = [&](int replica) {
       Ports ports;
@@ -276,14 +271,15 @@ class Rewriter {
       return ports;
     };
     // An effect happens once in a process, as it would on one device.
-    const std::vector<Node*>& copies = copy(node, inputs_of, node.primitive->traits.stateful);
+    const std::vector<Node*>& copies =
+        for_replicas(node, inputs_of, node.primitive->traits.stateful);
     const auto split = std::ranges::find_if(chosen.inputs, &Sharding::is_split);
     const std::int64_t batch =
         split != chosen.inputs.end() ? split->batch : chosen.outputs[0].batch;
     const bool is_whole = std::ranges::count(chosen.outputs, Sharding()) > 0;
     for (int replica = 0; replica < replicas_.count(); ++replica) {
       if (chosen.attributes)
-        copies[replica]->attributes = chosen.attributes(replicas_.shard(replica, batch));
+        copies[replica]->attributes = chosen.attributes(exchange_.shard(replica, batch));
       copies[replica]->marks.repeats_bits = is_whole && replicas_.total > 1;
       copies[replica]->marks.has_narrow_inputs = widens;
     }
@@ -292,105 +288,24 @@ class Rewriter {
       stand_in_for(node);
       copies_[node.id].assign(
           replicas_.count(),
-          port_of(exchange_.resized(value_of(*out_, {copies[0]}), sharding.axis, sharding.size()))
+          port_of(exchange_.resized(value_of(out_, {copies[0]}), sharding.axis, sharding.size()))
               .node);
     }
   }
 
-  Frame* open(const Frame& frame) {
-    Frame* made = frames_[&frame] = new_frame(*out_, frame.kind);
-    made->parallel_iterations = frame.parallel_iterations;
-    made->always_taken = frame.always_taken;
-    return made;
-  }
+  Frame* open(Frame& frame) override { return frames_[&frame] = Cloner::open(frame); }
 
-  /// For each exit of `frame`, the values that it takes out from that side.
-  using Exits = std::map<int, std::vector<Ports>>;
-
-  void take_out(const std::vector<Node*>& exits, std::size_t input, Exits& taken) {
-    for (const Node* exit : exits) {
-      if (input < exit->inputs.size()) taken[exit->id].push_back(like(exit->inputs[input], *exit));
-    }
-  }
-
-  void close(const Node& node, Port condition, const Exits& taken) {
-    Construct construct;
-    for (const Frame* frame : node.get<Construct>().frames)
-      construct.frames.push_back(frames_.at(frame));
-    stand_in_for(node);
-    Node* owner = node.role == Role::loop
-                      ? finish_loop(*out_, construct.frames[0], condition)
-                      : finish_branch(*out_, construct.frames[0], construct.frames[1], condition);
-    add_controls(node, *owner, 0, true);
-    copies_[node.id].assign(replicas_.count(), owner);
-    targets_.push_back(owner);
-    for (const Frame* frame : node.get<Construct>().frames) {
-      for (const Node* exit : frame->exits) {
-        if (!analysis_.needed[exit->id]) continue;
-        const auto inputs = [&](int replica) {
-          Ports ports{{owner}};
-          for (const Ports& side : taken.at(exit->id)) ports.push_back(side[replica]);
-          return ports;
-        };
-        add_exit(*exit, copy(*exit, inputs), frames_.at(frame));
-      }
-    }
-  }
-
-  static void add_exit(const Node& exit, const std::vector<Node*>& copies, Frame* frame) {
-    for (Node* made : copies) {
-      if (exit.role == Role::collect)
-        made->attributes = Collect{frame, exit.get<Collect>().reversed};
-      if (frame->exits.empty() || frame->exits.back() != made) frame->exits.push_back(made);
-    }
-  }
-
-  void add_loop(const Node& node) {
-    const Frame& frame = *node.get<Construct>().frames.front();
-    const std::vector<Node*> variables = analysis_.select(frame.nodes, Role::carried);
-    Port condition;
-    Exits taken;
-    {
-      const ContextGuard inside(*out_, open(frame));
-      for (const Node* variable : variables)
-        copy(*variable, [initial = like(variable->inputs[0], *variable)](int replica) {
-          return Ports{initial[replica]};
-        });
-      add_up_after(frame, -1);
-      add_nodes(frame, 0, frame.body_start);
-      condition = as(node.inputs[0], {})[0];
-      out_->context.frame->body_start = out_->context.frame->nodes.size();
-      add_nodes(frame, frame.body_start, frame.nodes.size());
-      for (const Node* variable : variables) {
-        const Ports next = like(variable->inputs[1], *variable);
-        for (int replica = 0; replica < replicas_.count(); ++replica) {
-          Ports& inputs = copies_[variable->id][replica]->inputs;
-          if (inputs.size() == 1) inputs.push_back(next[replica]);
-        }
-      }
-      take_out(analysis_.select(frame.exits, Role::last), 1, taken);
-      take_out(analysis_.select(frame.exits, Role::collect), 1, taken);
-    }
-    close(node, condition, taken);
-  }
-
-  void add_branch(const Node& node) {
-    const std::vector<Frame*>& frames = node.get<Construct>().frames;
-    const Port condition = as(node.inputs[0], {})[0];
-    Exits taken;
-    for (std::size_t side = 0; side < frames.size(); ++side) {
-      const ContextGuard inside(*out_, open(*frames[side]));
-      add_nodes(*frames[side], 0, frames[side]->nodes.size());
-      take_out(analysis_.select(frames[0]->exits, Role::merge), 1 + side, taken);
-      take_out(analysis_.select(frames[side]->exits, Role::collect), 1, taken);
-    }
-    close(node, condition, taken);
+  void note_copies(Node& original, const std::vector<Node*>& copies) override {
+    for (std::size_t replica = 0; replica < copies.size(); ++replica)
+      targets_.emplace_back(copies[replica])->device = out_.intern(replicas_.devices[replica]);
+    add_controls(original, *copies[0], 0, true);
+    copies_[original.id] = copies;
+    copies_[original.id].resize(replicas_.count(), copies[0]);
   }
 
   const Analysis& analysis_;
   const Replicas& replicas_;
-  bool initializes_;
-  std::shared_ptr<GraphState> out_ = std::make_shared<GraphState>();
+  const Planning& planning_;
   Buckets buckets_;
   Exchange exchange_;
   std::vector<std::vector<Node*>> copies_;  // by node id, and then by replica
@@ -402,9 +317,11 @@ class Rewriter {
 
 }  // namespace
 
-Replicated rewrite(const GraphState& graph, const PlanRequest& request, const Analysis& analysis,
+Replicated rewrite(const Rewritten& inlined, const Analysis& analysis,
                    const RewriteOptions& options) {
-  return Rewriter(graph, analysis, options).run(request);
+  Replicated result;
+  Rewriter(*inlined.graph, *result.graph, analysis, options).run(inlined.request, result);
+  return result;
 }
 
 }  // namespace freshet::internal

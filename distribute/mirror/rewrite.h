@@ -13,12 +13,11 @@ namespace freshet::internal {
 struct RewriteOptions {
   const Replicas& replicas;
   const Transports& transports;
-  Devices& devices;
+  const Planning& planning;
   std::size_t bucket_bytes;
-  bool initializes;
 };
 
-Replicated rewrite(const GraphState& graph, const PlanRequest& request, const Analysis& analysis,
+Replicated rewrite(const Rewritten& inlined, const Analysis& analysis,
                    const RewriteOptions& options);
 
 }  // namespace freshet::internal

@@ -117,7 +117,7 @@ Fusion one_step(Elementwise op, const Signature& s) {
   Fusion fusion{shape, dtype};
   for (std::size_t k = 0; k < s.inputs.size(); ++k)
     fusion.loads.push_back({k, dtype, {strides_of(s.shape(k), shape.rank())}});
-  fusion.steps = {{op, {0, 1, 2, 3, 4, 5}, dtype}};
+  fusion.steps = {{op, {0, 1, 2}, dtype}};
   fusion.stores = {{0, dtype, whole(shape), static_cast<int>(s.inputs.size())}};
   return fusion;
 }

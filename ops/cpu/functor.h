@@ -10,10 +10,7 @@
     static constexpr Domain kDomain = Domain::op_domain;                       \
     template <class V, class A>                                                \
     [[gnu::always_inline]] static auto apply(A a, [[maybe_unused]] V b = V(0), \
-                                             [[maybe_unused]] V c = V(0),      \
-                                             [[maybe_unused]] V d = V(0),      \
-                                             [[maybe_unused]] V e = V(0),      \
-                                             [[maybe_unused]] V f = V(0)) {    \
+                                             [[maybe_unused]] V c = V(0)) {    \
       return value;                                                            \
     }                                                                          \
   };

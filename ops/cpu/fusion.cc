@@ -75,6 +75,39 @@ StepLoop<T> step_loop(Elementwise op) {
   return kLoops.at(static_cast<std::size_t>(op));
 }
 
+/// Two or three of these in a row take one loop, which keeps the values between them in registers.
+/// Each is rounded as it would be alone, since this file is compiled without contraction.
+constexpr std::array kChainable{Elementwise::add, Elementwise::subtract, Elementwise::multiply};
+constexpr std::size_t kLongestChain = 3;
+
+/// The digits of `Code` in base 4, from the lowest, are its ops' positions there, plus one.
+template <std::size_t Code>
+struct Chain {
+  static constexpr Domain kDomain = Domain::numbers;
+
+  template <class V, class... Rest>
+  static HWY_INLINE V apply(V a, V b, Rest... rest) {
+    const V result = Code % 4 == 1 ? a + b : Code % 4 == 2 ? a - b : a * b;
+    if constexpr (sizeof...(rest) > 0) return Chain<Code / 4>::apply(result, rest...);
+    return result;
+  }
+};
+
+template <class T, std::size_t Code>
+constexpr StepLoop<T> chain_loop() {
+  if constexpr (Code % 4 == 0 || Code / 4 % 4 == 0) {
+    return nullptr;
+  } else {
+    return step_loop<Chain<Code>, T>(std::make_index_sequence<(Code < 16 ? 3 : 4)>());
+  }
+}
+
+template <class T, std::size_t... Codes>
+StepLoop<T> chain_loop(std::size_t code, std::index_sequence<Codes...> /*all*/) {
+  static constexpr std::array kLoops{chain_loop<T, Codes>()...};
+  return kLoops.at(code);
+}
+
 /// The steps between a block's rows and between its columns, in some array.
 struct Pitch {
   std::int64_t row;
@@ -124,13 +157,14 @@ void convert_block(Converter convert, const std::byte* from, Pitch from_pitch,
 template <class T>
 class Interpreter {
  public:
-  explicit Interpreter(const Fusion& fusion)
-      : walk_(fusion.space, fusion.strides()),
-        grain_(3 * kGrain / (std::ssize(fusion.strides()) + std::ssize(fusion.steps))) {
+  explicit Interpreter(const Fusion& fusion) : walk_(fusion.space, fusion.strides()) {
     for (const Fusion::Access& load : fusion.loads) loads_.push_back(array_for(load, true));
     for (const Fusion::Step& step : fusion.steps) {
       const bool rounds = is_half(step.dtype);
-      steps_.push_back({step.op ? step_loop<T>(*step.op) : nullptr, step.operands,
+      const auto [a, b, c] = step.operands;
+      steps_.push_back({step.op ? step_loop<T>(*step.op) : nullptr,
+                        {a, b, c},
+                        loads_.size() + steps_.size(),
                         rounds ? converter(kType, step.dtype) : nullptr,
                         rounds ? converter(step.dtype, kType) : nullptr});
     }
@@ -139,8 +173,10 @@ class Interpreter {
       if (step >= 0 && store.dtype == kType) steps_[step].store = static_cast<int>(stores_.size());
       stores_.push_back(array_for(store, false));
     }
+    join_chains(fusion);
     block_ = std::min(kLongestBlock,
                       kScratch / (std::ssize(loads_) + std::ssize(steps_)) / kUnit * kUnit);
+    grain_ = 3 * kGrain / (std::ssize(loads_) + std::ssize(steps_) + std::ssize(stores_));
   }
 
   void operator()(const KernelContext& c) const {
@@ -167,7 +203,8 @@ class Interpreter {
   };
   struct Step {
     StepLoop<T> loop;
-    std::array<std::uint8_t, kMaxArity> operands;
+    std::array<std::uint8_t, kLongestChain + 1> operands;
+    std::size_t value;
     Converter narrow;
     Converter widen;
     /// A store that it can write straight to, or -1.
@@ -191,6 +228,37 @@ class Interpreter {
     if (access.dtype != kType)
       convert = loads ? converter(access.dtype, kType) : converter(kType, access.dtype);
     return {access, index, pitch, static_cast<std::int64_t>(size_of(access.dtype)), convert};
+  }
+
+  void join_chains(const Fusion& fusion) {
+    std::array<int, Fusion::kMaxValues> uses{};
+    for (const Fusion::Access& store : fusion.stores) ++uses[store.value];
+    for (const Fusion::Step& step : fusion.steps) {
+      for (const std::uint8_t operand : step.operands) ++uses[operand];
+    }
+    // By value: the chain that gives it.
+    std::array<std::size_t, Fusion::kMaxValues> codes{};
+    std::array<std::size_t, Fusion::kMaxValues> lengths{};
+    for (Step& step : steps_) {
+      const auto& op = fusion.steps[step.value - loads_.size()].op;
+      const std::size_t digit = 1 + (std::ranges::find(kChainable, op) - kChainable.begin());
+      if (digit > kChainable.size() || step.narrow != nullptr) continue;
+      std::tie(codes[step.value], lengths[step.value]) = std::pair(digit, 1);
+      for (int side = 0; side < (op == Elementwise::subtract ? 1 : 2); ++side) {
+        const std::size_t from = step.operands[side];
+        if (lengths[from] == 0 || lengths[from] == kLongestChain || uses[from] != 1) continue;
+        Step& before = steps_[from - loads_.size()];
+        before.operands[lengths[from] + 1] = step.operands[1 - side];
+        step.operands = before.operands;
+        codes[step.value] = codes[from] + (digit << (2 * lengths[from]));
+        lengths[step.value] = lengths[from] + 1;
+        step.loop = chain_loop<T>(codes[step.value], std::make_index_sequence<64>());
+        before.loop = nullptr;
+        break;
+      }
+    }
+    std::erase_if(steps_,
+                  [](const Step& step) { return step.loop == nullptr && step.narrow == nullptr; });
   }
 
   void run_tile(const KernelContext& c, const Offsets& offsets, Extent tile) const {
@@ -237,11 +305,11 @@ class Interpreter {
 
   void compute(Work& work, Extent extent) const {
     const std::int64_t count = extent.rows * extent.columns;
-    std::size_t value = loads_.size();
+    std::size_t row = loads_.size();
     for (const Step& step : steps_) {
       const bool in_place = step.store >= 0 && extent.is_dense(stores_[step.store].pitch);
       T* out = in_place ? reinterpret_cast<T*>(work.to[step.store])
-                        : work.scratch.data() + (value * block_);
+                        : work.scratch.data() + (row++ * block_);
       if (step.loop != nullptr) step.loop(work.values.data(), step.operands.data(), out, count);
       if (step.narrow != nullptr) {
         std::array<std::uint16_t, kLongestBlock> narrow;
@@ -249,7 +317,7 @@ class Interpreter {
                     count);
         step.widen(narrow.data(), out, count);
       }
-      work.values[value++] = out;
+      work.values[step.value] = out;
     }
   }
 
@@ -268,7 +336,7 @@ class Interpreter {
   }
 
   Walk walk_;
-  std::int64_t grain_;
+  std::int64_t grain_ = 0;
   std::int64_t block_ = 0;
   bool has_gaps_ = false;
   std::vector<Array> loads_;

@@ -33,23 +33,12 @@ KernelMaker in_f32(KernelMaker make);
 Kernel elementwise(Elementwise op, const Signature& s);
 Kernel fusion(const Fusion& fusion);
 Kernel scalar_loop(const ScalarLoop& loop, const Signature& s);
-Kernel cast(const Signature& s);
 Kernel random(const Type& type, const RandomDraw& draw);
 
 Kernel strided_copy(const StridedCopies& moves, const Signature& s);
-Kernel gather(const Signature& s);
-Kernel scatter(const Signature& s);
-
-Kernel stack(const Signature& s);
-Kernel list_zeros(const Signature& s);
-Kernel list_add(const Signature& s);
 
 /// Folds the axes along which `result` would be broadcast to the input.
 Kernel reduce(Fold fold, const Type& input, const Shape& result);
-Kernel centered_sums(const Signature& s);
-Kernel argmax(const Signature& s);
-Kernel softmax(const Signature& s);
-Kernel cross_entropy(const Signature& s);
 
 /// A product of its first two inputs, with the gradient's zeros giving zero whatever they meet.
 /// `exact` computes the same from those inputs alone, and is used only if one is not finite.

@@ -107,13 +107,18 @@ HWY_INLINE Pack<T> by_lane(Pack<T> a, Pack<T> b, F function) {
   return Pack<T>::load(lanes.data());
 }
 
+template <class T, class F>
+HWY_INLINE Pack<T> by_lane(Pack<T> a, F function) {
+  return by_lane(a, a, [&](T x, T) { return function(x); });
+}
+
 // Without vector instructions, Highway's exp and tanh would convert a NaN to an integer.
 constexpr bool kIsEmulated = HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128;
 
 // Highway's functions are right only within a range; these add the rest of the line, and NaN.
 template <class T>
 HWY_INLINE Pack<T> exp(Pack<T> a) {
-  if constexpr (kIsEmulated) return by_lane(a, a, [](T x, T) { return std::exp(x); });
+  if constexpr (kIsEmulated) return by_lane(a, [](T x) { return std::exp(x); });
   using P = Pack<T>;
   const P overflow(sizeof(T) == 4 ? 88.7228317 : 709.782712893384);
   return where(a <= overflow, P(hn::Exp(typename P::Tag(), a.v)), a + P(P::kInfinity));
@@ -137,13 +142,11 @@ HWY_INLINE Pack<T> log1p(Pack<T> a) {
 
 template <class T>
 HWY_INLINE Pack<T> tanh(Pack<T> a) {
-  if constexpr (kIsEmulated) return by_lane(a, a, [](T x, T) { return std::tanh(x); });
+  if constexpr (kIsEmulated) return by_lane(a, [](T x) { return std::tanh(x); });
   return where(is_nan(a), a, Pack<T>(hn::Tanh(typename Pack<T>::Tag(), a.v)));
 }
 
 // clang-format off
-template <class T> Pack<T> sin(Pack<T> a) { return by_lane(a, a, [](T x, T) { return std::sin(x); }); }
-template <class T> Pack<T> cos(Pack<T> a) { return by_lane(a, a, [](T x, T) { return std::cos(x); }); }
 template <class T> Pack<T> pow(Pack<T> a, Pack<T> b) { return by_lane(a, b, [](T x, T y) { return std::pow(x, y); }); }
 template <class T> Pack<T> modulo(Pack<T> a, Pack<T> b) { return by_lane(a, b, [](T x, T y) { return std::fmod(x, y); }); }
 // clang-format on

@@ -115,8 +115,8 @@ Kernel centered_sums(const Signature& s) {
 
 Kernel argmax(const Signature& s) {
   const Shape& shape = s.shape(0);
-  const std::int64_t size = shape[s.get<int>()];
-  const std::int64_t inner = shape.axes(s.get<int>() + 1, shape.rank()).elements();
+  const std::int64_t size = shape[s.get<Along>().axis];
+  const std::int64_t inner = shape.axes(s.get<Along>().axis + 1, shape.rank()).elements();
   return visit_number(s.dtype(0), [&]<class T>(T) -> Kernel {
     return [count = shape.elements() / size, size, inner](const KernelContext& c) {
       c.parallel_for(count, grain_for(size), [&](std::int64_t i, std::int64_t last) {
@@ -135,7 +135,7 @@ Kernel argmax(const Signature& s) {
 
 Kernel softmax(const Signature& s) {
   return visit_float(s.dtype(0), [&]<class T>(T) {
-    return for_rows(s, [loop = reduce_loops(T{}).softmax, logarithm = s.get<bool>()](
+    return for_rows(s, [loop = reduce_loops(T{}).softmax, logarithm = s.get<Softmax>().logarithm](
                            const KernelContext& c, std::int64_t row, std::int64_t length) {
       loop(c.input<T>(0) + (row * length), length, logarithm, c.output<T>(0) + (row * length));
     });

@@ -19,19 +19,18 @@ constexpr bool takes(Domain domain) {
 template <class V, std::size_t N>
 using Operands = std::array<std::array<V, N>, kMaxArity>;
 
-#define FRESHET_OP(name, arity, domain, value, ...)                                      \
-  template <class V, std::size_t N>                                                      \
-  FRESHET_HD std::array<V, N> evaluate_##name(const Operands<V, N>& in) {                \
-    std::array<V, N> out{};                                                              \
-    if constexpr (takes<V>(Domain::domain)) {                                            \
-      FRESHET_UNROLL                                                                     \
-      for (std::size_t j = 0; j < N; ++j) {                                              \
-        [[maybe_unused]] const V a = in[0][j], b = in[1][j], c = in[2][j], d = in[3][j], \
-                                 e = in[4][j], f = in[5][j];                             \
-        out[j] = static_cast<V>(value);                                                  \
-      }                                                                                  \
-    }                                                                                    \
-    return out;                                                                          \
+#define FRESHET_OP(name, arity, domain, value, ...)                        \
+  template <class V, std::size_t N>                                        \
+  FRESHET_HD std::array<V, N> evaluate_##name(const Operands<V, N>& in) {  \
+    std::array<V, N> out{};                                                \
+    if constexpr (takes<V>(Domain::domain)) {                              \
+      FRESHET_UNROLL                                                       \
+      for (std::size_t j = 0; j < N; ++j) {                                \
+        [[maybe_unused]] const V a = in[0][j], b = in[1][j], c = in[2][j]; \
+        out[j] = static_cast<V>(value);                                    \
+      }                                                                    \
+    }                                                                      \
+    return out;                                                            \
   }
 #include "ops/defs/elementwise/elementwise_table.h"
 #undef FRESHET_OP

@@ -1,6 +1,7 @@
 // Kernels that make each element from its position or from one other: range, random, cast
 // and assertions.
 #include "ops/cuda/launch.h"
+#include "ops/defs/array/layout.h"
 #include "ops/defs/array/random_bits.h"
 
 namespace freshet::internal::cuda {
@@ -53,7 +54,7 @@ Kernel range(const Signature& s) {
 
 Kernel check_all(const Signature& s) {
   // The pattern is the node's own, so it outlasts the run.
-  return [pattern = s.get<std::string>().c_str()](const KernelContext& c) {
+  return [pattern = s.get<Message>().text.c_str()](const KernelContext& c) {
     for_each(c, c.input_tensor(0).size(), Assertion{c.input<bool>(0), {c, pattern}});
     c.output_tensor(0) = c.input_tensor(0);
   };

@@ -14,24 +14,13 @@ namespace freshet::internal::cuda {
 
 Kernel elementwise(Elementwise op, Domain domain, const Signature& s);
 Kernel fusion(const Fusion& fusion);
-Kernel cast(const Signature& s);
 Kernel random(const Type& type, const RandomDraw& draw);
 Kernel range(const Signature& s);
 Kernel check_all(const Signature& s);
 
 Kernel strided_copy(const StridedCopies& moves, const Signature& s);
-Kernel gather(const Signature& s);
-Kernel scatter(const Signature& s);
-
-Kernel stack(const Signature& s);
-Kernel list_zeros(const Signature& s);
-Kernel list_add(const Signature& s);
 
 Kernel reduce(Fold kind, const Type& input, const Shape& result);
-Kernel centered_sums(const Signature& s);
-Kernel argmax(const Signature& s);
-Kernel softmax(const Signature& s);
-Kernel cross_entropy(const Signature& s);
 
 Kernel matmul(const Signature& s);
 Kernel convolution(ConvPass pass, const Window& window, DType dtype, GradientIn gradient);

@@ -175,7 +175,7 @@ Kernel centered_sums(const Signature& s) {
 
 Kernel argmax(const Signature& s) {
   return visit_stored(s.dtype(0), [&]<class T>(T) -> Kernel {
-    return [stage = along(s.shape(0), s.get<int>())](const KernelContext& c) {
+    return [stage = along(s.shape(0), s.get<Along>().axis)](const KernelContext& c) {
       fold(c, Argmax<T>{c.input<T>(0), c.output<std::int64_t>(0)}, stage);
     };
   });
@@ -183,7 +183,8 @@ Kernel argmax(const Signature& s) {
 
 Kernel softmax(const Signature& s) {
   return visit_any_float(s.dtype(0), [&]<class T>(T) -> Kernel {
-    return [stage = along(s.shape(0), -1), logarithm = s.get<bool>()](const KernelContext& c) {
+    return [stage = along(s.shape(0), -1),
+            logarithm = s.get<Softmax>().logarithm](const KernelContext& c) {
       using Total = typename Exponentials<T>::Total;
       const Tensor totals = c.allocate(u8, {stage.outer * Index{sizeof(Total)}});
       fold(c, RowTotals<T>{{c.input<T>(0)}, raw<Total>(totals)}, stage);

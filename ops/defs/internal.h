@@ -40,6 +40,8 @@ Value shard_sums(const Value& x, const Value& like);
 
 Value shape_of(const Value& x);
 Value make_shape(Graph& graph, const Sizes& sizes);
+/// As an i64. The error, if it is no integer scalar, names `user`.
+Value size_value(Graph& graph, const Size& size, std::string_view user);
 /// The product of the sizes along `axes`.
 Value count_along(const Value& x, const std::vector<int>& axes, DType dtype);
 /// What the -1 in `sizes` stands for, if they repeat every unknown size of `x` and are otherwise

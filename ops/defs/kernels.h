@@ -9,3 +9,12 @@
 #else
 #define FRESHET_IF_CUDA(...) nullptr
 #endif
+
+/// Declares the makers `cpu::name` and `cuda::name`, which ops/cpu/ and ops/cuda/ define.
+#define FRESHET_KERNELS(name)         \
+  namespace freshet::internal::cpu {  \
+  Kernel name(const Signature& s);    \
+  }                                   \
+  namespace freshet::internal::cuda { \
+  Kernel name(const Signature& s);    \
+  }

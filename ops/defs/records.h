@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "core/ir/ir.h"
 #include "ops/defs/elementwise/elementwise.h"
 #include "ops/defs/products/products.h"
 #include "ops/defs/products/window.h"
@@ -28,6 +29,12 @@ const Primitive& split_record();
 const Primitive& stack_record();
 const Primitive& sum_to_record();
 const Primitive& unstack_record();
+
+/// Whether it gives an image.
+inline bool is_convolution(const Node& node) {
+  return node.primitive == &convolution_record(ConvPass::forward) ||
+         node.primitive == &convolution_record(ConvPass::image);
+}
 
 /// Whether it is a sum over some axes; and whether it folds some, but not the last.
 bool is_sum(const Node& node);

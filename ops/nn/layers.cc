@@ -101,32 +101,5 @@ Value dropout(const Arg& x, double rate, const Training& training) {
   return by_mode(training, drop, [&] { return identity(x); });
 }
 
-Value attention(const Arg& queries, const Arg& keys, const Arg& values,
-                const AttentionOptions& options) {
-  const Check check(queries, "attention");
-  check(is_float(queries.dtype()), "it takes floats, not {}; cast first", queries.dtype());
-  check(std::min({queries.rank(), keys.rank(), values.rank()}) >= 2 &&
-            queries.rank() == keys.rank() && compatible(queries.shape()[-1], keys.shape()[-1]) &&
-            compatible(keys.shape()[-2], values.shape()[-2]),
-        "it takes queries [..., m, width], keys [..., n, width] and values [..., n, any], not {}, "
-        "{} and {}",
-        queries.shape(), keys.shape(), values.shape());
-  // Scaling comes before the product, which could overflow f16.
-  const Value scaled = queries * rsqrt(dim(queries, -1, queries.dtype()));
-  const Value scores = matmul(scaled, keys, {.transpose_b = true});
-  const Value& mask = options.mask;
-  if (!mask.defined()) return matmul(softmax(scores), values);
-  // Broadcasting would silently take the batch of a [batch, keys] mask for the queries.
-  check(mask.dtype() == boolean && mask.rank() == scores.rank(),
-        "the mask must be bools with all the axes of the scores {}, not {}; expand_dims adds one",
-        scores.shape(), port_of(mask).type());
-  // A row of nothing but -inf would give NaN, in the gradient too.
-  const Value hidden = !mask && any(mask, -1, true);
-  const Value weights = softmax(select(hidden, -std::numeric_limits<double>::infinity(), scores));
-  // Padding that no query sees may hold anything.
-  const Value seen = select(expand_dims(any(mask, -2), -1), values, 0);
-  return matmul(select(mask, weights, 0), seen);
-}
-
 }  // namespace nn
 }  // namespace freshet

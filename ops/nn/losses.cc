@@ -1,6 +1,7 @@
 // Losses, and their weighted means.
 #include "core/tensor/elements.h"
 #include "ops/defs/elementwise/elementwise.h"
+#include "ops/defs/registry.h"
 #include "ops/nn/layer.h"
 #include "ops/nn/weights.h"
 
@@ -22,6 +23,31 @@ Value probabilities(const Value& labels, const Value& logits) {
   return with_dependencies({valid}, fitting);
 }
 
+/// Of logits and probabilities.
+const Primitive& soft_cross_entropy_record() {
+  static const Primitive record{
+      .name = "soft_cross_entropy", .decompose = [](const Forward& f) {
+        // A masked class has a logit of -inf and a label of 0, whose product must be 0.
+        const Value logs = log_softmax(f.inputs[0]);
+        const Value& chances = f.inputs[1];
+        return Values{-sum(chances * select(chances == 0 && !is_finite(logs), 0, logs), -1)};
+      }};
+  return record;
+}
+
+const Primitive& sigmoid_cross_entropy_record() {
+  static const Primitive record{.name = "sigmoid_cross_entropy", .decompose = [](const Forward& f) {
+                                  const Value& x = f.inputs[0];
+                                  const Value& targets = f.inputs[1];
+                                  // Both pieces of the softplus switch at one test, so that the
+                                  // gradient is right at 0 too.
+                                  const Value positive = x >= 0;
+                                  return Values{chain(select(positive, 1 - targets, -targets), x) +
+                                                log1p(exp(select(positive, -x, x)))};
+                                }};
+  return record;
+}
+
 DType dtype_for_means(const Value& values) { return values.dtype() == f64 ? f64 : f32; }
 
 Value mean_by(const Value& values, const Value& weights) {
@@ -41,10 +67,7 @@ Value softmax_cross_entropy(const Arg& logits, const Arg& labels) {
   Check(logits, "softmax_cross_entropy")(
       logits.rank() == 0 || logits.shape()[-1] != 1,
       "the softmax of a single score is always 1; use sigmoid_cross_entropy");
-  // A masked class has a logit of -inf and a label of 0, whose product must be 0.
-  const Value logs = log_softmax(logits);
-  const Value chances = probabilities(labels, logits);
-  return -sum(chances * select(chances == 0 && !is_finite(logs), 0, logs), -1);
+  return apply_one(soft_cross_entropy_record(), {widened(logits), probabilities(labels, logits)});
 }
 
 Value sigmoid_cross_entropy(const Arg& logits, const Operand& labels) {
@@ -59,9 +82,7 @@ Value sigmoid_cross_entropy(const Arg& logits, const Operand& labels) {
           "the logits {} and the labels {} must have one shape", x.shape(), targets.shape());
     targets = cast(probabilities(targets, x), x.dtype());
   }
-  // Both pieces of the softplus switch at one test, so that the gradient is right at 0 too.
-  const Value positive = x >= 0;
-  return chain(select(positive, 1 - targets, -targets), x) + log1p(exp(select(positive, -x, x)));
+  return apply_one(sigmoid_cross_entropy_record(), {x, targets});
 }
 
 Value weighted_mean(const Arg& values, const Arg& weights) {
@@ -93,3 +114,7 @@ Value mean_sigmoid_cross_entropy(const Arg& logits, const Arg& labels, const Los
 }
 
 }  // namespace freshet::nn
+
+freshet::internal::Records freshet::internal::loss_records() {
+  return {&nn::soft_cross_entropy_record(), &nn::sigmoid_cross_entropy_record()};
+}

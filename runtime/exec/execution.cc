@@ -63,10 +63,11 @@ Tensor scalar(Device& device, std::int64_t value) {
   return tensor;
 }
 
-void check_next_shape(const Instruction& carry, Activation& activation) {
+void check_next_shape(const Instruction& carry, const Type& declared, Activation& activation) {
   const Shape& next = activation[carry.inputs.front()].shape();
-  const Shape& wanted = carry.node->get<bool>() ? carry.prepared.outputs.front().shape
-                                                : activation.frame->first_shapes[carry.output];
+  const Shape& wanted = carry.node->get<CarriedInfo>().changes_shape
+                            ? declared.shape
+                            : activation.frame->first_shapes[carry.output];
   require(compatible(next, wanted),
           "it changes from {} to {}; declare the sizes that change as -1 in the loop's `shapes` "
           "option",
@@ -117,7 +118,7 @@ void take_item(const Instruction& instruction, Activation& activation) {
   if (activation.block->gate >= 0) {
     std::vector<Tensor>& items = *list_items(list);
     const auto i = static_cast<std::size_t>(activation.iteration);
-    item = &items.at(instruction.node->get<bool>() ? items.size() - 1 - i : i);
+    item = &items.at(instruction.node->get<ItemInfo>().reversed ? items.size() - 1 - i : i);
     owned = owned && is_unique(list);
   }
   activation.slots[instruction.output] = owned ? std::move(*item) : *item;
@@ -138,7 +139,8 @@ Activation& Workspace::acquire(const Block& block, Activation* parent) {
   if (parent != nullptr) {
     activation.levels = parent->levels;
   } else {
-    activation.levels = {constants_.data()};
+    activation.levels = {
+        const_cast<Tensor*>(bound_.constants.data())};  // no instruction writes them
   }
   activation.levels.push_back(activation.slots.data());
   if (!block.serial) activation.readers = block.readers;
@@ -184,14 +186,14 @@ void Execution::run(const Instruction& instruction, Activation& activation) {
 }
 
 void Execution::run_leaf(const Instruction& instruction, Activation& activation) {
+  const Prepared& prepared = *prepared_[instruction.id];
   switch (instruction.kind) {
     case Kind::kernel:
-      if (instruction.cache == nullptr)
-        return run_kernel(instruction, instruction.prepared, activation);
-      return run_kernel(instruction, *prepare_now(instruction, activation), activation);
+      if (prepared.cache == nullptr) return run_kernel(instruction, prepared, activation);
+      return run_kernel(instruction, *prepare_now(instruction, prepared, activation), activation);
     case Kind::check_shape: {
       const Tensor& input = activation[instruction.inputs.front()];
-      const Shape& wanted = activation.block->slots[instruction.output].type.shape;
+      const Shape& wanted = prepared.outputs.front().shape;
       require(compatible(input.shape(), wanted), "the value has the shape {}, where {} is needed",
               input.shape(), wanted);
       activation.slots[instruction.output] = input;
@@ -200,7 +202,7 @@ void Execution::run_leaf(const Instruction& instruction, Activation& activation)
     case Kind::check_nans:
       return check_nans(activation[instruction.inputs.front()]);
     case Kind::random_key: {
-      std::uint64_t key = mix(random_.key(), instruction.node->get<std::uint64_t>());
+      std::uint64_t key = mix(random_.key(), instruction.node->get<RandomKey>().id);
       for (const Activation* turn = &activation; turn != nullptr; turn = turn->parent) {
         if (turn->block->gate >= 0) key = mix(key, turn->iteration);
       }
@@ -220,7 +222,8 @@ void Execution::run_leaf(const Instruction& instruction, Activation& activation)
     case Kind::item:
       return take_item(instruction, activation);
     case Kind::carry:
-      if (!instruction.prepared.outputs.empty()) check_next_shape(instruction, activation);
+      if (!prepared.outputs.empty())
+        check_next_shape(instruction, prepared.outputs.front(), activation);
       return pass(instruction, activation, instruction.inputs.front(),
                   activation.next->slots[instruction.output]);
     case Kind::gate: {
@@ -279,19 +282,25 @@ void Execution::call(const Instruction& instruction, const Kernel& kernel, Activ
 }
 
 std::shared_ptr<const Prepared> Execution::prepare_now(const Instruction& instruction,
+                                                       const Prepared& planned,
                                                        Activation& activation) const {
-  Types types = instruction.prepared.inputs;
+  Prepared::Cache& cache = *planned.cache;
+  Types types = cache.inputs;
   for (std::size_t i = 0; i < types.size(); ++i) {
     if (types[i].list_depth == 0) types[i].shape = activation[instruction.inputs[i]].shape();
   }
-  Instruction::Cache& cache = *instruction.cache;
   std::unique_lock lock(cache.mutex);
-  if (cache.prepared != nullptr && cache.prepared->inputs == types) return cache.prepared;
+  std::shared_ptr<const std::pair<Types, Prepared>> last = cache.last;
   lock.unlock();
-  auto prepared = std::make_shared<const Prepared>(
-      prepare(*instruction.node, std::move(types), *instruction.device, pool_.threads()));
-  lock.lock();
-  return cache.prepared = prepared;
+  if (last == nullptr || last->first != types) {
+    last = std::make_shared<std::pair<Types, Prepared>>(
+        types,
+        prepare(*instruction.node, {cache.attributes, types, planned.outputs, pool_.threads()},
+                *instruction.device));
+    lock.lock();
+    cache.last = last;
+  }
+  return {last, &last->second};
 }
 
 void Execution::run_range(Activation& activation, std::size_t first, std::size_t last) {

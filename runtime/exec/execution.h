@@ -55,17 +55,19 @@ struct FrameRun {
   std::vector<Activation*> active{};
 };
 
-/// The activations of one plan, kept from run to run. It serves one run at a time, and is thrown
-/// away if that fails.
+/// The activations of one bound plan, kept from run to run. It serves one run at a time, and is
+/// thrown away if that fails.
 class Workspace {
  public:
-  explicit Workspace(const Plan& plan) : constants_(plan.constants), spare_(plan.blocks) {}
+  explicit Workspace(const BoundKernels& bound) : bound_(bound), spare_(bound.plan.blocks) {}
+
+  const BoundKernels& bound() const { return bound_; }
 
   Activation& acquire(const Block& block, Activation* parent);
   void release(Activation& activation);
 
  private:
-  std::vector<Tensor> constants_;
+  const BoundKernels& bound_;
   std::mutex mutex_;
   std::deque<Activation> all_;
   std::vector<std::vector<Activation*>> spare_;  // by block
@@ -95,7 +97,12 @@ class Execution {
   /// `recorder` is null unless the run is traced.
   Execution(Workspace& workspace, ThreadPool& pool, const Limits& limits, RandomSteps& random,
             Recorder* recorder)
-      : workspace_(workspace), pool_(pool), limits_(limits), random_(random), recorder_(recorder) {}
+      : workspace_(workspace),
+        prepared_(workspace.bound().prepared.data()),
+        pool_(pool),
+        limits_(limits),
+        random_(random),
+        recorder_(recorder) {}
 
   ThreadPool& pool() { return pool_; }
   /// Makes the instructions that are running on other threads give up soon.
@@ -130,9 +137,11 @@ class Execution {
   void compute(const Instruction& instruction, const Prepared& prepared, Activation& activation);
 
   std::shared_ptr<const Prepared> prepare_now(const Instruction& instruction,
+                                              const Prepared& planned,
                                               Activation& activation) const;
 
   Workspace& workspace_;
+  const Prepared* const* prepared_;
   ThreadPool& pool_;
   const Limits& limits_;
   RandomSteps& random_;

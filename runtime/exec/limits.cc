@@ -7,9 +7,18 @@
 
 namespace freshet::internal {
 
-Limits::Limits(const RunOptions& options, Replication* replication)
-    : options_(options), replication_(replication) {
+Limits::Limits(const RunOptions& options) : options_(options) {
   if (options.timeout) start_ = std::chrono::steady_clock::now();
+}
+
+Limits Limits::watching(Replication* replication) const {
+  Limits limits = *this;
+  limits.replication_ = replication;
+  return limits;
+}
+
+void Limits::check_planning() const {
+  if (const char* reason = exceeded()) fail("{} before it began, while it was planned", reason);
 }
 
 const char* Limits::exceeded() const {

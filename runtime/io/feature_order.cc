@@ -30,11 +30,6 @@ std::int64_t pixels_of(Port port) {
   return shape.axes(shape.rank() > kImageRank ? shape.rank() - 3 : 1, shape.rank() - 1).elements();
 }
 
-bool is_convolution(const Node& node) {
-  return node.primitive == &convolution_record(ConvPass::forward) ||
-         node.primitive == &convolution_record(ConvPass::image);
-}
-
 /// What the elements of a value are, in their order, whatever its shape.
 struct Images {
   /// Whether a row of that width mixes pixels and channels.

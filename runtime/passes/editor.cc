@@ -13,7 +13,9 @@ namespace freshet::internal {
 bool Editor::is_pure(const Node& node) const {
   if (node.role != Role::kernel || !node.primitive->traits.pure || failing.contains(&node))
     return false;
-  if (std::max(node.inputs.size(), node.types.size()) > kWidest) return false;
+  if (std::max(node.inputs.size(), node.types.size()) > kWidest ||
+      (only && backend_of(node) != only))
+    return false;
   const auto op = table_op(node.primitive);
   if (!is_float(node.types[0].dtype) && (op == Elementwise::divide || op == Elementwise::remainder))
     return false;
@@ -21,8 +23,27 @@ bool Editor::is_pure(const Node& node) const {
          std::ranges::all_of(node.types, [](const Type& type) { return type.shape.known(); });
 }
 
-bool Editor::is_on_cpu(const Node& node) const {
-  return (node.device->empty() ? options.devices.default_name() : *node.device).starts_with("cpu");
+Backend Editor::backend_of(const Node& node) const {
+  if (const auto known = backends_.find(node.device); known != backends_.end())
+    return known->second;
+  // A strategy sets device scopes aside.
+  const Backend backend = as_node(node, [&] {
+    return planning.devices.get(origin == Origin::to_mirror ? "" : *node.device).backend();
+  });
+  return backends_[node.device] = backend;
+}
+
+std::set<Backend> Editor::backends() const {
+  std::set<Backend> all;
+  for (const auto& [device, backend] : backends_) all.insert(backend);
+  return all;
+}
+
+void Editor::follow_sizes(std::size_t first) const {
+  for (const Node& node : std::ranges::subrange(
+           graph().nodes.begin() + static_cast<std::ptrdiff_t>(first), graph().nodes.end())) {
+    if (node.role == Role::kernel) symbols.infer(node, signature_of(node));
+  }
 }
 
 std::span<Node* const> Editor::users(const Node& node) const {
@@ -30,19 +51,12 @@ std::span<Node* const> Editor::users(const Node& node) const {
   return {users_.data() + first_user_[node.id], users_.data() + first_user_[node.id + 1]};
 }
 
-void Editor::stand_in_for(const Node& node) const {
-  graph().context.scope = node.scope;
-  graph().context.device = node.device;
-  graph().context.marks = node.marks;
-  graph().context.marks.is_users = false;
-  current_line() = node.source;
-}
-
 void Editor::rebuild(Frame& frame, const std::function<void(Node&)>& visit) {
   const ContextGuard inside(graph(), &frame);
   const std::vector<Node*> nodes = std::exchange(frame.nodes, {});
   const std::size_t body_start = frame.body_start;
   for (std::size_t i = 0; i < nodes.size(); ++i) {
+    planning.limits.check_planning();
     update(nodes[i]->inputs, nodes[i]->controls);
     stand_in_for(*nodes[i]);
     visit(*nodes[i]);
@@ -129,11 +143,14 @@ void Editor::find_users(const std::vector<bool>& needed) {
   for_each_edge([&](const Node& from, Node* to) { users_[--first_user_[from.id]] = to; });
 }
 
-std::optional<std::int64_t> trips_of(const Node& loop) {
+std::optional<std::int64_t> Editor::trips_of(const Node& loop) const {
   const Node& count = *loop.inputs[0].node;
   if (loop.inputs[0].type().dtype == boolean) return {};
-  if (count.role == Role::constant)
-    return std::max<std::int64_t>(count.get<Tensor>().item<std::int64_t>(), 0);
+  if (count.role == Role::constant) {
+    return symbols.derive_one([value = count.attributes](const Binding& b) {
+      return std::max<std::int64_t>(b(value).get<Tensor>().item<std::int64_t>(), 0);
+    });
+  }
   return count.role == Role::loop ? trips_of(count).value_or(kUnknown) : kUnknown;
 }
 
@@ -143,13 +160,6 @@ void skip_restacking(Editor& editor, Node& node) {
   if (editor.is(list, unstack_record()) && list.controls.empty() &&
       list.inputs[0].type() == node.types[0])
     editor.replace({&node}, list.inputs[0]);
-}
-
-Signature signature_of(const Node& node) {
-  Signature signature{.attributes = node.attributes, .outputs = node.types};
-  signature.inputs.reserve(node.inputs.size());
-  for (const Port input : node.inputs) signature.inputs.push_back(input.type());
-  return signature;
 }
 
 }  // namespace freshet::internal

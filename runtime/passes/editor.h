@@ -7,7 +7,8 @@
 #include <unordered_set>
 
 #include "core/build/builder.h"
-#include "runtime/passes/optimize.h"
+#include "core/build/inference.h"
+#include "runtime/passes/passes.h"
 
 namespace freshet::internal {
 
@@ -17,18 +18,23 @@ constexpr std::size_t kWidest = 256;
 
 class Editor {
  public:
-  explicit Editor(const PassOptions& options) : options(options) {}
+  Editor(const Planning& planning, Origin origin)
+      : planning(planning), symbols(planning.symbols), origin(origin) {}
 
   GraphState& graph() const { return *result.graph; }
   Value value(Port port) const { return value_of(graph(), port); }
 
-  /// Whether it may be moved, merged or dropped. All its sizes are then known.
+  /// Whether this pass may move, merge or drop it. All its sizes are then known, or symbols.
   bool is_pure(const Node& node) const;
   /// Whether it is a pure node of that primitive.
   bool is(const Node& node, const Primitive& primitive) const {
     return node.primitive == &primitive && is_pure(node);
   }
-  bool is_on_cpu(const Node& node) const;
+  Backend backend_of(const Node& node) const;
+  /// Those that the graph's kernels run on.
+  std::set<Backend> backends() const;
+  /// The trip count of a loop that has one before it starts: -1 if only the run knows it.
+  std::optional<std::int64_t> trips_of(const Node& loop) const;
 
   /// As of the last `tidy`: a node for each input or control edge from `node`, and null for each
   /// time that the request names it.
@@ -39,8 +45,7 @@ class Editor {
   void rebuild(Frame& frame, const std::function<void(Node&)>& visit);
   /// The same for every frame, inner ones first.
   void rebuild_all(Frame& frame, const std::function<void(Node&)>& visit);
-  /// Makes the nodes that are built next look like `node`.
-  void stand_in_for(const Node& node) const;
+  void stand_in_for(const Node& node) const { internal::stand_in_for(graph(), node); }
 
   void replace(Port old, Port fresh);
   /// Hands over the control edges and targets that name `old`.
@@ -49,8 +54,15 @@ class Editor {
   /// Applies the replacements, drops what is not needed, and finds the users.
   void tidy();
 
-  const PassOptions& options;
-  Optimized result{std::make_shared<GraphState>(), {}};
+  /// Tells the symbols how the sizes of the nodes from that id on come about.
+  void follow_sizes(std::size_t first) const;
+
+  const Planning& planning;
+  Symbols& symbols;
+  Origin origin;
+  /// The back end whose passes are running.
+  std::optional<Backend> only;
+  Rewritten result;
   /// Kernels whose inputs do not fit, which fail if they run.
   std::unordered_set<const Node*> failing;
 
@@ -65,6 +77,7 @@ class Editor {
   };
   Change& change_of(const Node& node);
 
+  mutable std::map<const std::string*, Backend> backends_;
   std::vector<Change> changes_;
   Ports replacements_;
   /// Node i's users are from `first_user_[i]` up to `first_user_[i + 1]`.
@@ -86,25 +99,9 @@ Frame* outermost_home(Frame* frame, const Varies& varies) {
   }
   return home;
 }
-/// The trip count of a loop that has one before it starts: -1 if only the run knows it.
-std::optional<std::int64_t> trips_of(const Node& loop);
+
 /// If the node stacks the rows of an array, replaces it with that array.
 void skip_restacking(Editor& editor, Node& node);
-Signature signature_of(const Node& node);
-
-// The passes, in the order in which they run.
-
-/// Fills the editor with what the request needs, for these feed shapes. It simplifies and hoists.
-void specialize(Editor& editor, const GraphState& graph, const PlanRequest& request,
-                const std::vector<Shape>& feed_shapes);
-void batch_products(Editor& editor);
-void small_tables(Editor& editor);
-void choose_winograd(Editor& editor);
-void split_rows(Editor& editor);
-void pack_weights(Editor& editor);
-void compile_scalar_loops(Editor& editor);
-void rematerialize(Editor& editor);
-void fuse(Editor& editor);
 
 /// If a fusion can do the node's work, the dtype that it computes in, or bool if either will do.
 std::optional<DType> fusion_dtype(const Editor& editor, const Node& node);

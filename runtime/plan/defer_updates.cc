@@ -35,9 +35,9 @@ int updated_slot(const Instruction& instruction, const Block& root,
 void defer_updates(Plan& plan) {
   Block& root = plan.root;
   std::map<int, int> first_by_variable;
-  for (const Plan::Binding read : plan.reads) first_by_variable[read.index] = read.slot.index;
+  for (const Plan::Argument read : plan.reads) first_by_variable[read.index] = read.slot.index;
   std::map<int, int> first_by_final;
-  for (const Plan::Binding write : plan.writes) {
+  for (const Plan::Argument write : plan.writes) {
     if (write.slot.level != kRootLevel) continue;
     first_by_final[write.slot.index] = first_by_variable.at(write.index);
   }

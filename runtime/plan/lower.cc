@@ -7,6 +7,7 @@
 
 #include "core/build/builder.h"
 #include "core/build/frames.h"
+#include "core/build/inference.h"
 #include "core/device/transfers.h"
 #include "core/ir/liveness.h"
 #include "core/tensor/shapes.h"
@@ -21,10 +22,10 @@ using Kind = Instruction::Kind;
 
 int variable_index(const Node& variable) { return variable.get<VariableInfo>().index; }
 
-/// Whether a kernel can be prepared for it. A list's items may differ, so kernels look at those.
-bool is_static(const Type& type) { return type.shape.known() || type.list_depth > 0; }
-
-double estimate_cost(const Primitive& primitive, const Signature& signature) {
+double estimate_cost(const Node& node, int threads) {
+  const Primitive& primitive = *node.primitive;
+  Signature signature = signature_of(node);
+  signature.threads = threads;
   constexpr double kPerCall = 30;
   constexpr double kPerElement = 0.25;
   if (primitive.cost) return kPerCall + primitive.cost(signature);
@@ -41,20 +42,22 @@ double estimate_cost(const Primitive& primitive, const Signature& signature) {
 
 class Lowering {
  public:
-  Lowering(GraphState& graph, std::vector<bool> needed, const PlanOptions& options, Plan& plan)
-      : graph_(graph),
-        options_(options),
+  Lowering(const Rewritten& optimized, const Planning& planning, GpuConstants& constants,
+           Plan& plan)
+      : graph_(*optimized.graph),
+        planning_(planning),
+        constants_(constants),
         plan_(plan),
         out_(plan),
-        needed_(std::move(needed)),
-        placement_(graph, needed_, *options.devices),
-        placed_(graph.nodes.size()),
-        variables_(graph.variables.size()) {}
+        needed_(needed_by(graph_, optimized.request.roots(), Edges::all)),
+        placement_(graph_, needed_, planning.devices),
+        placed_(graph_.nodes.size()),
+        variables_(graph_.variables.size()) {}
 
-  void run(const PlanRequest& request, const std::vector<Shape>& feed_shapes) {
+  void run(const PlanRequest& request) {
     for (std::size_t i = 0; i < request.inputs.size(); ++i) {
       Node* input = request.inputs[i];
-      placed_[input->id] = {out_.add_argument({input->types.front().dtype, feed_shapes[i]})};
+      placed_[input->id] = {out_.add_argument(input->types.front())};
       const Placement::Uses* uses = placement_.copies_of({input});
       const bool stages = uses != nullptr && uses->elsewhere.size() == 1 && !uses->in_place;
       plan_.feeds.push_back({static_cast<int>(i), placed_[input->id].slot,
@@ -67,7 +70,7 @@ class Lowering {
       if (graph_.variables[variable]->get<VariableInfo>().options.transient) continue;
       plan_.writes.push_back({variable, out_.pin(variables_[variable])});
     }
-    plan_.fetches_to_host = options_.initialize_from < 0;
+    plan_.fetches_to_host = !planning_.initializes();
     plan_.variables = static_cast<int>(graph_.variables.size());
   }
 
@@ -96,13 +99,13 @@ class Lowering {
 
   Placed copy(const Node& node, const Placed& from, Accelerator* memory) {
     if (memory == nullptr) {
-      Device& host = options_.devices->host();
+      Device& host = planning_.devices.host();
       return move(Kind::await, node, move(Kind::copy, node, from, host), host);
     }
-    if (node.role != Role::constant) return move(Kind::copy, node, from, *memory);
+    if (node.role != Role::constant || planning_.symbols.is_derived(node.attributes))
+      return move(Kind::copy, node, from, *memory);
     const auto& tensor = node.get<Tensor>();
-    auto& [original, shared] =
-        (*options_.constants)[{raw<void>(tensor), tensor.bytes().size(), memory}];
+    auto& [original, shared] = constants_[{raw<void>(tensor), tensor.bytes().size(), memory}];
     if (memory_of(shared) == nullptr)
       std::tie(original, shared) = std::pair{tensor, copy_to(memory, tensor)};
     return {out_.add_constant(tensor.size() > 0 ? view(shared, tensor.shape()) : tensor),
@@ -146,24 +149,27 @@ class Lowering {
   /// frame waits for that whole frame.
   Instruction& begin(Kind kind, const Node& node) {
     Instruction& instruction = out_.begin(kind, &node);
-    const auto wait_for = [&](const Node* control) {
+    for (const Node* control : node.controls) {
       while (!within(node.frame, control->frame)) control = control->frame->owner;
       out_.wait_for(placed_[control->id]);
-    };
-    if (node.after != nullptr && needed_[node.after->id]) wait_for(node.after);
-    for (const Node* control : node.controls) wait_for(control);
+    }
     return instruction;
   }
 
   /// `node` is `placed` itself. It costs an instruction only if it has more to wait for.
-  void alias(const Node& node, Placed placed, std::span<const Port> also = {}) {
-    if (node.after != nullptr || !node.controls.empty() || !also.empty()) {
+  void alias(const Node& node, Placed placed) {
+    if (!node.controls.empty()) {
       begin(Kind::wait, node);
       out_.wait_for(placed);
-      for (const Port port : also) out_.wait_for(value(port));
+
       placed.after = out_.end();
     }
     placed_[node.id] = placed;
+  }
+
+  void expect(Instruction& check, const Type& wanted) {
+    check.prepared.outputs = {wanted};
+    check.symbols = planning_.symbols.used_by([&](const Binding& b) { b(wanted.shape); });
   }
 
   /// `placed`, checked when it is computed unless it is already known to have the type `wanted`.
@@ -171,6 +177,7 @@ class Lowering {
     if (out_.type(placed.slot) == wanted) return placed;
     Instruction& check = out_.begin(Kind::check_shape, &node);
     check.inputs = {out_.read(placed)};
+    expect(check, wanted);
     const Slot slot = out_.add_output(wanted);
     out_.end();
     return {slot};
@@ -196,8 +203,9 @@ class Lowering {
     for (std::size_t i = first; i < last; ++i) {
       Node& node = *frame.nodes[i];
       if (!needed_[node.id] || node.role == Role::carried) continue;
+      planning_.limits.check_planning();
       lower_node(node);
-      if (options_.checks_nans) check_nans(node);
+      if (planning_.check_nans) check_nans(node);
       copy_outputs(node);
     }
   }
@@ -211,7 +219,10 @@ class Lowering {
                        "{}: this run needs it, but it is not fed; it takes {}", describe(node),
                        node.types.front());
       case Role::constant:
-        return alias(node, {out_.add_constant(node.get<Tensor>())});
+        alias(node, {out_.add_constant(node.get<Tensor>())});
+        if (planning_.symbols.used_by([&](const Binding& b) { constant_of(node, b); }) != 0)
+          plan_.symbolic_constants.emplace_back(placed_[node.id].slot.index, &node);
+        return;
       case Role::variable:
         return lower_variable(node);
       case Role::read:
@@ -222,7 +233,7 @@ class Lowering {
         return;
       case Role::identity:
       case Role::stop:
-        return alias(node, value(node.inputs[0]), std::span(node.inputs).subspan(1));
+        return alias(node, value(node.inputs[0]));
       case Role::group:
         return alias(node, {});
       case Role::random_key:
@@ -256,7 +267,7 @@ class Lowering {
     Accelerator* memory = placement_.memory_of(node);
     if (memory != nullptr) plan_.accelerators.insert(memory);
     Placed& current = variables_[info.index];
-    if (options_.initialize_from >= 0 && info.index >= options_.initialize_from) {
+    if (planning_.initializes() && info.index >= planning_.initialize_from) {
       current = value(info.initial);
       if (memory != placement_.memory_of(*info.initial.node))
         current = copy(*info.initial.node, current, memory);
@@ -268,57 +279,31 @@ class Lowering {
   }
 
   void lower_kernel(const Node& node) {
-    const Primitive& primitive = *node.primitive;
     Device& device = placement_.device_of(node);
-    Signature signature{.attributes = node.attributes, .threads = options_.threads};
-    for (const Port port : node.inputs) signature.inputs.push_back(out_.type(value(port).slot));
-    bool fixed = std::ranges::all_of(signature.inputs, is_static);
     Prepared prepared;
-    try {
-      if (fixed) prepared = prepare(node, signature.inputs, device, options_.threads);
-      signature.outputs = fixed ? prepared.outputs : primitive.infer(signature);
-    } catch (const std::bad_alloc&) {
-      fail("{}: out of memory", describe(node));  // it must not shape a plan that is kept
-    } catch (...) {
-      // It may lie in a branch that is not taken. If it does run, it fails then in the same way.
-      fixed = false;
-      signature.outputs = node.types;
-    }
-    if (fixed && signature.outputs.size() == 1) {
-      const Type& type = signature.outputs.front();
-      if (primitive.traits.keeps_same_type && type == signature.inputs.front()) {
-        return alias(node, input(node, 0));
-      }
-      if (is_known_shape(type)) {
-        return alias(node, {out_.add_constant(bare_shape(type.shape))});
-      }
-    }
+    const SymbolSet symbols = planning_.symbols.used_by(
+        [&](const Binding& b) { prepared = prepare(node, b, device, planning_.threads); });
+    const bool fixed = prepared.cache == nullptr;
+    if (fixed && node.primitive->traits.keeps_same_type &&
+        node.types == Types{node.inputs[0].type()})
+      return alias(node, input(node, 0));
+
     Instruction& instruction = begin(Kind::kernel, node);
     for (std::size_t i = 0; i < node.inputs.size(); ++i)
       instruction.inputs.push_back(out_.read(input(node, i)));
     assign_device(instruction, device);
-    instruction.cost =
-        fixed ? as_node(node, [&] { return estimate_cost(primitive, signature); }) : kUnknownCost;
-    if (fixed) {
-      instruction.prepared = {{}, std::move(prepared.outputs), std::move(prepared.kernel)};
-    } else {
-      instruction.prepared.inputs = std::move(signature.inputs);
-      instruction.cache = std::make_unique<Instruction::Cache>();
-    }
-    finish(node, signature.outputs);
+    instruction.cost = fixed ? as_node(node, [&] { return estimate_cost(node, planning_.threads); })
+                             : kUnknownCost;
+    instruction.prepared = std::move(prepared);
+    instruction.symbols = symbols;
+    finish(node, node.types);
     if (node.arrives_later) placed_[node.id] = move(Kind::await, node, placed_[node.id], device);
   }
 
   void lower_item(const Node& node) {
-    const Placed list = value(node.inputs.front());
-    Type type = out_.type(list.slot);
-    --type.list_depth;
-    if (is_known_shape(type)) {
-      return alias(node, {out_.add_constant(bare_shape(type.shape))});
-    }
     Instruction& instruction = begin(Kind::item, node);
-    instruction.inputs = {out_.read(list)};
-    finish(node, {type});
+    instruction.inputs = {out_.read(value(node.inputs.front()))};
+    finish(node, node.types);
   }
 
   /// The lists that leave `frame`, whose block is the current one.
@@ -341,7 +326,8 @@ class Lowering {
     Types types;
     for (const Node* variable : carried) {
       Placed initial = input(*variable, 0);
-      if (variable->get<bool>()) initial = conform(*variable, initial, variable->types[0]);
+      if (variable->get<CarriedInfo>().changes_shape)
+        initial = conform(*variable, initial, variable->types[0]);
       state.push_back(&(placed_[variable->id] = initial));
       types.push_back(out_.type(initial.slot));
     }
@@ -389,7 +375,7 @@ class Lowering {
       // A type here asks for a check. Variables' shapes are checked as they are assigned.
       const Type& next = out_.type(carry.inputs.front());
       if (next.list_depth == 0 && (next != types[i] || !next.shape.known())) {
-        carry.prepared.outputs = {types[i]};
+        expect(carry, types[i]);
         block.checks_shapes = true;
       }
       out_.end();
@@ -438,7 +424,8 @@ class Lowering {
   }
 
   GraphState& graph_;
-  const PlanOptions& options_;
+  const Planning& planning_;
+  GpuConstants& constants_;
   Plan& plan_;
   PlanBuilder out_;
   std::vector<bool> needed_;
@@ -450,11 +437,9 @@ class Lowering {
 
 }  // namespace
 
-void lower(GraphState& graph, const PlanRequest& request, const std::vector<Shape>& feed_shapes,
-           const PlanOptions& options, Plan& plan) {
-  const Edges edges = options.initialize_from < 0 ? Edges::all : Edges::data;
-  Lowering(graph, needed_by(graph, request.roots(), edges), options, plan)
-      .run(request, feed_shapes);
+void lower(const Rewritten& optimized, const Planning& planning, GpuConstants& constants,
+           Plan& plan) {
+  Lowering(optimized, planning, constants, plan).run(optimized.request);
 }
 
 }  // namespace freshet::internal

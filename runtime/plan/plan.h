@@ -1,4 +1,4 @@
-// A plan: the immutable program for one set of fetches, targets and feed shapes.
+// A plan: the immutable program for one set of fetches and targets, with symbolic sizes.
 //
 // A plan has no variables. Their values enter as slots of the root block, pass through its
 // instructions like any others, and are stored when everything else has succeeded.
@@ -12,6 +12,7 @@
 
 #include "core/device/device.h"
 #include "core/ir/ir.h"
+#include "runtime/plan/planning.h"
 
 namespace freshet::internal {
 
@@ -30,16 +31,27 @@ constexpr std::size_t kKeptBytes = 1024;
 /// The nanoseconds assumed for work whose size only a run knows.
 constexpr double kUnknownCost = 100'000;
 
-/// A kernel with the types that it was prepared for.
+/// What an instruction is given for one binding of the sizes.
 struct Prepared {
-  Types inputs;
-  Types outputs;
-  /// Empty if there is nothing to compute.
-  Kernel kernel;
+  /// The last kernel prepared for sizes that only a run knows.
+  struct Cache {
+    Attributes attributes;
+    Types inputs;
+    std::mutex mutex{};
+    std::shared_ptr<const std::pair<Types, Prepared>> last{};
+  };
+
+  /// A kernel's, as far as they are known. For a check or a carry, the type that is wanted.
+  Types outputs{};
+  /// Empty if there is nothing to compute, or if it has a cache instead.
+  Kernel kernel{};
+  std::unique_ptr<Cache> cache{};
 };
 
 /// Infers `node`'s outputs from inputs of known sizes, and prepares its kernel.
-Prepared prepare(const Node& node, Types inputs, Device& device, int threads);
+Prepared prepare(const Node& node, Signature signature, Device& device);
+/// The same if a binding's sizes are all known and fit; if not, the run does it.
+Prepared prepare(const Node& node, const Binding& binding, Device& device, int threads);
 
 /// The last use of a slot in one task. If other tasks use it too, a counter decides who is last.
 struct LastUse {
@@ -74,12 +86,6 @@ struct Instruction {
     branch,
   };
 
-  /// The last kernel prepared for sizes that only a run knows.
-  struct Cache {
-    std::mutex mutex;
-    std::shared_ptr<const Prepared> prepared;
-  };
-
   Kind kind = Kind::wait;
   const Node* node = nullptr;
   /// For a loop, the initial values; for a branch, the predicate.
@@ -91,8 +97,11 @@ struct Instruction {
   Accelerator* accelerator = nullptr;
   /// For a GPU's kernel: whether it is worth a stream of its own.
   bool forks = false;
+  /// For the sizes that the plan was made for, and the symbols that it depends on.
   Prepared prepared;
-  std::unique_ptr<Cache> cache;
+  SymbolSet symbols = 0;
+  /// Its place in BoundKernels.
+  int id = 0;
   std::vector<Block> blocks;
   double cost = 0;
 
@@ -159,7 +168,7 @@ struct Block {
 
 struct Plan {
   /// A feed by its position, or a variable by its index, and its slot.
-  struct Binding {
+  struct Argument {
     int index;
     Slot slot;
     /// For a feed: the GPU that alone uses it, if one does, and to which it may be copied early.
@@ -168,11 +177,14 @@ struct Plan {
 
   /// The first is an empty tensor, which stands for no value.
   std::vector<Tensor> constants{Tensor()};
+  /// The constants that depend on symbols, by their index.
+  std::vector<std::pair<int, const Node*>> symbolic_constants;
   Block root;
   int blocks = 1;
-  std::vector<Binding> feeds;
-  std::vector<Binding> reads;
-  std::vector<Binding> writes;
+  int instructions = 1;
+  std::vector<Argument> feeds;
+  std::vector<Argument> reads;
+  std::vector<Argument> writes;
   std::vector<Slot> fetches;
   bool fetches_to_host = true;
   /// Kernels that overwrite the variable in their first donor, once the root has succeeded.
@@ -183,41 +195,35 @@ struct Plan {
   int variables = 0;
 };
 
+/// A plan's constants and kernels for one binding. It shares those that do not change.
+struct BoundKernels {
+  BoundKernels(const Plan& plan, const Binding& binding, int threads);
+
+  const Plan& plan;
+  std::vector<Tensor> constants;
+  /// By instruction.
+  std::vector<const Prepared*> prepared;
+  std::deque<Prepared> own;
+};
+
+/// A constant's tensor under a binding.
+Tensor constant_of(const Node& node, const Binding& binding);
+
 /// Whether the scheduler runs the instruction's blocks, instead of one thread in a straight line.
 bool is_scheduled(const Instruction& instruction);
 
 /// Whether a kernel's record allows its output to share the memory of the input in `slot`.
 bool may_overwrite(const Instruction& kernel, Slot slot);
 
-struct PlanRequest {
-  Ports fetches;
-  std::vector<Node*> targets;
-  std::vector<Node*> inputs;
-
-  std::vector<Node*> roots() const {
-    std::vector<Node*> nodes = targets;
-    for (const Port fetch : fetches) nodes.push_back(fetch.node);
-    return nodes;
-  }
-};
-
 /// The constants that have been copied to GPUs, which a session's plans share: by their address and
 /// size, the original, which keeps that address from being reused, and the copy.
 using GpuConstants =
     std::map<std::tuple<const void*, std::size_t, Accelerator*>, std::pair<Tensor, Tensor>>;
 
-struct PlanOptions {
-  Devices* devices;
-  GpuConstants* constants;
-  int threads;
-  bool checks_nans;
-  /// In a plan that initializes variables, the index of the first that has no value yet; else -1.
-  int initialize_from = -1;
-};
+/// Turns an optimized graph into instructions.
+void lower(const Rewritten& optimized, const Planning& planning, GpuConstants& constants,
+           Plan& plan);
 
-/// Prunes the graph and turns it into instructions. The caller holds the graph's mutex.
-void lower(GraphState& graph, const PlanRequest& request, const std::vector<Shape>& feed_shapes,
-           const PlanOptions& options, Plan& plan);
 /// Moves the updates that can be made in place from the root to `commit`.
 void defer_updates(Plan& plan);
 /// Groups instructions into tasks. `grain` is the nanoseconds of work that are worth a thread.

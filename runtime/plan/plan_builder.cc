@@ -25,6 +25,7 @@ Slot PlanBuilder::add_argument(const Type& type) {
 Instruction& PlanBuilder::begin(Instruction::Kind kind, const Node* node) {
   Instruction& instruction = open_.back().instruction = Instruction();
   instruction.kind = kind;
+  instruction.id = plan_.instructions++;
   instruction.node = node;
   instruction.output = static_cast<int>(block().slots.size());
   return instruction;

@@ -17,7 +17,7 @@ bool keeps_its_tensor(const Block& block, const SlotInfo& slot) {
   }
   const Instruction& producer = block.instructions[slot.producer];
   return producer.kind == Kind::parameter ||
-         (producer.kind == Kind::kernel && producer.cache == nullptr &&
+         (producer.kind == Kind::kernel && producer.prepared.cache == nullptr &&
           !producer.node->primitive->traits.makes_outputs);
 }
 

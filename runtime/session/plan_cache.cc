@@ -4,42 +4,97 @@
 namespace freshet::internal {
 namespace {
 
-/// Plans are dropped when there are more than this many, and they have more than this many nodes.
-/// So a small recurrent model keeps one for each length that it is fed.
-constexpr std::size_t kKeptPlans = 64;
-constexpr std::size_t kKeptNodes = 100'000;
-/// What any plan costs, in nodes.
-constexpr std::size_t kPlanSize = 50;
+/// The oldest are dropped while there are more than `count`, and their sizes add up to more than
+/// `size`. So a small model keeps a binding for each of hundreds of shapes.
+struct Room {
+  std::size_t count;
+  std::size_t size;
+};
+constexpr Room kPlans{64, 100'000};    // in nodes
+constexpr Room kBindings{16, 40'000};  // in instructions, where a kernel of its own counts as four
+/// What any entry costs.
+constexpr std::size_t kLeastSize = 50;
+
+template <class List, class SizeOf>
+void make_room(List& recent, Room room, const SizeOf& size_of_entry) {
+  std::size_t count = 0;
+  std::size_t size = 0;
+  recent.remove_if([&](const auto& entry) {
+    size += kLeastSize + size_of_entry(*entry.second);
+    return ++count > room.count && size > room.size;
+  });
+}
+
+template <class List, class Test>
+bool move_to_front(List& recent, const Test& test) {
+  const auto found = std::ranges::find_if(recent, test);
+  if (found != recent.end()) recent.splice(recent.begin(), recent, found);
+  return found != recent.end();
+}
 
 }  // namespace
 
-std::shared_ptr<CachedPlan> PlanCache::get(
-    const PlanRequest& request, const std::vector<Tensor>& feeds,
-    const std::function<std::shared_ptr<CachedPlan>()>& make) {
+BoundPlan::BoundPlan(std::shared_ptr<const CompiledPlan> compiled, const Binding& binding,
+                     const std::vector<Tensor>& feeds, int threads)
+    : compiled(std::move(compiled)), kernels(this->compiled->plan, binding, threads) {
+  for (const Tensor& feed : feeds) feed_shapes.push_back(feed.shape());
+}
+
+bool BoundPlan::takes(const std::vector<Tensor>& feeds) const {
+  return std::ranges::equal(feed_shapes, feeds, {}, {}, &Tensor::shape) &&
+         compiled->takes_flags(feeds);
+}
+
+std::shared_ptr<BoundPlan> PlanCache::get(
+    const PlanRequest& request, const std::vector<Tensor>& feeds, int threads,
+    const std::function<std::shared_ptr<const CompiledPlan>()>& make) {
   Key key{std::ssize(request.fetches), std::ssize(request.targets)};
   for (const Port fetch : request.fetches) key.insert(key.end(), {fetch.node->id, fetch.index});
   for (const Node* target : request.targets) key.push_back(target->id);
-  for (std::size_t i = 0; i < feeds.size(); ++i) {
-    key.push_back(request.inputs[i]->id);
-    key.insert(key.end(), feeds[i].shape().begin(), feeds[i].shape().end());
-  }
+  for (const Node* input : request.inputs) key.push_back(input->id);
+
   std::unique_lock lock(mutex_);
-  if (!by_key_.contains(key)) {
-    lock.unlock();
-    Recent entry{{key, make()}};
-    lock.lock();
-    if (by_key_.emplace(key, entry.begin()).second) {
-      size_ += kPlanSize + entry.front().second->size;
-      recent_.splice(recent_.begin(), entry);
-    }
+  if (move_to_front(bound_, [&](const auto& entry) {
+        return entry.first == key && entry.second->takes(feeds);
+      })) {
+    move_to_front(compiled_, [&](const auto& entry) {
+      return entry.second == bound_.front().second->compiled;
+    });
+    return bound_.front().second;
   }
-  recent_.splice(recent_.begin(), recent_, by_key_.at(key));
-  while (by_key_.size() > kKeptPlans && size_ > kKeptNodes) {
-    size_ -= kPlanSize + recent_.back().second->size;
-    by_key_.erase(recent_.back().first);
-    recent_.pop_back();
+  std::vector<std::shared_ptr<const CompiledPlan>> candidates;
+  for (const auto& [other, compiled] : compiled_) {
+    if (other == key && compiled->takes_flags(feeds)) candidates.push_back(compiled);
   }
-  return recent_.front().second;
+  lock.unlock();
+
+  std::optional<Binding> binding;
+  auto chosen = std::ranges::find_if(candidates, [&](const auto& each) {
+    return (binding = each->symbols.bind(feeds)).has_value();
+  });
+  const std::shared_ptr<const CompiledPlan> compiled = binding ? *chosen : make();
+  auto bound = std::make_shared<BoundPlan>(
+      compiled, binding ? *binding : compiled->symbols.bind(feeds).value(), feeds, threads);
+  keep(key, bound);
+  return bound;
+}
+
+void PlanCache::keep(const Key& key, const std::shared_ptr<BoundPlan>& bound) {
+  const std::scoped_lock lock(mutex_);
+  if (!move_to_front(compiled_,
+                     [&](const auto& entry) { return entry.second == bound->compiled; })) {
+    compiled_.emplace_front(key, bound->compiled);
+    make_room(compiled_, kPlans,
+              [](const CompiledPlan& each) { return each.optimized.graph->nodes.size(); });
+    std::set<const CompiledPlan*> kept;
+    for (const auto& entry : compiled_) kept.insert(entry.second.get());
+    bound_.remove_if(
+        [&](const auto& entry) { return !kept.contains(entry.second->compiled.get()); });
+  }
+  bound_.emplace_front(key, bound);
+  make_room(bound_, kBindings, [](const BoundPlan& each) {
+    return each.kernels.prepared.size() + (4 * each.kernels.own.size());
+  });
 }
 
 }  // namespace freshet::internal

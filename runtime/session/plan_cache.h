@@ -5,8 +5,7 @@
 #include <map>
 
 #include "runtime/exec/execution.h"
-#include "runtime/passes/optimize.h"
-#include "runtime/session/replication.h"
+#include "runtime/session/planner.h"
 
 namespace freshet::internal {
 
@@ -35,40 +34,37 @@ class Spares {
   std::vector<std::unique_ptr<T>> spares_;
 };
 
-struct CachedPlan {
-  /// Under a strategy, what the plan was made from; else its graph is null.
-  Replicated replicated;
-  /// Likewise, unless there are no passes.
-  Optimized optimized;
-  Plan plan;
-  std::vector<Shape> feed_shapes;
-  Spares<Workspace> workspaces;
-  /// The nodes that it was made from, as a measure of its memory.
-  std::size_t size = 0;
+/// A plan for one set of feed shapes.
+struct BoundPlan {
+  BoundPlan(std::shared_ptr<const CompiledPlan> compiled, const Binding& binding,
+            const std::vector<Tensor>& feeds, int threads);
+  bool takes(const std::vector<Tensor>& feeds) const;
 
-  bool communicates() const { return replicated.traffic.collectives > 0; }
-  /// Whether it must succeed in all processes or in none.
-  bool is_joint() const {
-    return replicated.graph != nullptr && plan.fetches_to_host &&
-           (communicates() || !plan.writes.empty());
-  }
+  std::shared_ptr<const CompiledPlan> compiled;
+  std::vector<Shape> feed_shapes;
+  BoundKernels kernels;
+  Spares<Workspace> workspaces;
 };
 
-/// It keeps the most recently used, and is thread-safe.
+/// It keeps the most recently used plans, and of their bindings. It is thread-safe.
 class PlanCache {
  public:
-  /// The plan for that request and the feeds' shapes. `make` is called, unlocked, if there is none.
-  std::shared_ptr<CachedPlan> get(const PlanRequest& request, const std::vector<Tensor>& feeds,
-                                  const std::function<std::shared_ptr<CachedPlan>()>& make);
+  /// `make` is called, unlocked, if no plan for that request holds for the feeds.
+  std::shared_ptr<BoundPlan> get(const PlanRequest& request, const std::vector<Tensor>& feeds,
+                                 int threads,
+                                 const std::function<std::shared_ptr<const CompiledPlan>()>& make);
 
  private:
   using Key = std::vector<std::int64_t>;
-  using Recent = std::list<std::pair<Key, std::shared_ptr<CachedPlan>>>;
+  /// Most recently used first.
+  template <class T>
+  using Recent = std::list<std::pair<Key, std::shared_ptr<T>>>;
+
+  void keep(const Key& key, const std::shared_ptr<BoundPlan>& bound);
 
   std::mutex mutex_;
-  Recent recent_;  // most recently used first
-  std::map<Key, Recent::iterator> by_key_;
-  std::size_t size_ = 0;
+  Recent<const CompiledPlan> compiled_;
+  Recent<BoundPlan> bound_;
 };
 
 }  // namespace freshet::internal

@@ -6,16 +6,12 @@
 
 #include <chrono>
 
-#include "runtime/exec/limits.h"
-#include "runtime/plan/plan.h"
+#include "runtime/plan/planning.h"
 
 namespace freshet::internal {
 
 /// A request, as one on a graph that has every replica's nodes.
-struct Replicated {
-  std::shared_ptr<GraphState> graph;
-  PlanRequest request;
-  std::vector<Shape> feed_shapes;
+struct Replicated : Rewritten {
   /// Cuts the user's feeds into those of that graph.
   std::function<std::vector<Tensor>(const std::vector<Tensor>&)> share_out;
   Traffic traffic;
@@ -33,11 +29,9 @@ class Replication {
 
   /// The device of each replica in this process.
   virtual const std::vector<std::string>& devices() const = 0;
-  /// The caller holds the graph's mutex. A request that initializes fetches variables, and gets
-  /// what each replica holds of them.
-  virtual Replicated replicate(const GraphState& graph, const PlanRequest& request,
-                               const std::vector<Shape>& feed_shapes, bool initializes,
-                               Devices& devices) = 0;
+  /// A request that initializes fetches variables, and gets what each replica holds of them.
+  virtual Replicated replicate(const Rewritten& inlined, const std::vector<Shape>& feed_shapes,
+                               const Planning& planning) = 0;
   /// What each replica holds of a variable that has that value.
   virtual std::vector<Tensor> share_out(const Node& variable, const Tensor& value) const = 0;
 

@@ -14,10 +14,12 @@ struct PreparedStep {
   std::shared_ptr<SessionState> session;
   PlanRequest request;
   std::mutex mutex;
-  std::shared_ptr<CachedPlan> last;
+  std::shared_ptr<BoundPlan> last;
 };
 
 namespace {
+
+constexpr const char* kEmptyStep = "this Step is empty; get one from Session::prepare";
 
 /// Calls `action`, and lets only an Error out, even when the heap runs dry.
 template <class F>
@@ -71,19 +73,21 @@ void check_feeds(const PlanRequest& request, std::vector<Tensor>& feeds) {
 }
 
 /// It also turns the feeds into those that the plan takes, and with `stages` starts copying them.
-std::shared_ptr<CachedPlan> plan_for(PreparedStep* step, std::vector<Tensor>& feeds,
-                                     bool stages = false) {
-  require(step != nullptr, "this Step is empty; get one from Session::prepare");
+std::shared_ptr<BoundPlan> plan_for(PreparedStep* step, std::vector<Tensor>& feeds,
+                                    const Limits& limits, bool stages = false) {
+  require(step != nullptr, kEmptyStep);
   try {
     check_feeds(step->request, feeds);
     std::unique_lock lock(step->mutex);
-    if (step->last == nullptr ||
-        !std::ranges::equal(step->last->feed_shapes, feeds, {}, {}, &Tensor::shape))
-      step->last = step->session->plan_for(step->request, feeds);
-    std::shared_ptr<CachedPlan> cached = step->last;
+    std::shared_ptr<BoundPlan> cached = step->last;
     lock.unlock();
-    if (cached->replicated.share_out) feeds = cached->replicated.share_out(feeds);
-    for (const Plan::Binding feed : cached->plan.feeds) {
+    if (cached == nullptr || !cached->takes(feeds)) {
+      cached = step->session->plan_for(step->request, feeds, limits);
+      const std::scoped_lock again(step->mutex);
+      step->last = cached;
+    }
+    if (const auto& replicated = cached->compiled->replicated) feeds = replicated->share_out(feeds);
+    for (const Plan::Argument feed : cached->compiled->plan.feeds) {
       if (stages && feed.memory != nullptr)
         feeds[feed.index] = copy_to(feed.memory, feeds[feed.index]);
     }
@@ -101,26 +105,35 @@ using namespace internal;
 
 std::vector<Tensor> Step::operator()(std::vector<Tensor> inputs, const RunOptions& options) const {
   return guarded([&] {
-    const std::shared_ptr<CachedPlan> plan = plan_for(state_.get(), inputs);
-    return state_->session->run(*plan, std::move(inputs), options);
+    const Limits limits(options);
+    const std::shared_ptr<BoundPlan> plan = plan_for(state_.get(), inputs, limits);
+    return state_->session->run(*plan, std::move(inputs), options, limits);
   });
 }
 
 StagedStep Step::stage(std::vector<Tensor> inputs) const {
   StagedStep staged;
-  staged.plan_ = guarded([&] { return plan_for(state_.get(), inputs, true); });
+  staged.plan_ =
+      guarded([&] { return plan_for(state_.get(), inputs, Limits(RunOptions()), true); });
   staged.session_ = state_->session;
   staged.inputs_ = std::move(inputs);
   return staged;
 }
 
 Traffic Step::traffic(std::vector<Tensor> inputs) const {
-  return plan_for(state_.get(), inputs)->replicated.traffic;
+  const std::shared_ptr<BoundPlan> plan = plan_for(state_.get(), inputs, Limits(RunOptions()));
+  return plan->compiled->replicated ? plan->compiled->replicated->traffic : Traffic();
+}
+
+std::string Step::plan_text(std::vector<Tensor> inputs) const {
+  require(state_ != nullptr, kEmptyStep);
+  check_feeds(state_->request, inputs);
+  return state_->session->plan_text(state_->request, inputs);
 }
 
 std::vector<Tensor> StagedStep::operator()(const RunOptions& options) const {
   require(session_ != nullptr, "this StagedStep is empty; get one from Step::stage");
-  return guarded([&] { return session_->run(*plan_, inputs_, options); });
+  return guarded([&] { return session_->run(*plan_, inputs_, options, Limits(options)); });
 }
 
 Session::Session(const Graph& graph, const SessionOptions& options)

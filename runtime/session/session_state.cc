@@ -1,8 +1,6 @@
 // The life of one run: plan, initialize, snapshot, execute, commit.
 #include "runtime/session/session_state.h"
 
-#include "core/build/scopes.h"
-#include "core/ir/liveness.h"
 #include "core/tensor/message.h"
 #include "core/tensor/storage.h"
 #include "runtime/plan/place.h"
@@ -14,29 +12,21 @@ namespace {
 constexpr std::uint64_t kRunsPerTrim = 64;
 const RunOptions kUnlimited;
 
-std::unique_lock<std::timed_mutex> wait_for(std::timed_mutex& mutex, const Limits& limits) {
-  if (!limits.any()) return std::unique_lock(mutex);
-  while (!mutex.try_lock_until(std::chrono::system_clock::now() + std::chrono::milliseconds(1))) {
-    if (const char* reason = limits.exceeded())
-      fail("{} while it waited for another run that writes variables", reason);
-  }
-  return {mutex, std::adopt_lock};
-}
-
 }  // namespace
 
 SessionState::SessionState(std::shared_ptr<GraphState> graph, const SessionOptions& options)
     : graph_(std::move(graph)),
       threads_(options.threads == 0 ? hardware_threads() : options.threads),
       seed_(options.seed),
-      task_grain_(static_cast<double>(options.task_grain.count())),
       checks_nans_(options.check_nans),
+      decomposes_(options.decompose),
       passes_(options.check_nans ? Passes::none() : options.passes),
       trace_(options.trace),
       replication_(SessionAccess::start_strategy(options)),
       replicas_(replication_ != nullptr ? static_cast<int>(replication_->devices().size()) : 1),
       devices_({is_replicated() ? replication_->devices().front() : options.device, options.tf32,
-                options.deterministic}) {
+                options.deterministic}),
+      planner_{*graph_, replication_.get(), static_cast<double>(options.task_grain.count())} {
   if (replication_ != nullptr) {
     for (const std::string& device : replication_->devices()) devices_.get(device);
   }
@@ -45,54 +35,35 @@ SessionState::SessionState(std::shared_ptr<GraphState> graph, const SessionOptio
           kMaxThreads);
 }
 
-std::shared_ptr<CachedPlan> SessionState::make_plan(const PlanRequest& request,
-                                                    std::vector<Shape> feed_shapes,
-                                                    int initialize_from) {
-  auto cached = std::make_shared<CachedPlan>();
-  cached->feed_shapes = std::move(feed_shapes);
-  {
-    const std::scoped_lock lock(graph_->mutex);
-    require_complete(*graph_, request.roots());
-    if (initialize_from < 0) require_frozen_scopes(*graph_);
-    GpuConstants used_once;
-    GpuConstants* constants = initialize_from < 0 ? &constants_ : &used_once;
-    const PlanOptions options{&devices_, constants, threads_, checks_nans_, initialize_from};
-    GraphState* graph = graph_.get();
-    const PlanRequest* wanted = &request;
-    const std::vector<Shape>* shapes = &cached->feed_shapes;
-    if (replication_ != nullptr) {
-      const Replicated& all = cached->replicated =
-          replication_->replicate(*graph, request, *shapes, initialize_from >= 0, devices_);
-      std::tie(graph, wanted, shapes) = std::tuple(all.graph.get(), &all.request, &all.feed_shapes);
-    }
-    if (initialize_from < 0 && (passes_ != Passes::none() || !computed_shapes(*graph).empty())) {
-      if (replication_ != nullptr) cached->size = graph->nodes.size();
-      const Optimized& fast = cached->optimized =
-          optimize(*graph, *wanted, *shapes, {passes_, devices_, threads_, is_replicated()});
-      std::tie(graph, wanted) = std::tuple(fast.graph.get(), &fast.request);
-    }
-    // Passes make constants of their own, which go with their plans.
-    std::erase_if(constants_, [](const auto& entry) { return is_unique(entry.second.first); });
-    lower(*graph, *wanted, *shapes, options, cached->plan);
-    cached->size += graph->nodes.size();
-  }
-  defer_updates(cached->plan);
-  schedule(cached->plan.root, threads_, task_grain_);
-  plan_memory(cached->plan.root);
-  return cached;
+std::shared_ptr<const CompiledPlan> SessionState::make_plan(const PlanRequest& request,
+                                                            const std::vector<Tensor>& feeds,
+                                                            const Limits& limits,
+                                                            int initialize_from,
+                                                            std::string* text) {
+  const auto compiled = std::make_shared<CompiledPlan>();
+  Planning planning{
+      devices_, compiled->symbols, limits,       initialize_from < 0 ? passes_ : Passes::none(),
+      threads_, decomposes_,       checks_nans_, initialize_from};
+  if (text != nullptr) planning.show = stage_printer(compiled->symbols, *text);
+  planner_.make(request, feeds, planning, *compiled);
+  return compiled;
 }
 
-std::shared_ptr<CachedPlan> SessionState::plan_for(const PlanRequest& request,
-                                                   const std::vector<Tensor>& feeds) {
+std::shared_ptr<BoundPlan> SessionState::plan_for(const PlanRequest& request,
+                                                  const std::vector<Tensor>& feeds,
+                                                  const Limits& limits) {
   const auto make = [&] {
-    std::vector<Shape> shapes;
-    shapes.reserve(feeds.size());
-    for (const Tensor& feed : feeds) shapes.push_back(feed.shape());
-    std::shared_ptr<CachedPlan> made = make_plan(request, std::move(shapes), -1);
+    std::shared_ptr<const CompiledPlan> made = make_plan(request, feeds, limits, -1);
     ++plans_made_;
     return made;
   };
-  return plans_.get(request, feeds, std::cref(make));
+  return plans_.get(request, feeds, threads_, std::cref(make));
+}
+
+std::string SessionState::plan_text(const PlanRequest& request, const std::vector<Tensor>& feeds) {
+  std::string text;
+  make_plan(request, feeds, Limits(kUnlimited), -1, &text);
+  return text;
 }
 
 void SessionState::compute_initial_values(std::span<Node* const> variables, const Limits& limits) {
@@ -102,8 +73,9 @@ void SessionState::compute_initial_values(std::span<Node* const> variables, cons
     request.targets.push_back(variable->get<VariableInfo>().initial.node);
   }
   RandomSteps random(seed_, nullptr);
-  const std::vector<Tensor> first =
-      execute(*make_plan(request, {}, initialized_), {}, limits, random);
+  const std::shared_ptr<const CompiledPlan> compiled = make_plan(request, {}, limits, initialized_);
+  BoundPlan bound(compiled, compiled->symbols.bind({}).value(), {}, threads_);
+  const std::vector<Tensor> first = execute(bound, {}, limits, random);
   const std::scoped_lock lock(values_mutex_);
   values_.insert(values_.end(), first.begin(), first.end());
   initialized_ = static_cast<int>(values_.size());
@@ -113,7 +85,7 @@ void SessionState::compute_initial_values(std::span<Node* const> variables, cons
 // first value and not whatever it holds when the copy is first used.
 void SessionState::initialize(int count, const Limits& limits) {
   if (count <= initialized_) return;
-  const auto turn = wait_for(initializing_, limits);
+  const auto turn = limits.lock(initializing_, "writes variables");
   if (count <= initialized_) return;
   std::unique_lock building(graph_->mutex);
   const std::vector fresh(graph_->variables.begin() + (initialized_ / replicas_),
@@ -147,16 +119,17 @@ const Tensor& SessionState::value_of(int variable) const {
   return values_[variable];
 }
 
-std::vector<Tensor> SessionState::run(CachedPlan& cached, std::vector<Tensor> feeds,
-                                      const RunOptions& options) {
+std::vector<Tensor> SessionState::run(BoundPlan& bound, std::vector<Tensor> feeds,
+                                      const RunOptions& options, const Limits& own_limits) {
+  const CompiledPlan& compiled = *bound.compiled;
   // Only a run that has the turn may watch the collectives, since that can abort them.
-  const Limits limits(options, cached.communicates() ? replication_.get() : nullptr);
+  const Limits limits = own_limits.watching(compiled.communicates() ? replication_.get() : nullptr);
   std::unique_lock<std::timed_mutex> turn;
   try {
     if (const char* reason = limits.exceeded()) fail("{} before it began", reason);
-    initialize(cached.plan.variables, Limits(options));
-    if (!cached.plan.writes.empty() || (cached.communicates() && replication_->is_ordered()))
-      turn = wait_for(writing_, limits);
+    initialize(compiled.plan.variables, own_limits);
+    if (!compiled.plan.writes.empty() || (compiled.communicates() && replication_->is_ordered()))
+      turn = limits.lock(writing_, "writes variables");
   } catch (...) {
     note_refusal();
     throw;
@@ -170,35 +143,36 @@ std::vector<Tensor> SessionState::run(CachedPlan& cached, std::vector<Tensor> fe
     recorder.emplace(*trace, devices_);
   std::vector<Tensor> results;
   try {
-    results = execute(cached, std::move(feeds), limits, random, recorder ? &*recorder : nullptr);
+    results = execute(bound, std::move(feeds), limits, random, recorder ? &*recorder : nullptr);
   } catch (...) {
     random.undo();
-    if (cached.is_joint()) replication_->note_failure();
+    if (compiled.is_joint()) replication_->note_failure();
     throw;
   }
   if (recorder) recorder->finish();
   return results;
 }
 
-std::vector<Tensor> SessionState::execute(CachedPlan& cached, std::vector<Tensor> feeds,
+std::vector<Tensor> SessionState::execute(BoundPlan& bound, std::vector<Tensor> feeds,
                                           const Limits& limits, RandomSteps& random,
                                           Recorder* recorder) {
-  const Plan& plan = cached.plan;
-  std::unique_ptr<Workspace> workspace = cached.workspaces.take(plan);
+  const CompiledPlan& compiled = *bound.compiled;
+  const Plan& plan = compiled.plan;
+  std::unique_ptr<Workspace> workspace = bound.workspaces.take(bound.kernels);
   std::unique_ptr<ThreadPool> pool = pools_.take(threads_);
   Activation& root = workspace->acquire(plan.root, nullptr);
-  for (const Plan::Binding feed : plan.feeds) root[feed.slot] = std::move(feeds[feed.index]);
+  for (const Plan::Argument feed : plan.feeds) root[feed.slot] = std::move(feeds[feed.index]);
   {
     const std::scoped_lock lock(values_mutex_);
-    for (const Plan::Binding read : plan.reads) root[read.slot] = value_of(read.index);
+    for (const Plan::Argument read : plan.reads) root[read.slot] = value_of(read.index);
   }
   Execution execution(*workspace, *pool, limits, random, recorder);
   run_root(execution, root);
   std::map<std::size_t, Tensor> from_gpus;
   if (!plan.accelerators.empty()) from_gpus = execution.finish(plan, root, devices_.host());
   if (const char* reason = limits.exceeded()) fail("{} before it could commit", reason);
-  if (cached.is_joint())
-    replication_->agree(mix(mix(refusals_, random_steps_), cached.replicated.traffic.bytes),
+  if (compiled.is_joint())
+    replication_->agree(mix(mix(refusals_, random_steps_), compiled.replicated->traffic.bytes),
                         limits);
   std::vector<Tensor> results = commit(plan, execution, root);
   for (auto& [position, tensor] : from_gpus) results[position] = std::move(tensor);
@@ -206,7 +180,7 @@ std::vector<Tensor> SessionState::execute(CachedPlan& cached, std::vector<Tensor
   try {
     workspace->release(root);
     pools_.put(std::move(pool));
-    cached.workspaces.put(std::move(workspace));
+    bound.workspaces.put(std::move(workspace));
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the next run makes new ones
   }
   return results;
@@ -228,7 +202,7 @@ std::vector<Tensor> SessionState::commit(const Plan& plan, Execution& execution,
   // Nothing below can fail.
   for (const Instruction& update : plan.commit)
     execution.call(update, update.prepared.kernel, root);
-  for (const Plan::Binding write : plan.writes) values_[write.index] = root[write.slot];
+  for (const Plan::Argument write : plan.writes) values_[write.index] = root[write.slot];
   for (const Slot fetch : plan.fetches) results.push_back(root[fetch]);
   return results;
 }
@@ -251,7 +225,8 @@ Tensor SessionState::get(const Node& variable, int replica) {
 std::vector<Tensor> SessionState::snapshot(const std::vector<Node*>& variables) {
   PlanRequest request;
   for (Node* variable : variables) request.fetches.push_back({variable});
-  return run(*plan_for(request, {}), {}, kUnlimited);
+  const Limits limits(kUnlimited);
+  return run(*plan_for(request, {}, limits), {}, kUnlimited, limits);
 }
 
 void SessionState::set(const std::vector<std::pair<const Node*, Tensor>>& values,

@@ -58,10 +58,12 @@ class SessionState {
   int replicas() const { return replicas_; }
   std::size_t plans_made() const { return plans_made_; }
 
-  std::shared_ptr<CachedPlan> plan_for(const PlanRequest& request,
-                                       const std::vector<Tensor>& feeds);
+  std::shared_ptr<BoundPlan> plan_for(const PlanRequest& request, const std::vector<Tensor>& feeds,
+                                      const Limits& limits);
+  std::string plan_text(const PlanRequest& request, const std::vector<Tensor>& feeds);
   /// `feeds` are the plan's own: under a strategy, shared out.
-  std::vector<Tensor> run(CachedPlan& cached, std::vector<Tensor> feeds, const RunOptions& options);
+  std::vector<Tensor> run(BoundPlan& bound, std::vector<Tensor> feeds, const RunOptions& options,
+                          const Limits& own_limits);
   /// A run failed before it began. Other processes must not take the next for that one.
   void note_refusal() { ++refusals_; }
   /// What that replica holds.
@@ -83,28 +85,30 @@ class SessionState {
   }
 
  private:
-  std::shared_ptr<CachedPlan> make_plan(const PlanRequest& request, std::vector<Shape> feed_shapes,
-                                        int initialize_from);
+  std::shared_ptr<const CompiledPlan> make_plan(const PlanRequest& request,
+                                                const std::vector<Tensor>& feeds,
+                                                const Limits& limits, int initialize_from,
+                                                std::string* text = nullptr);
   /// Makes sure that the first `count` variables have values, or else errors.
   void initialize(int count, const Limits& limits);
   void compute_initial_values(std::span<Node* const> variables, const Limits& limits);
   /// The caller holds the values' mutex.
   const Tensor& value_of(int variable) const;
-  std::vector<Tensor> execute(CachedPlan& cached, std::vector<Tensor> feeds, const Limits& limits,
+  std::vector<Tensor> execute(BoundPlan& bound, std::vector<Tensor> feeds, const Limits& limits,
                               RandomSteps& random, Recorder* recorder = nullptr);
   std::vector<Tensor> commit(const Plan& plan, Execution& execution, Activation& root);
 
   std::shared_ptr<GraphState> graph_;
   int threads_;
   std::atomic<std::uint64_t> seed_;
-  double task_grain_;
   bool checks_nans_;
+  bool decomposes_;
   Passes passes_;
   std::optional<Trace> trace_;
   std::shared_ptr<Replication> replication_;
   int replicas_;
   Devices devices_;
-  GpuConstants constants_;  // under the graph's mutex
+  Planner planner_;
   /// Each run has an arena to itself, so a long run never holds up another's deadline.
   Spares<ThreadPool> pools_;
   std::atomic<std::uint64_t> random_steps_ = 0;

@@ -14,6 +14,7 @@ namespace {
 struct Subjects {
   std::vector<std::string> names;
   std::string advice;
+  FRESHET_FIELDS(names, advice)
 };
 
 const Primitive& check_record() {

@@ -4,8 +4,10 @@
 // They run on a GPU if there is one. FRESHET_DEVICE names another device, or several with commas to
 // mirror over, and FRESHET_THREADS sets the number of threads. FRESHET_PASSES=none switches the
 // passes off, and FRESHET_TRACE names a file for the trace of one step, whose summary is printed.
+// FRESHET_TRAINING=literal builds with `true` instead of feeding that.
 // `inception_v4_bf16` is meant for a GPU: it has a batch of 64, in bf16.
 #include <benchmark/benchmark.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -19,6 +21,8 @@
 namespace fr = freshet;
 
 namespace {
+
+using fr::nn::Training;
 
 std::string setting(const char* name, const char* otherwise) {
   const char* text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing sets it
@@ -78,17 +82,21 @@ void time_step(benchmark::State& state, fr::Session& session, const fr::Step& st
   state.counters["gathers"] = static_cast<double>(traffic.gathers.size());
 }
 
-/// Draws `x` and `y` once, and feeds them to every step.
+/// Draws `x` and `y` once, and feeds them to every step, with the flag that says that it trains.
 template <class Loss>
 void time_training(benchmark::State& state, const fr::Value& x, const fr::Value& y, Loss loss_of,
                    int batch_axis = 0) {
   fr::Graph& g = x.graph();
   const fr::Values inputs{g.input("x", x.dtype(), x.shape().with(batch_axis, -1)),
-                          g.input("y", y.dtype(), y.shape().with(batch_axis, -1))};
-  const fr::Value loss = loss_of(inputs[0], inputs[1]);
+                          g.input("y", y.dtype(), y.shape().with(batch_axis, -1)),
+                          g.input("training", fr::boolean, {})};
+  const Training training =
+      setting("FRESHET_TRAINING", "") == "literal" ? Training(true) : inputs[2];
+  const fr::Value loss = loss_of(inputs[0], inputs[1], training);
   const fr::Op train = fr::Sgd({.learning_rate = 0.01, .momentum = 0.9}).minimize(loss);
   fr::Session session(g, session_options());
-  time_step(state, session, session.prepare({loss}, inputs, {train}), session.run({x, y}));
+  time_step(state, session, session.prepare({loss}, inputs, {train}),
+            session.run({x, y, g.constant(true)}));
 }
 
 fr::Value random_classes(fr::Graph& g, const fr::Shape& shape, std::int64_t classes) {
@@ -98,11 +106,12 @@ fr::Value random_classes(fr::Graph& g, const fr::Shape& shape, std::int64_t clas
 void classifier(benchmark::State& state, examples::Classifier* model, const fr::Shape& images,
                 std::int64_t classes, fr::DType dtype = fr::f32) {
   fr::Graph g;
-  time_training(state, fr::random_normal(g, images), random_classes(g, {images[0]}, classes),
-                [&](const fr::Value& x, const fr::Value& y) {
-                  const auto precision = fr::mixed_precision(g, dtype);
-                  return fr::mean(fr::nn::softmax_cross_entropy(model(x, classes, true, 0), y));
-                });
+  time_training(
+      state, fr::random_normal(g, images), random_classes(g, {images[0]}, classes),
+      [&](const fr::Value& x, const fr::Value& y, [[maybe_unused]] const Training& training) {
+        const auto precision = fr::mixed_precision(g, dtype);
+        return fr::mean(fr::nn::softmax_cross_entropy(model(x, classes, training, 0), y));
+      });
 }
 
 void language_model(benchmark::State& state, const examples::LanguageModel& model,
@@ -111,7 +120,7 @@ void language_model(benchmark::State& state, const examples::LanguageModel& mode
   time_training(
       state, random_classes(g, {steps, batch}, model.vocabulary),
       random_classes(g, {steps, batch}, model.vocabulary),
-      [&](const fr::Value& x, const fr::Value& y) {
+      [&](const fr::Value& x, const fr::Value& y, [[maybe_unused]] const Training& training) {
         return fr::mean(fr::nn::softmax_cross_entropy(
             model.predict(x, model.zero_state(g, fr::dim(x, 1))).output, y));
       },
@@ -135,7 +144,7 @@ void own_gru(benchmark::State& state) {
   fr::Graph g;
   time_training(
       state, fr::random_normal(g, {100, 32, 64}), fr::random_normal(g, {100, 32, 128}),
-      [](const fr::Value& x, const fr::Value& y) {
+      [](const fr::Value& x, const fr::Value& y, [[maybe_unused]] const Training& training) {
         return fr::mean(fr::square(own::gru(x, 128) - y));
       },
       1);
@@ -143,10 +152,11 @@ void own_gru(benchmark::State& state) {
 
 void own_resnet(benchmark::State& state) {
   fr::Graph g;
-  time_training(state, fr::random_normal(g, {32, 32, 32, 3}), random_classes(g, {32}, 10),
-                [](const fr::Value& x, const fr::Value& y) {
-                  return fr::mean(fr::nn::softmax_cross_entropy(own::resnet(x, 32, 3, 10), y));
-                });
+  time_training(
+      state, fr::random_normal(g, {32, 32, 32, 3}), random_classes(g, {32}, 10),
+      [](const fr::Value& x, const fr::Value& y, [[maybe_unused]] const Training& training) {
+        return fr::mean(fr::nn::softmax_cross_entropy(own::resnet(x, 32, 3, 10, training), y));
+      });
 }
 
 /// Feeds each length from half of `steps` to one and a half times that, in turn with `steps`
@@ -181,13 +191,40 @@ void varying_lengths(benchmark::State& state, const examples::LanguageModel& mod
 void lstm_lengths(benchmark::State& state) { varying_lengths(state, {96, 64, 256}, 100, 32); }
 void lstm_small_lengths(benchmark::State& state) { varying_lengths(state, {96, 16, 32}, 200, 8); }
 
+/// A deep and narrow model, fed another of 1,000 batch sizes in each step.
+void batch_sizes(benchmark::State& state) {
+  fr::Graph g;
+  const fr::Values inputs{g.input("x", fr::f32, {-1, 8}), g.input("training", fr::boolean, {})};
+  fr::Value h = inputs[0];
+  for (int i = 0; i < 100; ++i) h = fr::relu(fr::nn::batch_norm(fr::nn::dense(h, 8), inputs[1]));
+  const fr::Value loss = fr::mean(fr::square(h));
+  const fr::Op train = fr::Sgd({.learning_rate = 0.01, .momentum = 0.9}).minimize(loss);
+  fr::Session session(g, session_options());
+  const fr::Tensor rows = session.run({fr::random_normal(g, {1000, 8})})[0];
+  const fr::Step step = session.prepare({loss}, inputs, {train});
+  std::vector<double> ratios;
+  for (std::int64_t i = 0; state.KeepRunning(); ++i) {
+    const auto run = [&] { step({rows.rows(0, 1 + (i * 37 % 1000)), true}); };
+    const double first = seconds_of(run);
+    ratios.push_back(first / seconds_of(run));
+  }
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  state.counters["new_size_ratio"] = median(ratios);
+  state.counters["plans"] = static_cast<double>(session.plans_made());
+  state.counters["process_mb"] = static_cast<double>(usage.ru_maxrss) / 1024;
+}
+
 void mlp_bn(benchmark::State& state) {
   fr::Graph g;
   const fr::Value angles = fr::random_uniform(g, {10, 1}) * 6.28;
-  time_training(state, angles, fr::sin(angles), [](const fr::Value& x, const fr::Value& y) {
-    const fr::Value h = fr::nn::batch_norm(fr::tanh(fr::nn::dense(x, 20)), true, {.epsilon = 1e-5});
-    return fr::mean(fr::square(fr::nn::dense(fr::tanh(fr::nn::dense(h, 20)), 1) - y));
-  });
+  time_training(
+      state, angles, fr::sin(angles),
+      [](const fr::Value& x, const fr::Value& y, [[maybe_unused]] const Training& training) {
+        const fr::Value h =
+            fr::nn::batch_norm(fr::tanh(fr::nn::dense(x, 20)), training, {.epsilon = 1e-5});
+        return fr::mean(fr::square(fr::nn::dense(fr::tanh(fr::nn::dense(h, 20)), 1) - y));
+      });
 }
 
 void scalar_loop(benchmark::State& state) {
@@ -225,6 +262,7 @@ BENCHMARK(lstm)->Apply(in_real_time);
 BENCHMARK(lstm_small)->Apply(in_real_time);
 BENCHMARK(lstm_lengths)->Iterations(1)->Apply(in_real_time);
 BENCHMARK(lstm_small_lengths)->Iterations(1)->Apply(in_real_time);
+BENCHMARK(batch_sizes)->Iterations(2000)->Apply(in_real_time);
 BENCHMARK(own_gru)->Apply(in_real_time);
 BENCHMARK(own_resnet)->Apply(in_real_time);
 BENCHMARK(mlp_bn)->Apply(in_real_time);

@@ -1,4 +1,4 @@
-// Models as a user would write them from ops, which no pass was written for.
+// Models as a user would write them from ops.
 #pragma once
 
 #include <freshet/freshet.h>
@@ -29,13 +29,13 @@ inline fr::Value gru(const fr::Value& sequence, std::int64_t units, bool reverse
 
 /// The logits of a residual network whose blocks double the channels and halve the image in turn.
 inline fr::Value resnet(const fr::Value& images, std::int64_t width, int blocks,
-                        std::int64_t classes) {
-  const auto layer = [](const fr::Value& x, std::int64_t filters, std::int64_t window,
-                        std::int64_t stride) {
+                        std::int64_t classes, const fr::nn::Training& training = true) {
+  const auto layer = [&](const fr::Value& x, std::int64_t filters, std::int64_t window,
+                         std::int64_t stride) {
     return fr::nn::batch_norm(
         fr::nn::conv2d(x, filters, window,
                        {.strides = stride, .padding = fr::Padding::same, .bias = false}),
-        true);
+        training);
   };
   fr::Value x = fr::relu(layer(images, width, 3, 1));
   for (int block = 0; block < blocks; ++block, width *= 2) {

@@ -129,6 +129,41 @@ void add_layout_rows(Table& t) {
   t.add(
       "slice_backwards", {real({7})}, [](In x) { return fr::slice(x[0], 0, {5, 0, -2}); },
       strided({3}, {5}, {-2}));
+  // That number, as one that only the run knows.
+  const auto computed = [](In x, int number) { return x.back() + number; };
+  const Input zero = integer({}, 0, 1);
+  t.add(
+      "slice_computed", {real({5, 7}), zero},
+      [=](In x) { return fr::slice(x[0], {{1, computed(x, -1)}, {computed(x, -6), 99, 2}}); },
+      [](Ref x) {
+        return ref::tabulate({3, 3}, [&](At i) { return x[0]({i[0] + 1, 1 + (2 * i[1])}); });
+      });
+  t.add(
+      "slice_computed_backwards", {real({7}), zero},
+      [=](In x) { return fr::slice(x[0], 0, {computed(x, 9), computed(x, 0), -2}); },
+      [](Ref x) { return ref::tabulate({3}, [&](At i) { return x[0]({6 - (2 * i[0])}); }); });
+  t.add(
+      "slice_computed_nothing", {real({4, 2}), zero},
+      [=](In x) { return fr::slice(x[0], 0, {computed(x, 3), 1}); },
+      [](Ref) { return ref::Array{{0, 2}, {}}; });
+  t.add(
+      "slice_to_another_size", {real({6}), real({4})},
+      [](In x) { return fr::slice(x[0], 0, {.end = fr::dim(x[1], 0)}) * x[1]; },
+      [](Ref x) { return ref::tabulate({4}, [&](At i) { return x[0](i) * x[1](i); }); });
+  t.add(
+      "pad_computed", {real({2, 3}), zero},
+      [=](In x) { return fr::pad(x[0], {{computed(x, 1), 0}, {2, computed(x, 2)}}, 0.5); },
+      [](Ref x) {
+        return ref::tabulate({3, 7}, [&](At i) {
+          return i[0] >= 1 && i[1] >= 2 && i[1] < 5 ? x[0]({i[0] - 1, i[1] - 2}) : 0.5;
+        });
+      });
+  t.reject(
+      "pad_computed_negative", {real({5}), zero},
+      [=](In x) { return fr::pad(x[0], {{computed(x, -1), 0}}); }, "a size cannot be -1");
+  t.reject(
+      "slice_at_a_float", {real({5}), real({})}, [](In x) { return fr::slice(x[0], 0, {x[1]}); },
+      "must be an integer scalar");
   t.add(
       "slice_nothing", {real({4, 2})}, [](In x) { return fr::slice(x[0], 0, {3, 1}); },
       strided({0, 2}, {0, 0}, {1, 1}));

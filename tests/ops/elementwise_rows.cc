@@ -194,17 +194,6 @@ void add_hidden_rows(Table& t) {
          [](V v) { return v[0] / std::pow(std::cosh(std::atanh(v[1])), 2); });
   hidden(t, "sigmoid_gradient", Elementwise::sigmoid_gradient, {any, any},
          [](V v) { return v[0] * (v[1] - (v[1] * v[1])); });
-  hidden(t, "blend", Elementwise::blend, {any, any, any, any},
-         [](V v) { return std::fma(v[0], v[1], v[2] * v[3]); });
-  hidden(t, "blend_square", Elementwise::blend_square, {any, any, any, any},
-         [](V v) { return std::fma(v[0], v[1], std::pow(v[2], 2) * v[3]); });
-  hidden(t, "affine", Elementwise::affine, {any, any, any, any},
-         [](V v) { return std::fma(v[0] - v[1], v[2], v[3]); });
-  hidden(t, "adaptive_step", Elementwise::adaptive_step,
-         {any, any, any, any, above_zero, above_zero},
-         [](V v) { return (v[0] * v[1]) - (v[2] * v[3] / (std::sqrt(v[4]) + v[5])); });
-  hidden(t, "batch_norm_gradient", Elementwise::batch_norm_gradient, {any, any, any, any, any, any},
-         [](V v) { return (v[0] * v[1]) + std::fma(v[2] - v[3], v[4], v[5]); });
   t.add(
       "custom_gradient", {real({3})},
       [](In x) {

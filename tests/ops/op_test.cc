@@ -3,15 +3,14 @@
 
 #include <algorithm>
 #include <cmath>
-#include <filesystem>
-#include <fstream>
 #include <numeric>
 #include <random>
-#include <sstream>
 
 #include "autodiff/reverse/reverse.h"
 #include "core/build/builder.h"
+#include "core/build/inference.h"
 #include "core/ir/liveness.h"
+#include "ops/defs/registry.h"
 #include "tests/ops/op_table.h"
 #include "tests/support.h"
 
@@ -123,14 +122,7 @@ struct Instance {
 /// for `terms` if larger ones are known to have cancelled.
 testing::AssertionResult matches(const fr::Tensor& actual, const ref::Array& expected,
                                  double precision, double terms = 0) {
-  if (actual.shape() != fr::Shape(expected.shape))
-    return testing::AssertionFailure() << "its shape is " << to_string(actual.shape());
-  if (!fr::is_float(actual.dtype())) return near(actual, expected.data, 0);
-  const Numbers rounded = numbers(fr::Tensor(expected.data).to(actual.dtype()));
-  double scale = terms;
-  for (const double value : rounded)
-    scale = std::isfinite(value) ? std::max(scale, std::abs(value)) : scale;
-  return near(actual, rounded, precision * scale);
+  return holds(fr::testing::check_close(actual, {expected.data, expected.shape}, precision, terms));
 }
 
 double precision_of(fr::DType dtype) {
@@ -228,14 +220,118 @@ TEST(OpTable, ValuesAndGradientsAreTheSameWithoutPasses) {
   for_each_row([](const Row& row) {
     Instance instance(row.inputs, row.build, fr::f32, Known::at_plan);
     const fr::Values fetches = all_results(instance);
-    const std::vector<fr::Tensor> with = instance.run(fetches);
-    const std::vector<fr::Tensor> without =
-        fr::Session(instance.graph, {.threads = 1, .passes = fr::Passes::none()})
-            .run(fetches, instance.feeds);
-    EXPECT_TRUE(matches(without.back(), row.expected(instance.arrays), precision_of(fr::f32)));
-    for (std::size_t k = 0; k < fetches.size(); ++k)
-      EXPECT_TRUE(matches(with[k], to_array(without[k]), precision_of(fr::f32))) << "fetch " << k;
+    const fr::SessionOptions plain{.threads = 1, .passes = fr::Passes::none()};
+    EXPECT_TRUE(
+        matches(fr::Session(instance.graph, plain).run({instance.output}, instance.feeds)[0],
+                row.expected(instance.arrays), precision_of(fr::f32)));
+    EXPECT_TRUE(holds(fr::testing::check_same({fetches, instance.feeds}, {.threads = 1}, plain,
+                                              precision_of(fr::f32))));
   });
+}
+
+TEST(OpTable, CompositesKernelsAndRulesMatchTheirDecompositions) {
+  for_each_row([](const Row& row) {
+    Instance instance(row.inputs, row.build, fr::f64, Known::at_plan);
+    const fr::Values fetches = all_results(instance);
+    EXPECT_TRUE(holds(fr::testing::check_same(
+        {fetches, instance.feeds}, {.threads = 1}, {.threads = 1, .decompose = true},
+        precision_of(instance.output.dtype() == fr::f32 ? fr::f32 : fr::f64))));
+  });
+}
+
+/// How many kernels compute those values, for each op that is pure.
+std::map<std::string, std::int64_t> pure_calls(const Instance& instance,
+                                               const fr::Values& fetches) {
+  const fr::Trace trace;
+  fr::Passes simplify = fr::Passes::none();
+  simplify.simplify = true;
+  fr::Session(instance.graph, {.threads = 1, .passes = simplify, .trace = trace})
+      .run(fetches, instance.feeds);
+  std::map<std::string, std::int64_t> calls;
+  for (const fr::OpTotal& total : trace.totals()) {
+    const auto& records = fr::internal::library_ops().by_name();
+    if (records.contains(total.op) && records.at(total.op)->traits.pure)
+      calls[total.op] = total.calls;
+  }
+  return calls;
+}
+
+TEST(OpTable, EqualNodesMerge) {
+  for_each_row([](const Row& row) {
+    Instance instance(row.inputs, row.build, fr::f32, Known::at_plan);
+    const fr::Value again = row.build(instance.inputs);
+    const fr::internal::GraphState& graph = fr::internal::graph_of(instance.graph);
+    // Each build has variables, random bits and frames of its own.
+    const auto is_own = [](const fr::internal::Node& node) {
+      return node.role == fr::internal::Role::variable ||
+             node.role == fr::internal::Role::random_key || is_construct(node);
+    };
+    if (std::ranges::any_of(graph.nodes, is_own)) return;
+    EXPECT_EQ(pure_calls(instance, {instance.output, again}),
+              pure_calls(instance, {instance.output}));
+  });
+}
+
+TEST(OpTable, AttributesAreReadBackFromTheirText) {
+  for_each_row([](const Row& row) {
+    Instance instance(row.inputs, row.build, fr::f32, Known::at_plan);
+    all_results(instance);
+    for (const fr::internal::Node& node : fr::internal::graph_of(instance.graph).nodes) {
+      if (node.primitive == nullptr || node.primitive->name == "custom_gradient") continue;
+      const fr::Primitive& record = *fr::internal::library_ops().by_name().at(node.primitive->name);
+      const fr::Attributes read = record.attributes.parse(node.attributes.text());
+      EXPECT_TRUE(read == node.attributes) << record.name << " " << node.attributes.text();
+      EXPECT_EQ(read.hash(), node.attributes.hash());
+      EXPECT_EQ(fr::internal::infer(record, {read, signature_of(node).inputs}), node.types);
+    }
+  });
+}
+
+/// The feeds with each size above 1 changed, in the same way wherever it is.
+fr::Feeds resized(fr::Feeds feeds, std::int64_t factor, std::int64_t more) {
+  for (fr::Feed& feed : feeds) {
+    fr::Shape shape;
+    for (const std::int64_t size : feed.tensor.shape())
+      shape.push_back(size > 1 ? (size * factor) + more : size);
+    const Numbers old = numbers(feed.tensor);
+    Numbers values(shape.elements());
+    for (std::size_t i = 0; i < values.size(); ++i) values[i] = old[i % old.size()];
+    feed.tensor = fr::Tensor(values, shape).to(feed.tensor.dtype());
+  }
+  return feeds;
+}
+
+TEST(OpTable, APlanThatWasMadeForOtherSizesGivesTheSameBits) {
+  int reused = 0;
+  for_each_row([&](const Row& row) {
+    for (const int count : {1, 2}) {
+      Instance instance(row.inputs, row.build, fr::f32, Known::at_plan);
+      if (!is_small(instance, {})) return;
+      const fr::Values fetches = all_results(instance);
+      const fr::SessionOptions options{.strategy = count > 1 ? replicas(count) : fr::Strategy(),
+                                       .threads = 1,
+                                       .deterministic = true};
+      fr::Session session(instance.graph, options);
+      for (const auto& [factor, more] : {std::pair(1, 2), {2, 0}}) {
+        fr::Values inputs;
+        std::vector<fr::Tensor> tensors;
+        for (const fr::Feed& feed : resized(instance.feeds, factor, more)) {
+          inputs.push_back(feed.input);
+          tensors.push_back(feed.tensor);
+        }
+        session.prepare(fetches, inputs).traffic(tensors);  // plans, and runs nothing
+      }
+      const std::size_t plans = session.plans_made();
+      const std::vector<fr::Tensor> actual = session.run(fetches, instance.feeds);
+      reused += session.plans_made() == plans ? 1 : 0;
+      const std::vector<fr::Tensor> expected =
+          fr::Session(instance.graph, options).run(fetches, instance.feeds);
+      for (std::size_t k = 0; k < fetches.size(); ++k)
+        EXPECT_TRUE(holds(fr::testing::check_close(actual[k], expected[k], 0)))
+            << count << " replicas, fetch " << k;
+    }
+  });
+  EXPECT_GT(reused, std::ssize(table().rows));
 }
 
 TEST(OpTable, NarrowerInstructionSetsMatchTheReference) {
@@ -267,21 +363,10 @@ TEST(OpTable, SecondGradientsMatchFiniteDifferencesOfTheFirst) {
     Instance instance(row.inputs, row.build, fr::f64, Known::at_plan);
     // The square makes the upstream gradient depend on the inputs, which tests linear rules too.
     const fr::Values first = instance.gradients({fr::square(instance.output)}, {upstream});
-    std::vector<fr::Tensor> weights;
-    for (const std::size_t input : instance.smooth)
-      weights.push_back(noise(instance.arrays[input].shape, fr::f64, input + 2));
-    const std::vector<fr::Tensor> second = instance.run(instance.gradients(first, weights));
-    fr::Session session(instance.graph, {.threads = 1});
-    expect_derivatives(instance, second, [&](const ref::Arrays& inputs) {
-      fr::Feeds feeds = instance.feeds;
-      for (const std::size_t i : instance.smooth)
-        feeds[instance.feed_of[i]].tensor = fr::Tensor(inputs[i].data, inputs[i].shape);
-      const std::vector<fr::Tensor> values = session.run(first, feeds);
-      double total = 0;
-      for (std::size_t k = 0; k < values.size(); ++k)
-        total += ref::dot(to_array(values[k]), to_array(weights[k]));
-      return total;
-    });
+    fr::testing::GradientOptions options{.most_elements = 1000, .session = {.threads = 1}};
+    for (const std::size_t i : instance.smooth)
+      options.inputs.push_back(instance.feeds[instance.feed_of[i]].input);
+    EXPECT_TRUE(holds(fr::testing::check_gradients({first, instance.feeds}, options)));
   });
 }
 
@@ -343,11 +428,12 @@ TEST(OpTable, SeveralThreadsMatchOneAndRepeatTheirBits) {
   for_each_row([](const Row& row) {
     Instance instance(row.inputs, row.build, fr::f32, Known::at_build);
     const fr::Values fetches = all_results(instance);
-    const std::vector<fr::Tensor> one = instance.run(fetches, 1);
+    EXPECT_TRUE(holds(fr::testing::check_same({fetches, instance.feeds},
+                                              {.threads = 4, .deterministic = true}, {.threads = 1},
+                                              precision_of(fr::f32))));
     const std::vector<fr::Tensor> several = instance.run(fetches, 4);
     const std::vector<fr::Tensor> again = instance.run(fetches, 4);
     for (std::size_t k = 0; k < fetches.size(); ++k) {
-      EXPECT_TRUE(matches(several[k], to_array(one[k]), precision_of(fr::f32))) << "fetch " << k;
       EXPECT_TRUE(std::ranges::equal(several[k].bytes(), again[k].bytes())) << "fetch " << k;
     }
   });
@@ -405,28 +491,6 @@ TEST(OpTable, BadArgumentsGiveErrorsThatNameTheCallersLine) {
   }
 }
 
-/// Records are not registered anywhere, so the list of them comes from the sources.
-std::set<std::string> primitives_in_sources() {
-  std::set<std::string> names;
-  for (const char* folder : {"ops", "autodiff"}) {
-    for (const auto& entry : std::filesystem::recursive_directory_iterator(
-             std::filesystem::path(FRESHET_SOURCE_DIR) / folder)) {
-      // The passes' own records never enter a user's graph; passes_test.cc covers them.
-      const std::string parent = entry.path().parent_path().filename();
-      if (!entry.is_regular_file() || parent == "freshet" || parent == "passes") continue;
-      const std::string text = (std::ostringstream() << std::ifstream(entry.path()).rdbuf()).str();
-      for (const std::string_view marker : {".name = \"", "\nFRESHET_OP("}) {
-        for (std::size_t at = text.find(marker); at != std::string::npos;
-             at = text.find(marker, at)) {
-          at += marker.size();
-          names.insert(text.substr(at, text.find_first_of("\",", at) - at));
-        }
-      }
-    }
-  }
-  return names;
-}
-
 TEST(OpTable, EveryPrimitiveHasARowAndAGradientOrAMark) {
   std::set<std::string> tested;
   for_each_row([&](const Row& row) {
@@ -437,6 +501,7 @@ TEST(OpTable, EveryPrimitiveHasARowAndAGradientOrAMark) {
     for (const fr::internal::Node& node : graph.nodes) {
       if (!needed[node.id] || node.primitive == nullptr) continue;
       tested.insert(node.primitive->name);
+      if (node.primitive->decompose) continue;
       EXPECT_NE(node.primitive->gradient != nullptr, node.primitive->traits.no_gradient)
           << node.primitive->name;
 #ifdef FRESHET_WITH_CUDA
@@ -447,7 +512,10 @@ TEST(OpTable, EveryPrimitiveHasARowAndAGradientOrAMark) {
 #endif
     }
   });
-  EXPECT_EQ(tested, primitives_in_sources());
+  std::set<std::string> all{"custom_gradient"};
+  for (const auto& [name, record] : fr::internal::library_ops().by_name()) all.insert(name);
+  EXPECT_EQ(tested, all);
+  EXPECT_LT(all.size(), 100);
 }
 
 }  // namespace

@@ -256,7 +256,10 @@ void add_resize_rows(Table& t) {
   for (const std::int64_t batch : {0, 2}) {
     t.add(
         "resize_" + std::to_string(batch), {real({batch, 3, 5, 2})},
-        [](In x) { return fr::resize(x[0], {7, 2}); },
+        [=](In x) {
+          return batch == 0 ? fr::resize(x[0], {7, 2})
+                            : fr::resize(x[0], {fr::dim(x[0], 2) + 2, fr::dim(x[0], 3)});
+        },
         [=](Ref x) {
           return ref::tabulate({batch, 7, 2, 2}, [&](At at) {
             return ref::total(ref::tabulate({3, 5}, [&](At from) {

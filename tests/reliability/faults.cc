@@ -34,10 +34,12 @@ class Saboteur {
     const GraphState& graph = graph_of(model_.g);
     PlanRequest request{{port_of(model_.loss)}, nodes_in(graph, {model_.train}), {}};
     for (const Port input : ports_in(graph, model_.inputs)) request.inputs.push_back(input.node);
-    cached_ = SessionAccess::state(session_).plan_for(request, LoopyModel::batch(0));
-    wire(cached_->plan.root.instructions);
+    cached_ = SessionAccess::state(session_).plan_for(request, LoopyModel::batch(0),
+                                                      Limits(fr::RunOptions()));
+    auto& plan = const_cast<Plan&>(cached_->compiled->plan);
+    wire(plan.root.instructions);
     // A kernel that updates a variable as the run commits promises not to throw.
-    if (fault.at_allocations || !fault.is_immediate) wire(cached_->plan.commit);
+    if (fault.at_allocations || !fault.is_immediate) wire(plan.commit);
   }
 
   Tally run(bool every_iteration) {
@@ -53,7 +55,7 @@ class Saboteur {
   void wire(std::vector<Instruction>& instructions) {
     for (Instruction& instruction : instructions) {
       for (Block& block : instruction.blocks) wire(block.instructions);
-      EXPECT_EQ(instruction.cache, nullptr) << "this kernel is not prepared yet";
+      EXPECT_EQ(instruction.prepared.cache, nullptr) << "this kernel is not prepared yet";
       const auto trip = [this, site = &instruction] {
         if (site == target_ && --turns_left_ == 0) fault_.strike(cancellation_);
       };
@@ -76,7 +78,7 @@ class Saboteur {
     SCOPED_TRACE(describe(*site.node) + ", turn " + std::to_string(turn));
     const std::vector<fr::Tensor> batch = LoopyModel::batch(++steps_);
     // Small results have buffers from the last run, and updates none, unless these are held.
-    cached_->workspaces.take(cached_->plan);
+    cached_->workspaces.take(cached_->kernels);
     std::vector<fr::Tensor> held;
     for (const fr::Variable& variable :
          steps_ % 2 == 0 || fault_.at_allocations ? model_.g.variables() : fr::Variables()) {
@@ -118,7 +120,7 @@ class Saboteur {
   fr::Step step_ = model_.prepare(session_);
   fr::Step twin_step_ = model_.prepare(twin_);
   std::string expected_ = model_.state(twin_);
-  std::shared_ptr<CachedPlan> cached_;
+  std::shared_ptr<BoundPlan> cached_;
   std::vector<const Instruction*> sites_;
   const Instruction* target_ = nullptr;
   std::atomic<int> turns_left_ = 0;

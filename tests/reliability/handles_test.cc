@@ -156,7 +156,7 @@ TEST(Misuse, ARecordThatBreaksItsContractIsAnError) {
   expect([](auto& r) { r.cpu = [](const fr::Signature&) -> fr::Kernel { throw 1; }; },
          "not a std::exception");
   expect([](auto& r) { r.cost = [](const fr::Signature& s) { return s.get<double>(); }; },
-         "any_cast");
+         "not of the type that `get` asks for");
   expect(
       [](auto& r) {
         r.cpu = [](const fr::Signature&) -> fr::Kernel {

@@ -53,14 +53,15 @@ TEST(CpuSoak, StepsOfChangingShapesKeepMemoryAndThreadsFlat) {
   const fr::Step step = model.prepare(session);
   std::mt19937 random(1);
   const auto [early, late] = soak(setting("FRESHET_STEPS", 2000), [&](unsigned i) {
-    // Most shapes come again. The others, up to 12,000 of them, keep pushing plans out.
+    // Most shapes come again. The others, up to 12,000 of them, keep pushing plans and bindings
+    // out.
     const bool is_rare = i < 200 || random() % 10 == 0;
     const auto rows = static_cast<std::int64_t>(1 + (random() % (is_rare ? 1000 : 8)));
     const auto steps = static_cast<std::int64_t>(1 + (random() % (is_rare ? 12 : 3)));
     ASSERT_TRUE(std::isfinite(step(LoopyModel::batch(i, rows, steps))[0].item<float>()));
   });
   std::printf("%zu plans\n", session.plans_made());
-  EXPECT_GT(session.plans_made(), 200);
+  EXPECT_GT(session.plans_made(), 64);  // more than are kept
   // Which plans are kept at the moment moves it a little.
   EXPECT_LT(late.heap, early.heap * 1.05);
   EXPECT_LE(late.resident, early.resident * 1.15);

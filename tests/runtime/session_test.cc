@@ -40,15 +40,18 @@ TEST(Session, PlansOnceForEachRequestAndKeepsABoundedNumber) {
   const auto run = [&](std::int64_t size) { session.run({total}, {{x, noise({size})}}); };
   for (const int size : {1, 2, 1, 2}) run(size);
   EXPECT_EQ(session.plans_made(), 2);
-  for (int size = 3; size <= 3000; ++size) {
-    run(size);
+  for (int size = 3; size <= 3000; ++size) run(size);
+  EXPECT_EQ(session.plans_made(), 2);
+
+  fr::Values others;
+  for (int i = 0; i < 3000; ++i) {
+    session.run({others.emplace_back(g.constant(i))});
     run(1);
   }
-  EXPECT_EQ(session.plans_made(), 3000);
-  run(2700);
-  EXPECT_EQ(session.plans_made(), 3000);
+  session.run({others[2700]});
+  EXPECT_EQ(session.plans_made(), 3002);
   run(2);
-  EXPECT_EQ(session.plans_made(), 3001);
+  EXPECT_EQ(session.plans_made(), 3003);
 }
 
 TEST(Session, FollowsAGraphThatGrows) {

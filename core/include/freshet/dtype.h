@@ -25,6 +25,10 @@ std::size_t size_of(DType dtype);
 /// "f32", "bool" and so on.
 std::string_view to_string(DType dtype);
 
+constexpr std::string_view names_of(DType /*any*/) {
+  return "f32 f64 f16 bf16 i32 i64 u8 bool none";
+}
+
 constexpr bool is_float(DType dtype) { return dtype <= bf16; }
 constexpr bool is_integer(DType dtype) { return dtype >= i32 && dtype <= u8; }
 

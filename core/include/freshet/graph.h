@@ -66,6 +66,15 @@ struct VariableOptions {
   Holding holding = Holding::mirrored;
 };
 
+/// How training steps scale an f16 loss, so that small gradients do not vanish.
+struct LossScaling {
+  double initial = 32768;
+  /// The scale halves when a step overflows, down to 1, and doubles after this many that do not.
+  std::int64_t growth_interval = 2000;
+  /// Skipping more steps than this in a row, or in all where no scale could help, is an error.
+  std::int64_t most_skips = 30;
+};
+
 /// Undoes a scope when it is destroyed.
 class [[nodiscard]] ScopeGuard {
  public:

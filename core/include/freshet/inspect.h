@@ -19,6 +19,9 @@ struct DrawOptions {
 /// are left out.
 std::string to_dot(const Graph& graph, const DrawOptions& options = {});
 
+/// A line for each node, in program order, with frames indented; docs/passes.md explains it.
+std::string to_text(const Graph& graph);
+
 /// A table of the scopes that have variables, with their shapes and counts, and the totals.
 std::string summary(const Graph& graph, std::string_view scope_prefix = {});
 

@@ -1,10 +1,10 @@
 // The record that defines an op. The library's primitives and users' own are written alike.
 #pragma once
 
+#include <freshet/attributes.h>
 #include <freshet/tensor.h>
 #include <freshet/value.h>
 
-#include <any>
 #include <functional>
 #include <optional>
 #include <string>
@@ -29,7 +29,7 @@ std::string to_string(const Type& type);
 
 /// One use of a primitive, as its rules see it.
 struct Signature {
-  const std::any& attributes;
+  const Attributes& attributes;
   Types inputs{};
   /// Empty in the shape rule, whose job it is to say.
   Types outputs{};
@@ -38,24 +38,28 @@ struct Signature {
 
   template <class T>
   const T& get() const {
-    return std::any_cast<const T&>(attributes);
+    return attributes.get<T>();
   }
   const Shape& shape(std::size_t input) const { return inputs.at(input).shape; }
   DType dtype(std::size_t input) const { return inputs.at(input).dtype; }
 };
 
-/// What a gradient rule is given.
-struct Backward {
-  const std::any& attributes;
+/// What a composite's decomposition is given.
+struct Forward {
+  const Attributes& attributes;
   Values inputs{};
-  Values outputs{};
-  /// The gradient of each float output; zeros for one that nothing used.
-  Values gradients{};
 
   template <class T>
   const T& get() const {
-    return std::any_cast<const T&>(attributes);
+    return attributes.get<T>();
   }
+};
+
+/// What a gradient rule is given.
+struct Backward : Forward {
+  Values outputs{};
+  /// The gradient of each float output; zeros for one that nothing used.
+  Values gradients{};
 };
 
 /// How a value lies over the replicas of a mirrored session.
@@ -80,6 +84,7 @@ struct Sharding {
     return other < 0 ? Sharding{other} : Sharding{other, outer, batch, inner};
   }
   friend bool operator==(const Sharding&, const Sharding&) = default;
+  FRESHET_FIELDS(axis, outer, batch, inner)
 };
 using Shardings = std::vector<Sharding>;
 
@@ -87,6 +92,7 @@ using Shardings = std::vector<Sharding>;
 struct Shard {
   std::int64_t first;
   std::int64_t count;
+  FRESHET_FIELDS(first, count)
 };
 
 /// A way for each replica to run an op on what it has: how it needs the inputs, and gives the
@@ -95,7 +101,7 @@ struct OpSharding {
   Shardings inputs;
   Shardings outputs;
   /// A replica's attributes, if they are not the node's.
-  std::function<std::any(Shard)> attributes{};
+  std::function<Attributes(Shard)> attributes{};
 };
 
 /// What a sharding rule is given: the types of the whole batch, and how the inputs lie now.
@@ -214,14 +220,22 @@ struct Traits {
   bool takes_host_scalars = false;
   /// It has no effect, and no values make it fail. Planning may then move, merge or drop it.
   bool pure = false;
+  /// Under mixed precision, 16-bit inputs are cast to f32 if another is f32, unless this is set.
+  bool mixes_dtypes = false;
 };
 
 /// An op. Nodes point at their record, which must outlive them: make it a static constant.
 struct Primitive {
   std::string name{};
+  /// Any value of its attributes' type, for `Attributes::parse`.
+  Attributes attributes{};
   /// The output types. Sizes may be unknown. Throws an Error for bad inputs.
   std::function<Types(const Signature&)> infer{};
-  /// A gradient for each input, written with ops; an empty or missing Value is zero.
+  /// Makes it a composite: computes its outputs with other ops. That then serves wherever another
+  /// field is left out, so it needs nothing else but a name.
+  std::function<Values(const Forward&)> decompose{};
+  /// A gradient for each input, written with ops; an empty or missing Value is zero. A composite's
+  /// rule is used only if no output but the first has a gradient.
   std::function<Values(const Backward&)> gradient{};
   /// How replicas can share its work. Without a way, each is given the whole inputs.
   std::function<ShardingRule> split{};
@@ -229,6 +243,9 @@ struct Primitive {
   std::function<Kernel(const Signature&)> cpu{};
   /// The same for a GPU: a kernel that only enqueues. Without it, the op runs on the CPU.
   std::function<Kernel(const Signature&)> cuda{};
+  /// For a composite: the dtypes of input 0 that those kernels take, if not all.
+  std::vector<DType> cpu_dtypes{};
+  std::vector<DType> cuda_dtypes{};
   /// Roughly the nanoseconds that one thread needs; by default, from the number of elements.
   /// Costly nodes get a thread of their own, and cheap ones run inline.
   std::function<double(const Signature&)> cost{};
@@ -236,7 +253,7 @@ struct Primitive {
 };
 
 /// Adds a node to the graph of its inputs, of which there must be at least one.
-Values apply(const Primitive& primitive, const Values& inputs, std::any attributes = {},
+Values apply(const Primitive& primitive, const Values& inputs, Attributes attributes = {},
              Site site = {});
 
 }  // namespace freshet

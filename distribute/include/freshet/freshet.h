@@ -2,6 +2,7 @@
 #pragma once
 
 #include <freshet/array.h>
+#include <freshet/attributes.h>
 #include <freshet/checkpoint.h>
 #include <freshet/control_flow.h>
 #include <freshet/csv.h>

@@ -159,7 +159,8 @@ Kernel subsampled_filter_gradient(const Window& window, const Signature& s) {
   for (Slide* slide : {&dense.rows, &dense.columns})
     *slide = {slide->output, 1, 1, 1, 0, 0, slide->output};
   const Type pixels{f32, window.output().with(3, window.input_channels)};
-  const std::any ranges = Ranges{{}, {.step = window.rows.stride}, {.step = window.columns.stride}};
+  const Attributes ranges =
+      Slice{{{}, {.step = window.rows.stride}, {.step = window.columns.stride}}};
   const Signature slice{ranges, {s.inputs[0]}, {pixels}};
   return [subsample = strided_copy(slice_copies(slice), slice), pixels,
           convolve = DnnlConvolution(ConvPass::filter, dense, s.threads)](const KernelContext& c) {

@@ -3,6 +3,10 @@
 #include "ops/defs/internal.h"
 #include "ops/defs/kernels.h"
 #include "ops/defs/records.h"
+#include "ops/defs/registry.h"
+
+FRESHET_KERNELS(gather)
+FRESHET_KERNELS(scatter)
 
 namespace freshet {
 namespace internal {
@@ -123,6 +127,7 @@ Positions::Positions(const Shape& whole, const Sharding& sharding, Shard shard) 
 const Primitive& gather_record() {
   static const Primitive record{
       .name = "gather",
+      .attributes = Indexing{},
       .infer =
           [](const Signature& s) {
             return Types{{s.dtype(0), gathered(s, s.get<Indexing>().axis)}};
@@ -144,6 +149,7 @@ const Primitive& gather_record() {
 
 const Primitive& scatter_record() {
   static const Primitive record{.name = "scatter",
+                                .attributes = Indexing{},
                                 .infer = infer_scatter,
                                 .gradient = scatter_gradient,
                                 .split = with_positions<shard_scatter>,
@@ -179,5 +185,7 @@ Value scatter(const Arg& x, const Operand& indices, const Operand& updates, int 
 Value scatter_add(const Arg& x, const Operand& indices, const Operand& updates, int axis) {
   return apply_scatter(x, indices, updates, axis, true);
 }
+
+Records internal::indexing_records() { return {&gather_record(), &scatter_record()}; }
 
 }  // namespace freshet

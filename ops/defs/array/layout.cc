@@ -6,6 +6,7 @@
 #include "ops/defs/internal.h"
 #include "ops/defs/kernels.h"
 #include "ops/defs/records.h"
+#include "ops/defs/registry.h"
 
 namespace freshet {
 namespace internal {
@@ -15,12 +16,12 @@ using Order = std::vector<int>;
 
 Types infer_transpose(const Signature& s) {
   Shape shape;
-  for (const int axis : s.get<Order>()) shape.push_back(s.shape(0)[axis]);
+  for (const int axis : s.get<Transpose>().order) shape.push_back(s.shape(0)[axis]);
   return {{s.dtype(0), shape}};
 }
 
 Values transpose_gradient(const Backward& b) {
-  const auto& order = b.get<Order>();
+  const auto& order = b.get<Transpose>().order;
   Order inverse(order.size());
   for (int i = 0; i < std::ssize(order); ++i) inverse[order[i]] = i;
   return {transpose(b.gradients[0], inverse)};
@@ -28,7 +29,7 @@ Values transpose_gradient(const Backward& b) {
 
 MaybeSharding shard_transpose(const Splits& s) {
   if (s.sharding().is_partial()) return all_alike(s);
-  const auto& order = s.get<Order>();
+  const auto& order = s.get<Transpose>().order;
   return s.along({s.sharding().axis},
                  {static_cast<int>(std::ranges::find(order, s.sharding().axis) - order.begin())});
 }
@@ -36,6 +37,7 @@ MaybeSharding shard_transpose(const Splits& s) {
 const Primitive& transpose_record() {
   static const Primitive record =
       with_copy_kernels(transpose_copies, {.name = "transpose",
+                                           .attributes = Transpose{},
                                            .infer = infer_transpose,
                                            .gradient = transpose_gradient,
                                            .split = shard_transpose});
@@ -74,7 +76,7 @@ MaybeSharding shard_split(const Splits& s) {
 }
 
 Types infer_concat(const Signature& s) {
-  const int axis = s.get<int>();
+  const int axis = s.get<Along>().axis;
   Shape shape = s.shape(0).with(axis, kUnknown);
   std::int64_t total = 0;
   for (std::size_t i = 0; i < s.inputs.size(); ++i) {
@@ -92,16 +94,16 @@ Values concat_gradient(const Backward& b) {
   Values inputs{b.gradients[0]};
   for (const Value& part : b.inputs) inputs.push_back(shape_of(part));
   return freshet::apply(split_record(), inputs,
-                        Split{b.get<int>(), static_cast<int>(b.inputs.size())});
+                        Split{b.get<Along>().axis, static_cast<int>(b.inputs.size())});
 }
 
 MaybeSharding shard_concat(const Splits& s) {
   MaybeSharding chosen = all_alike(s);
-  if (s.sharding().axis == s.get<int>()) chosen->outputs[0].outer *= std::ssize(s.inputs);
+  if (s.sharding().axis == s.get<Along>().axis) chosen->outputs[0].outer *= std::ssize(s.inputs);
   return chosen;
 }
 
-Shape sliced(Shape shape, const Ranges& ranges) {
+Shape sliced(Shape shape, const Intervals& ranges) {
   require(std::ssize(ranges) <= shape.rank(), "{} ranges are too many for the shape {}",
           ranges.size(), shape);
   for (int axis = 0; axis < std::ssize(ranges); ++axis) {
@@ -113,8 +115,9 @@ Shape sliced(Shape shape, const Ranges& ranges) {
 
 MaybeSharding shard_slice(const Splits& s) {
   if (s.sharding().is_partial()) return s.along({kPartial}, {kPartial});
-  const auto& ranges = s.get<Ranges>();
-  const Range range = s.sharding().axis < std::ssize(ranges) ? ranges[s.sharding().axis] : Range();
+  const auto& ranges = s.get<Slice>().ranges;
+  const Interval range =
+      s.sharding().axis < std::ssize(ranges) ? ranges[s.sharding().axis] : Interval();
   return range.begin.value_or(0) == 0 && !range.end && range.step == 1 ? all_alike(s)
                                                                        : MaybeSharding();
 }
@@ -122,16 +125,20 @@ MaybeSharding shard_slice(const Splits& s) {
 /// Zeros of the shape in input 1, with input 0 where a slice would take it from.
 const Primitive& unslice_record() {
   static const Primitive record = with_copy_kernels(
-      unslice_copies,
-      {.name = "unslice",
-       .infer =
-           [](const Signature& s) {
-             require(compatible(sliced(s.shape(1), s.get<Ranges>()), s.shape(0)),
-                     "{} is not that slice of {}", s.shape(0), s.shape(1));
-             return Types{{s.dtype(0), s.shape(1)}};
-           },
-       .gradient = [](const Backward& b) { return Values{slice(b.gradients[0], b.get<Ranges>())}; },
-       .split = shard_slice});
+      unslice_copies, {.name = "unslice",
+                       .attributes = Slice{},
+                       .infer =
+                           [](const Signature& s) {
+                             require(
+                                 compatible(sliced(s.shape(1), s.get<Slice>().ranges), s.shape(0)),
+                                 "{} is not that slice of {}", s.shape(0), s.shape(1));
+                             return Types{{s.dtype(0), s.shape(1)}};
+                           },
+                       .gradient =
+                           [](const Backward& b) {
+                             return freshet::apply(slice_record(), b.gradients, b.attributes);
+                           },
+                       .split = shard_slice});
   return record;
 }
 
@@ -151,11 +158,11 @@ Types infer_pad(const Signature& s) {
 }
 
 Values pad_gradient(const Backward& b) {
-  Ranges ranges;
+  Intervals ranges;
   for (const auto& [before, after] : b.get<Pad>().widths) {
     ranges.push_back({before, after > 0 ? std::optional(-after) : std::nullopt});
   }
-  return {slice(b.gradients[0], ranges)};
+  return freshet::apply(slice_record(), b.gradients, Slice{ranges});
 }
 
 MaybeSharding shard_pad(const Splits& s) {
@@ -167,9 +174,11 @@ MaybeSharding shard_pad(const Splits& s) {
 }
 
 const Primitive& pad_record() {
-  static const Primitive record = with_copy_kernels(
-      pad_copies,
-      {.name = "pad", .infer = infer_pad, .gradient = pad_gradient, .split = shard_pad});
+  static const Primitive record = with_copy_kernels(pad_copies, {.name = "pad",
+                                                                 .attributes = Pad{},
+                                                                 .infer = infer_pad,
+                                                                 .gradient = pad_gradient,
+                                                                 .split = shard_pad});
   return record;
 }
 
@@ -179,6 +188,7 @@ const Primitive& split_record() {
   static const Primitive record = with_copy_kernels(
       split_copies,
       {.name = "split",
+       .attributes = Split{},
        .infer = infer_split,
        .gradient =
            [](const Backward& b) { return Values{concat(b.gradients, b.get<Split>().axis)}; },
@@ -188,6 +198,7 @@ const Primitive& split_record() {
 
 const Primitive& concat_record() {
   static const Primitive record = with_copy_kernels(concat_copies, {.name = "concat",
+                                                                    .attributes = Along{},
                                                                     .infer = infer_concat,
                                                                     .gradient = concat_gradient,
                                                                     .split = shard_concat});
@@ -197,9 +208,10 @@ const Primitive& concat_record() {
 const Primitive& slice_record() {
   static const Primitive record = with_copy_kernels(
       slice_copies, {.name = "slice",
+                     .attributes = Slice{},
                      .infer =
                          [](const Signature& s) {
-                           return Types{{s.dtype(0), sliced(s.shape(0), s.get<Ranges>())}};
+                           return Types{{s.dtype(0), sliced(s.shape(0), s.get<Slice>().ranges)}};
                          },
                      .gradient =
                          [](const Backward& b) {
@@ -211,7 +223,7 @@ const Primitive& slice_record() {
   return record;
 }
 
-Span resolve(const Range& range, std::int64_t size) {
+Span resolve(const Interval& range, std::int64_t size) {
   const bool forward = range.step > 0;
   const std::int64_t low = forward ? 0 : -1;
   const std::int64_t high = forward ? size : size - 1;
@@ -233,7 +245,7 @@ Value swap_axes(const Value& x, int a, int b) {
 }
 
 std::vector<int> transposed_axes(const Node& node) {
-  return node.primitive == &transpose_record() ? node.get<Order>() : Order();
+  return node.primitive == &transpose_record() ? node.get<Transpose>().order : Order();
 }
 
 }  // namespace internal
@@ -248,12 +260,12 @@ Value transpose(const Arg& x, const std::vector<int>& order) {
   check(std::ranges::is_permutation(axes, unchanged), "the order must name each axis of {} once",
         x.shape());
   if (axes == unchanged) return identity(x);
-  return apply_one(transpose_record(), {x}, axes);
+  return apply_one(transpose_record(), {x}, Transpose{axes});
 }
 
 Value concat(const Values& parts, int axis, Site /*site*/) {
   const Check check(graph_of(first_graph(parts, "concat")), "concat");
-  return apply_one(concat_record(), parts, check.axis(parts[0].shape(), axis));
+  return apply_one(concat_record(), parts, Along{check.axis(parts[0].shape(), axis)});
 }
 
 Value stack(const Values& parts, int axis, Site /*site*/) {
@@ -280,21 +292,11 @@ Values split(const Arg& x, std::initializer_list<std::int64_t> sizes, int axis) 
   return split(x, std::vector(sizes), axis);
 }
 
-Value slice(const Arg& x, const std::vector<Range>& ranges) {
-  return apply_one(slice_record(), {x}, ranges);
-}
+Value internal::pad_by(const Value& x, const Pad& how) { return apply_one(pad_record(), {x}, how); }
 
-Value slice(const Arg& x, int axis, const Range& range) {
-  Ranges ranges(Check(x, "slice").axis(x.shape(), axis));
-  ranges.push_back(range);
-  return slice(x, ranges);
-}
-
-Value reverse(const Arg& x, int axis) { return slice(x, axis, {.step = -1}); }
-
-Value pad(const Arg& x, const std::vector<std::pair<std::int64_t, std::int64_t>>& widths,
-          double value) {
-  return apply_one(pad_record(), {x}, Pad{widths, value});
+Records internal::layout_records() {
+  return {&transpose_record(), &unslice_record(), &slice_record(),
+          &pad_record(),       &split_record(),   &concat_record()};
 }
 
 }  // namespace freshet

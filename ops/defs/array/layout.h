@@ -8,26 +8,59 @@
 
 namespace freshet::internal {
 
-using Ranges = std::vector<Range>;
+struct Along {
+  int axis;
+  FRESHET_FIELDS(axis)
+};
 
-/// A Range along an axis of known size.
+struct Transpose {
+  std::vector<int> order;
+  FRESHET_FIELDS(order)
+};
+
+/// A Range of numbers.
+struct Interval {
+  std::optional<std::int64_t> begin{};
+  std::optional<std::int64_t> end{};
+  std::int64_t step = 1;
+  FRESHET_FIELDS(begin, end, step)
+};
+
+using Intervals = std::vector<Interval>;
+
+struct Slice {
+  Intervals ranges;
+  FRESHET_FIELDS(ranges)
+};
+
+/// What an op's error says.
+struct Message {
+  std::string text;
+  FRESHET_FIELDS(text)
+};
+
+/// An Interval along an axis of known size.
 struct Span {
   std::int64_t first;
   std::int64_t count;
   std::int64_t step;
 };
-Span resolve(const Range& range, std::int64_t size);
+Span resolve(const Interval& range, std::int64_t size);
 
 struct Pad {
   std::vector<std::pair<std::int64_t, std::int64_t>> widths;
   double value;
+  FRESHET_FIELDS(widths, value)
 };
+
+Value pad_by(const Value& x, const Pad& how);
 
 /// The parts' sizes are given here, or by shapes as further inputs, or else they are equal.
 struct Split {
   int axis;
   int count;
   std::vector<std::int64_t> sizes{};
+  FRESHET_FIELDS(axis, count, sizes)
 };
 
 /// The shape of a list's items stacked; an error if they differ.
@@ -44,6 +77,7 @@ struct Positions {
   std::int64_t first = 0;
   std::int64_t run = 1;
   std::int64_t gap = 0;
+  FRESHET_FIELDS(first, run, gap)
 };
 
 /// The attribute of gather and scatter.
@@ -51,6 +85,7 @@ struct Indexing {
   int axis;
   bool adds = false;
   Positions positions{};
+  FRESHET_FIELDS(axis, adds, positions)
 };
 
 /// Input 0 as [outer, size, inner], indexed along the middle by `count` indices in input 1.

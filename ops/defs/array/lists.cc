@@ -7,6 +7,11 @@
 #include "ops/defs/internal.h"
 #include "ops/defs/kernels.h"
 #include "ops/defs/records.h"
+#include "ops/defs/registry.h"
+
+FRESHET_KERNELS(stack)
+FRESHET_KERNELS(list_zeros)
+FRESHET_KERNELS(list_add)
 
 namespace freshet::internal {
 namespace {
@@ -41,9 +46,10 @@ Types infer_stack(const Signature& s) {
 const Primitive& list_zeros_record() {
   static const Primitive record{
       .name = "list_zeros",
+      .attributes = Cast{},
       .infer =
           [](const Signature& s) {
-            return Types{{s.get<DType>(), s.shape(0), s.inputs[0].list_depth}};
+            return Types{{s.get<Cast>().dtype, s.shape(0), s.inputs[0].list_depth}};
           },
       .split = all_alike,
       .cpu = cpu::list_zeros,
@@ -130,7 +136,7 @@ Value stack_list(const Value& list, const Value& length) {
 }
 
 Value zero_gradient(const Value& like, DType dtype) {
-  if (is_list(like)) return apply_one(list_zeros_record(), {like}, dtype);
+  if (is_list(like)) return apply_one(list_zeros_record(), {like}, Cast{dtype});
   return broadcast_to_shape(like.graph().constant(Tensor(dtype, {})), shape_of(like));
 }
 
@@ -141,6 +147,10 @@ Value add_gradients(const Value& a, const Value& b) {
   // Indexing in a loop then costs a row per iteration, not the whole array.
   const Value sparse = add_scattered(total, b);
   return sparse.defined() ? sparse : total + wide(b);
+}
+
+Records list_records() {
+  return {&list_zeros_record(), &list_add_record(), &unstack_record(), &stack_record()};
 }
 
 }  // namespace freshet::internal

@@ -5,6 +5,7 @@
 
 #include "ops/defs/internal.h"
 #include "ops/defs/kernels.h"
+#include "ops/defs/registry.h"
 
 namespace freshet {
 
@@ -18,6 +19,7 @@ struct Distribution {
   /// On a replica, which part of the whole array it draws.
   Sharding sharding{};
   Shard shard{};
+  FRESHET_FIELDS(dtype, normal, sharding, shard)
 };
 
 RandomDraw draw_of(const Signature& s) {
@@ -39,6 +41,7 @@ MaybeSharding shard_random(const Splits& s) {
 const Primitive& random_record() {
   static const Primitive record{
       .name = "random",
+      .attributes = Distribution{},
       .infer =
           [](const Signature& s) {
             const DType dtype = s.get<Distribution>().dtype;
@@ -122,4 +125,6 @@ Initializer he_normal() {
 }
 
 }  // namespace init
+Records internal::random_records() { return {&random_record()}; }
+
 }  // namespace freshet

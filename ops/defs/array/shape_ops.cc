@@ -3,18 +3,26 @@
 #include <numeric>
 
 #include "core/tensor/storage.h"
+#include "ops/defs/array/layout.h"
 #include "ops/defs/internal.h"
 #include "ops/defs/kernels.h"
 #include "ops/defs/records.h"
+#include "ops/defs/registry.h"
 
 namespace freshet {
 namespace internal {
 namespace {
 
-/// The attribute is the axis that takes whatever is left, or -1; or on a replica, its own shape.
+/// `open` is the axis that takes whatever is left. A replica is given its `own` shape instead.
+struct Reshape {
+  int open = -1;
+  std::optional<Shape> own{};
+  FRESHET_FIELDS(open, own)
+};
+
 Types infer_reshape(const Signature& s) {
-  if (const auto* own = std::any_cast<Shape>(&s.attributes)) return {{s.dtype(0), *own}};
-  const int open = s.get<int>();
+  if (const auto& own = s.get<Reshape>().own) return {{s.dtype(0), *own}};
+  const int open = s.get<Reshape>().open;
   const std::int64_t have = s.shape(0).elements();
   const std::int64_t want = s.shape(1).elements();
   const bool known = have >= 0 && want >= 0;
@@ -48,9 +56,9 @@ MaybeSharding shard_reshape(const Splits& s) {
   const Sharding to = find_batch(s, shape);
   if (!to.is_split()) return {};
   if (!shape.known() || !s.shape(0).known())
-    return s.get<int>() < 0 ? OpSharding{{s.sharding(), to}, {to}} : MaybeSharding();
+    return s.get<Reshape>().open < 0 ? OpSharding{{s.sharding(), to}, {to}} : MaybeSharding();
   return OpSharding{{s.sharding(), {}}, {to}, [shape, to](Shard shard) {
-                      return shape.with(to.axis, to.outer * shard.count * to.inner);
+                      return Reshape{.own = shape.with(to.axis, to.outer * shard.count * to.inner)};
                     }};
 }
 
@@ -98,6 +106,7 @@ Value number_like(const Value& x, int number) {
 const Primitive& reshape_record() {
   static const Primitive record{
       .name = "reshape",
+      .attributes = Reshape{},
       .infer = infer_reshape,
       .gradient =
           [](const Backward& b) {
@@ -128,10 +137,11 @@ const Primitive& broadcast_record() {
 const Primitive& expect_shape_record() {
   static const Primitive record{
       .name = "shape check",
+      .attributes = Message{},
       .infer =
           [](const Signature& s) {
             require(compatible(s.shape(0), s.shape(1)), "{} must have the shape {}, not {}",
-                    s.get<std::string>(), s.shape(1), s.shape(0));
+                    s.get<Message>().text, s.shape(1), s.shape(0));
             return Types{{s.dtype(0), refine(s.shape(0), s.shape(1))}};
           },
       .gradient = [](const Backward& b) { return b.gradients; },
@@ -149,11 +159,11 @@ const Primitive& expect_shape_record() {
 
 Value expect_shape(const Value& x, const Value& shape, std::string what) {
   if (x.shape().known() && x.shape() == shape.shape()) return x;
-  return apply_one(expect_shape_record(), {x, shape}, std::move(what));
+  return apply_one(expect_shape_record(), {x, shape}, Message{std::move(what)});
 }
 
 Value reshape_to(const Value& x, const Value& shape) {
-  return apply_one(reshape_record(), {x, shape}, -1);
+  return apply_one(reshape_record(), {x, shape}, Reshape{});
 }
 
 Value broadcast_to_shape(const Value& x, const Value& shape) {
@@ -199,7 +209,7 @@ Value reshape(const Arg& x, const Sizes& sizes) {
   if (const std::int64_t left = open < 0 ? kUnknown : size_left_over(x, sizes); left >= 0) {
     fixed[std::exchange(open, -1)] = left;
   }
-  return apply_one(reshape_record(), {x, make_shape(x.graph(), fixed)}, open);
+  return apply_one(reshape_record(), {x, make_shape(x.graph(), fixed)}, Reshape{open});
 }
 
 Value expand_dims(const Arg& x, int axis) {
@@ -229,6 +239,10 @@ Value flatten(const Arg& x, int first) {
 
 Value broadcast_to(const Arg& x, const Sizes& sizes) {
   return broadcast_to_shape(x, make_shape(x.graph(), sizes));
+}
+
+Records internal::shape_records() {
+  return {&range_record(), &reshape_record(), &broadcast_record(), &expect_shape_record()};
 }
 
 }  // namespace freshet

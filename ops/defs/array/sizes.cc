@@ -1,10 +1,13 @@
 // Shapes and sizes as values.
+#include <freshet/math.h>
+
 #include <algorithm>
 #include <numeric>
 
 #include "core/tensor/storage.h"
 #include "ops/defs/internal.h"
 #include "ops/defs/records.h"
+#include "ops/defs/registry.h"
 
 namespace freshet {
 namespace internal {
@@ -37,6 +40,7 @@ const Primitive& shape_of_record() {
 struct Count {
   std::vector<int> axes;
   DType dtype;
+  FRESHET_FIELDS(axes, dtype)
 };
 
 /// One size of a shape being made: a number, an input's sizes along some axes, or an input's value.
@@ -44,8 +48,14 @@ struct SizeSource {
   std::int64_t number = 0;
   int input = -1;
   std::vector<int> axes{};
+  FRESHET_FIELDS(number, input, axes)
 };
 using SizeSources = std::vector<SizeSource>;
+
+struct MakeShape {
+  SizeSources sizes;
+  FRESHET_FIELDS(sizes)
+};
 
 template <class ValueOf>
 Shape assemble(const SizeSources& sources, const Types& inputs, ValueOf value_of) {
@@ -65,7 +75,7 @@ Shape assemble(const SizeSources& sources, const Types& inputs, ValueOf value_of
 /// A size that comes from a split axis is split too, so what is made in that shape is made in
 /// parts.
 MaybeSharding shard_make_shape(const Splits& s) {
-  const auto& sources = s.get<SizeSources>();
+  const auto& sources = s.get<MakeShape>().sizes;
   const auto source = std::ranges::find(sources, static_cast<int>(s.kept), &SizeSource::input);
   const auto axis = std::ranges::find(source->axes, s.sharding().axis);
   if (axis == source->axes.end()) return {};
@@ -91,6 +101,7 @@ std::optional<std::int64_t> constant_product(const Node& node, int depth) {
 const Primitive& count_record() {
   static const Primitive record{
       .name = "count",
+      .attributes = Count{},
       .infer = [](const Signature& s) { return Types{{s.get<Count>().dtype}}; },
       .cpu = [](const Signature& s) -> Kernel {
         const std::int64_t count = product_along(s.shape(0), s.get<Count>().axes);
@@ -108,9 +119,10 @@ const Primitive& count_record() {
 const Primitive& make_shape_record() {
   static const Primitive record{
       .name = "make_shape",
+      .attributes = MakeShape{},
       .infer =
           [](const Signature& s) {
-            return Types{{DType::none, assemble(s.get<SizeSources>(), s.inputs, [&](int i) {
+            return Types{{DType::none, assemble(s.get<MakeShape>().sizes, s.inputs, [&](int i) {
                             require(is_integer(s.dtype(i)) && s.shape(i).rank() == 0,
                                     "a size must be an integer scalar, not {}", s.inputs[i]);
                             return kUnknown;
@@ -118,7 +130,7 @@ const Primitive& make_shape_record() {
           },
       .split = shard_make_shape,
       .cpu = [](const Signature& s) -> Kernel {
-        return [sources = s.get<SizeSources>(), inputs = s.inputs](const KernelContext& c) {
+        return [sources = s.get<MakeShape>().sizes, inputs = s.inputs](const KernelContext& c) {
           c.output_tensor(0) = bare_shape(assemble(sources, inputs, [&](int i) {
             const auto size = c.input_tensor(i).item<std::int64_t>();
             require(size >= 0, "a size cannot be {}", size);
@@ -161,8 +173,15 @@ Value make_shape(Graph& graph, const Sizes& sizes) {
     if (is_count) source.axes = node.get<Count>().axes;
     inputs.push_back(is_count ? value_of(state, node.inputs[0]) : size.value);
   }
-  if (!inputs.empty()) return apply_one(make_shape_record(), inputs, sources);
+  if (!inputs.empty()) return apply_one(make_shape_record(), inputs, MakeShape{sources});
   return graph.constant(bare_shape(assemble(sources, {}, [](int) { return 0; })));
+}
+
+Value size_value(Graph& graph, const Size& size, std::string_view user) {
+  if (!size.value.defined()) return graph.constant(size.number);
+  Check(size.value, user)(is_integer(size.value.dtype()) && size.value.rank() == 0,
+                          "a size must be an integer scalar, not {}", port_of(size.value).type());
+  return cast(size.value, i64);
 }
 
 Value count_along(const Value& x, const std::vector<int>& axes, DType dtype) {
@@ -215,6 +234,10 @@ Sizes dims(const Arg& x) {
     if (x.shape()[axis] < 0) sizes[axis] = dim(x, axis, i64);
   }
   return sizes;
+}
+
+Records internal::size_records() {
+  return {&shape_of_record(), &count_record(), &make_shape_record()};
 }
 
 }  // namespace freshet

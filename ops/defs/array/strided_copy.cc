@@ -11,7 +11,7 @@ Region part_along(const Shape& shape, int axis, std::int64_t first) {
   return {whole(shape).strides, first * shape.axes(axis + 1, shape.rank()).elements()};
 }
 
-Region sliced(const Shape& shape, const Ranges& ranges) {
+Region sliced(const Shape& shape, const Intervals& ranges) {
   Region region = whole(shape);
   for (int axis = 0; axis < std::ssize(ranges); ++axis) {
     const Span span = resolve(ranges[axis], shape[axis]);
@@ -40,7 +40,7 @@ StridedCopies fill_output(const Signature& s, const Region& from) {
 }
 
 /// Fills the output with `value`, and copies the input into a slice of it.
-StridedCopies embed(const Signature& s, const Ranges& ranges, double value) {
+StridedCopies embed(const Signature& s, const Intervals& ranges, double value) {
   return {{{s.shape(0), whole(s.shape(0)), sliced(s.outputs[0].shape, ranges)}}, value};
 }
 
@@ -53,7 +53,7 @@ StridedCopies broadcast_copies(const Signature& s) {
 }
 
 StridedCopies transpose_copies(const Signature& s) {
-  const auto& order = s.get<std::vector<int>>();
+  const auto& order = s.get<Transpose>().order;
   Region from{};
   for (std::size_t i = 0; i < order.size(); ++i)
     from.strides[i] = whole(s.shape(0)).strides[order[i]];
@@ -61,7 +61,7 @@ StridedCopies transpose_copies(const Signature& s) {
 }
 
 StridedCopies concat_copies(const Signature& s) {
-  return part_copies(s.outputs[0].shape, s.inputs, s.get<int>(), false);
+  return part_copies(s.outputs[0].shape, s.inputs, s.get<Along>().axis, false);
 }
 
 StridedCopies split_copies(const Signature& s) {
@@ -69,13 +69,13 @@ StridedCopies split_copies(const Signature& s) {
 }
 
 StridedCopies slice_copies(const Signature& s) {
-  return fill_output(s, sliced(s.shape(0), s.get<Ranges>()));
+  return fill_output(s, sliced(s.shape(0), s.get<Slice>().ranges));
 }
 
-StridedCopies unslice_copies(const Signature& s) { return embed(s, s.get<Ranges>(), 0); }
+StridedCopies unslice_copies(const Signature& s) { return embed(s, s.get<Slice>().ranges, 0); }
 
 StridedCopies pad_copies(const Signature& s) {
-  Ranges ranges;
+  Intervals ranges;
   for (const auto& width : s.get<Pad>().widths) ranges.push_back({width.first});
   return embed(s, ranges, s.get<Pad>().value);
 }

@@ -3,9 +3,13 @@
 
 #include <algorithm>
 
+#include "ops/defs/array/layout.h"
 #include "ops/defs/internal.h"
 #include "ops/defs/kernels.h"
 #include "ops/defs/records.h"
+#include "ops/defs/registry.h"
+
+FRESHET_KERNELS(cast)
 
 namespace freshet {
 namespace internal {
@@ -29,15 +33,7 @@ Value unless_masked(const Value& g, const Value& first) {
   return select(first == 0 && !is_finite(g), 0, g);
 }
 
-Values adaptive_step_gradients(const Value& g, const Value& a, const Value& b, const Value& c,
-                               const Value& d, const Value& e, const Value& f) {
-  const Value root = sqrt(e);
-  const Value scaled = -g / (root + f);
-  const Value d_divisor = -scaled * c * d / (root + f);
-  return {g * b, g * a, scaled * d, scaled * c, chain_divide(d_divisor, root * 2), d_divisor};
-}
-
-Types infer(const Signature& s, Domain domain) {
+Types infer_in(const Signature& s, Domain domain) {
   const std::size_t first = domain == Domain::choice ? 1 : 0;
   const DType dtype = s.dtype(first);
   if (domain == Domain::floats) require_float(s, 0);
@@ -89,7 +85,7 @@ Primitive make_record(Elementwise op, const char* name, Domain domain, std::stri
                       Rule rule) {
   const bool divides = op == Elementwise::divide || op == Elementwise::remainder;
   Primitive record{.name = name,
-                   .infer = [domain](const Signature& s) { return infer(s, domain); },
+                   .infer = [domain](const Signature& s) { return infer_in(s, domain); },
                    .split = [op](const Splits& s) { return shard_elementwise(op, s); },
                    .cpu = cpu::in_f32([op](const Signature& s) { return cpu::elementwise(op, s); }),
                    .cuda = FRESHET_IF_CUDA([op, domain](const Signature& s) {
@@ -116,8 +112,7 @@ const std::vector<Primitive>& table_records() {
   make_record(                                                                                     \
       Elementwise::name, #name, Domain::domain, #__VA_ARGS__,                                      \
       [](const Values& inputs, [[maybe_unused]] const Value& y, [[maybe_unused]] const Value& g) { \
-        [[maybe_unused]] const auto& [a, b, c, d, e, f] =                                          \
-            std::tie(inputs[0], inputs[1], inputs[2], inputs[3], inputs[4], inputs[5]);            \
+        [[maybe_unused]] const auto& [a, b, c] = std::tie(inputs[0], inputs[1], inputs[2]);        \
         return Values{__VA_ARGS__};                                                                \
       }),
 #include "ops/defs/elementwise/elementwise_table.h"
@@ -127,7 +122,7 @@ const std::vector<Primitive>& table_records() {
 }
 
 Kernel check_all(const Signature& s) {
-  return [count = s.shape(0).elements(), text = s.get<std::string>()](const KernelContext& c) {
+  return [count = s.shape(0).elements(), text = s.get<Message>().text](const KernelContext& c) {
     require(std::all_of(c.input<bool>(0), c.input<bool>(0) + count, std::identity()), text);
     c.output_tensor(0) = c.input_tensor(0);
   };
@@ -135,12 +130,14 @@ Kernel check_all(const Signature& s) {
 
 /// The attribute is the message, as a pattern with no fields.
 const Primitive& assertion_record() {
-  static const Primitive record{.name = "assert_that",
-                                .infer = [](const Signature& s) { return infer(s, Domain::logic); },
-                                .split = all_alike,
-                                .cpu = check_all,
-                                .cuda = FRESHET_IF_CUDA(cuda::check_all),
-                                .traits = {.no_gradient = true, .makes_outputs = true}};
+  static const Primitive record{
+      .name = "assert_that",
+      .attributes = Message{},
+      .infer = [](const Signature& s) { return infer_in(s, Domain::logic); },
+      .split = all_alike,
+      .cpu = check_all,
+      .cuda = FRESHET_IF_CUDA(cuda::check_all),
+      .traits = {.no_gradient = true, .makes_outputs = true}};
   return record;
 }
 
@@ -149,16 +146,17 @@ const Primitive& assertion_record() {
 const Primitive& cast_record() {
   static const Primitive record{
       .name = "cast",
+      .attributes = Cast{},
       .infer =
           [](const Signature& s) {
-            require(s.get<DType>() != DType::none, "there is no such dtype");
-            return Types{{s.get<DType>(), s.shape(0)}};
+            require(s.get<Cast>().dtype != DType::none, "there is no such dtype");
+            return Types{{s.get<Cast>().dtype, s.shape(0)}};
           },
       .gradient =
           [](const Backward& b) { return Values{cast(b.gradients[0], b.inputs[0].dtype())}; },
       .split =
           [](const Splits& s) {
-            const DType to = s.get<DType>();
+            const DType to = s.get<Cast>().dtype;
             const bool is_exact =
                 is_float(s.dtype(0)) && is_float(to) && size_of(to) > size_of(s.dtype(0));
             return s.sharding().is_split() || is_exact ? all_alike(s) : MaybeSharding();
@@ -245,16 +243,16 @@ Value pow(const Operand& base, const Operand& exponent) {
 }
 Value abs(const Arg& x) { return elementwise(E::abs, {x}); }
 Value sign(const Arg& x) { return elementwise(E::sign, {x}); }
-Value floor(const Arg& x) { return elementwise(E::floor, {x}); }
-Value sqrt(const Arg& x) { return elementwise(E::sqrt, {x}); }
 Value exp(const Arg& x) { return elementwise(E::exp, {internal::widened(x)}); }
 Value log(const Arg& x) { return elementwise(E::log, {internal::widened(x)}); }
 Value log1p(const Arg& x) { return elementwise(E::log1p, {internal::widened(x)}); }
-Value sin(const Arg& x) { return elementwise(E::sin, {x}); }
-Value cos(const Arg& x) { return elementwise(E::cos, {x}); }
-Value tanh(const Arg& x) { return elementwise(E::tanh, {x}); }
-Value sigmoid(const Arg& x) { return elementwise(E::sigmoid, {x}); }
 Value relu(const Arg& x) { return elementwise(E::relu, {x}); }
+
+#define FRESHET_OP(...)
+#define FRESHET_FUNCTION(name, ...) \
+  Value name(const Arg& x) { return elementwise(E::name, {x}); }
+#include "ops/defs/elementwise/elementwise_table.h"
+#undef FRESHET_OP
 
 Value leaky_relu(const Arg& x, double slope) {
   internal::Check(x, "leaky_relu")(is_float(x.dtype()), "it takes floats, not {}; cast first",
@@ -283,16 +281,22 @@ Value select(const Arg& condition, const Operand& a, const Operand& b) {
 
 Value cast(const Arg& x, DType dtype) {
   if (x.dtype() == dtype) return identity(x);
-  return internal::apply_one(internal::cast_record(), {x}, dtype);
+  return internal::apply_one(internal::cast_record(), {x}, internal::Cast{dtype});
 }
 
 Value assert_that(const Arg& condition, std::string_view message) {
   std::string pattern;
   for (const char letter : message) pattern.append(letter == '{' || letter == '}' ? 2 : 1, letter);
-  return internal::apply_one(internal::assertion_record(), {condition}, pattern);
+  return internal::apply_one(internal::assertion_record(), {condition}, internal::Message{pattern});
 }
 
 Value Variable::assign_add(const Operand& amount) const { return assign(read() + amount); }
 Value Variable::assign_sub(const Operand& amount) const { return assign(read() - amount); }
+
+internal::Records internal::elementwise_records() {
+  Records all{&assertion_record(), &cast_record()};
+  for (const Primitive& record : table_records()) all.push_back(&record);
+  return all;
+}
 
 }  // namespace freshet

@@ -13,6 +13,14 @@ enum class Elementwise : std::uint8_t {
 #undef FRESHET_OP
 };
 
+constexpr std::string_view names_of(Elementwise /*any*/) {
+  return
+#define FRESHET_OP(name, ...) #name " "
+#include "ops/defs/elementwise/elementwise_table.h"
+#undef FRESHET_OP
+      ;
+}
+
 /// The dtypes that an op takes and gives.
 enum class Domain : std::uint8_t {
   floats,
@@ -22,14 +30,10 @@ enum class Domain : std::uint8_t {
   choice,      // a bool, and then any dtype
 };
 
-constexpr int kMaxArity = 6;
+constexpr int kMaxArity = 3;
 
 Value elementwise(Elementwise op, std::initializer_list<Operand> operands);
 /// `g * x`, but 0 wherever the gradient `g` is, even if `x` is infinite or NaN.
 Value chain(const Value& g, const Value& x);
-
-/// The gradients of the `batch_norm` row. That of x includes the paths through the moments.
-Values batch_norm_gradients(const Value& g, const Value& x, const Value& mean,
-                            const Value& inverse_deviation, const Value& gamma);
 
 }  // namespace freshet::internal

@@ -5,6 +5,7 @@
 
 #include "core/tensor/elements.h"
 #include "ops/defs/internal.h"
+#include "ops/defs/records.h"
 
 namespace freshet {
 
@@ -27,7 +28,7 @@ ScopeGuard mixed_precision(Graph& graph, DType dtype, const LossScaling& scaling
         "the loss scale ({}) and growth interval ({}) must be at least 1, and the skips ({}) at "
         "least 0",
         scaling.initial, scaling.growth_interval, scaling.most_skips);
-  if (dtype != f32) state.cast = [](const Value& x, DType to) { return cast(x, to); };
+  if (dtype != f32) state.cast = &cast_record();
   if (dtype == f16 && !state.loss_scaling.has_value()) state.loss_scaling = scaling;
   const DType before = std::exchange(state.context.precision, dtype);
   return ScopeGuard([weak = state.weak_from_this(), before] {

@@ -10,19 +10,23 @@
 
 namespace freshet::internal::scalar {
 
-using std::cos;
 using std::exp;
 using std::floor;
 using std::log;
 using std::log1p;
 using std::pow;
-using std::sin;
+
 using std::sqrt;
 using std::tanh;
 
 template <class A, class B>
 FRESHET_HD auto where(bool condition, A a, B b) {
   return condition ? a : b;
+}
+
+template <class T, class F>
+FRESHET_HD T by_lane(T a, F function) {
+  return function(a);
 }
 
 /// NaN wins.

@@ -2,6 +2,7 @@
 #include "ops/defs/internal.h"
 #include "ops/defs/kernels.h"
 #include "ops/defs/records.h"
+#include "ops/defs/registry.h"
 
 namespace freshet {
 
@@ -74,6 +75,7 @@ Values gradient(ConvPass pass, const Backward& b) {
 }
 
 Primitive make_record(ConvPass pass, Primitive record) {
+  record.attributes = Convolving{};
   record.infer = [pass](const Signature& s) { return infer(pass, s); };
   record.gradient = [pass](const Backward& b) { return gradient(pass, b); };
   record.split = [pass](const Splits& s) {
@@ -115,6 +117,11 @@ Value conv2d(const Arg& x, const Arg& filter, const ConvOptions& options) {
 
 Value conv2d_transpose(const Arg& x, const Arg& filter, const ConvOptions& options) {
   return convolve(ConvPass::image, {narrowed(x), narrowed(filter)}, {options});
+}
+
+Records internal::convolution_records() {
+  return {&convolution_record(ConvPass::forward), &convolution_record(ConvPass::image),
+          &convolution_record(ConvPass::filter)};
 }
 
 }  // namespace freshet

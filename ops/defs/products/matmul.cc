@@ -2,6 +2,7 @@
 #include "ops/defs/internal.h"
 #include "ops/defs/kernels.h"
 #include "ops/defs/records.h"
+#include "ops/defs/registry.h"
 
 namespace freshet {
 
@@ -69,6 +70,7 @@ double matmul_cost(const Signature& s) {
 
 const Primitive& internal::matmul_record() {
   static const Primitive record{.name = "matmul",
+                                .attributes = Matmul{},
                                 .infer = infer_matmul,
                                 .gradient = matmul_gradient,
                                 .split = shard_matmul,
@@ -101,5 +103,7 @@ Value matmul(const Arg& a, const Arg& b, const MatmulOptions& options) {
   if (a.rank() == 1) return squeeze(matmul(expand_dims(a, 0), b, {false, options.transpose_b}), -2);
   return multiply(a, b, {options.transpose_a, options.transpose_b});
 }
+
+Records internal::matmul_records() { return {&matmul_record()}; }
 
 }  // namespace freshet

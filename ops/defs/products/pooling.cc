@@ -3,6 +3,7 @@
 #include "ops/defs/internal.h"
 #include "ops/defs/kernels.h"
 #include "ops/defs/products/window.h"
+#include "ops/defs/registry.h"
 
 namespace freshet {
 
@@ -10,9 +11,10 @@ using namespace internal;
 
 namespace {
 
-Value pool(PoolPass pass, const Values& inputs, const std::any& attributes);
+const Primitive& pool_record(bool is_max, bool spreads);
 
 Primitive make_record(PoolPass pass, Primitive record) {
+  record.attributes = Pool{1, {}};
   record.infer = [pass](const Signature& s) {
     require_float(s, 0);
     const Shape output = pooling_window(s.shape(1), s.get<Pool>()).output();
@@ -21,7 +23,8 @@ Primitive make_record(PoolPass pass, Primitive record) {
     return Types{{s.dtype(0), pass.spreads ? s.shape(1) : output}};
   };
   record.gradient = [pass](const Backward& b) {
-    return Values{pool({pass.is_max, !pass.spreads}, {b.gradients[0], b.inputs[1]}, b.attributes)};
+    return freshet::apply(pool_record(pass.is_max, !pass.spreads), {b.gradients[0], b.inputs[1]},
+                          b.attributes);
   };
   record.split = [](const Splits& s) { return s.along({0, 0}, {0}); };
   record.cpu = cpu::in_f32([pass](const Signature& s) {
@@ -38,22 +41,27 @@ Primitive make_record(PoolPass pass, Primitive record) {
   return record;
 }
 
-Value pool(PoolPass pass, const Values& inputs, const std::any& attributes) {
+const Primitive& pool_record(bool is_max, bool spreads) {
   static const std::array records{make_record({false, false}, {.name = "avg_pool"}),
                                   make_record({false, true}, {.name = "avg_pool_gradient"}),
                                   make_record({true, false}, {.name = "max_pool"}),
                                   make_record({true, true}, {.name = "max_pool_gradient"})};
-  return apply_one(records.at((pass.is_max ? 2 : 0) + (pass.spreads ? 1 : 0)), inputs, attributes);
+  return records.at((is_max ? 2 : 0) + (spreads ? 1 : 0));
 }
 
 }  // namespace
 
 Value max_pool(const Arg& x, Size2 window, const PoolOptions& options) {
-  return pool({true, false}, {x, x}, Pool{window, options});
+  return apply_one(pool_record(true, false), {x, x}, Pool{window, options});
 }
 
 Value avg_pool(const Arg& x, Size2 window, const PoolOptions& options) {
-  return pool({false, false}, {x, shape_of(x)}, Pool{window, options});
+  return apply_one(pool_record(false, false), {x, shape_of(x)}, Pool{window, options});
+}
+
+Records internal::pooling_records() {
+  return {&pool_record(false, false), &pool_record(false, true), &pool_record(true, false),
+          &pool_record(true, true)};
 }
 
 }  // namespace freshet

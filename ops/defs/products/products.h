@@ -7,17 +7,20 @@ namespace freshet::internal {
 
 /// Which input of a product is a gradient. As in `chain`, its zeros give zero whatever they meet,
 /// so an example that was masked out cannot poison the others' sum.
-enum class GradientIn : std::int8_t { neither = -1, first, second };
+enum class GradientIn : std::uint8_t { first, second, neither };
+constexpr std::string_view names_of(GradientIn /*any*/) { return "first second neither"; }
 
 struct Matmul {
   bool transpose_a = false;
   bool transpose_b = false;
   GradientIn gradient = GradientIn::neither;
+  FRESHET_FIELDS(transpose_a, transpose_b, gradient)
 };
 
 struct Convolving {
   ConvOptions options;
   GradientIn gradient = GradientIn::neither;
+  FRESHET_FIELDS(options, gradient)
 };
 
 /// `matmul`.

@@ -6,10 +6,13 @@
 namespace freshet {
 namespace {
 
-Value resize_axis(const Value& x, int axis, std::int64_t size) {
+Value resize_axis(const Value& x, int axis, const Size& size) {
   const Value source = dim(x, axis, f64);
   const Value centres =
-      clip(((range(x.graph(), size, f64) + 0.5) * (source / size)) - 0.5, 0, source - 1);
+      clip(((range(x.graph(), size, f64) + 0.5) *
+            (source / cast(internal::size_value(x.graph(), size, "resize"), f64))) -
+               0.5,
+           0, source - 1);
   const Value before = floor(centres);
   const auto rows = [&](const Value& positions) { return gather(x, cast(positions, i64), axis); };
   Sizes along_axis(x.rank() - axis, Size(1));
@@ -21,13 +24,13 @@ Value resize_axis(const Value& x, int axis, std::int64_t size) {
 
 }  // namespace
 
-Value resize(const Arg& x, Size2 size) {
+Value resize(const Arg& x, const ImageSize& size) {
   const internal::Check check(x, "resize");
   check(is_float(x.dtype()) && x.rank() == 4,
         "it takes float images of [batch, height, width, channels], not {}",
         internal::port_of(x).type());
-  check(size.height > 0 && size.width > 0, "the size {}x{} must be positive", size.height,
-        size.width);
+  for (const Size& side : {size.height, size.width})
+    check(side.value.defined() || side.number > 0, "the size {} must be positive", side.number);
   check(x.shape()[1] != 0 && x.shape()[2] != 0, "the images {} have no pixels", x.shape());
   return resize_axis(resize_axis(x, 2, size.width), 1, size.height);
 }

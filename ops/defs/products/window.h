@@ -47,6 +47,7 @@ struct PoolPass {
 struct Pool {
   Size2 window;
   PoolOptions options;
+  FRESHET_FIELDS(window, options)
 };
 
 /// Both check their arguments.

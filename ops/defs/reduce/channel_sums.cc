@@ -1,7 +1,11 @@
 // The sums for each channel that norms are made of.
-#include "ops/defs/elementwise/elementwise.h"
+#include <freshet/math.h>
+
 #include "ops/defs/internal.h"
 #include "ops/defs/kernels.h"
+#include "ops/defs/registry.h"
+
+FRESHET_KERNELS(centered_sums)
 
 namespace freshet::internal {
 namespace {
@@ -18,7 +22,7 @@ Types infer_centered_sums(const Signature& s) {
 
 Values centered_sums_gradient(const Backward& b) {
   const Values& in = b.inputs;
-  const Value da = elementwise(Elementwise::affine, {in[2], in[3], b.gradients[1], b.gradients[0]});
+  const Value da = ((in[2] - in[3]) * b.gradients[1]) + b.gradients[0];
   const Value db = (in[0] - in[1]) * b.gradients[1];
   return {da, -sum_to_shape(da, shape_of(in[1])), db, -sum_to_shape(db, shape_of(in[3]))};
 }
@@ -79,5 +83,7 @@ Values centered_sums(const Value& a, const Value& a_center, const Value& b, cons
 Value shard_sums(const Value& x, const Value& like) {
   return apply_one(shard_sums_record(), {x, like});
 }
+
+Records channel_sum_records() { return {&centered_sums_record(), &shard_sums_record()}; }
 
 }  // namespace freshet::internal

@@ -1,6 +1,7 @@
 // A reduction as stages that each fold the rows of an array, on any device.
 #pragma once
 
+#include <freshet/attributes.h>
 #include <freshet/shape.h>
 
 #include <limits>
@@ -9,6 +10,12 @@
 namespace freshet::internal {
 
 enum class Fold : std::uint8_t { sum, max, min };
+constexpr std::string_view names_of(Fold /*any*/) { return "sum max min"; }
+
+struct Softmax {
+  bool logarithm;
+  FRESHET_FIELDS(logarithm)
+};
 
 /// What folding nothing gives.
 template <class T>

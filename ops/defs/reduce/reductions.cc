@@ -2,9 +2,13 @@
 #include <algorithm>
 
 #include "core/tensor/elements.h"
+#include "ops/defs/array/layout.h"
 #include "ops/defs/internal.h"
 #include "ops/defs/kernels.h"
 #include "ops/defs/records.h"
+#include "ops/defs/registry.h"
+
+FRESHET_KERNELS(argmax)
 
 namespace freshet {
 namespace internal {
@@ -14,6 +18,7 @@ struct Reduce {
   Fold fold;
   std::vector<int> axes;
   bool keep_dims;
+  FRESHET_FIELDS(fold, axes, keep_dims)
 };
 
 Shape reduced(const Shape& shape, const std::vector<int>& axes, bool keep_dims) {
@@ -80,6 +85,7 @@ Kernel reduce_kernel(const Signature& s) {
 
 const Primitive& reduce_record() {
   static const Primitive record{.name = "reduce",
+                                .attributes = Reduce{},
                                 .infer = infer_reduce,
                                 .gradient = reduce_gradient,
                                 .split = shard_reduce,
@@ -92,16 +98,17 @@ const Primitive& reduce_record() {
 const Primitive& argmax_record() {
   static const Primitive record{
       .name = "argmax",
+      .attributes = Along{},
       .infer =
           [](const Signature& s) {
-            const int axis = s.get<int>();
+            const int axis = s.get<Along>().axis;
             require(s.dtype(0) != boolean, "it takes numbers, not bool; cast first");
             require(s.shape(0)[axis] != 0, "axis {} of {} is empty", axis, s.shape(0));
             return Types{{i64, reduced(s.shape(0), {axis}, false)}};
           },
       .split =
           [](const Splits& s) {
-            const int result = axis_after(s, {s.get<int>()}, false);
+            const int result = axis_after(s, {s.get<Along>().axis}, false);
             return result == kPartial ? MaybeSharding() : s.along({s.sharding().axis}, {result});
           },
       .cpu = cpu::in_f32(cpu::argmax),
@@ -197,7 +204,11 @@ Value all(const Arg& x, const Axes& axes, KeepDims keep_dims) {
 }
 
 Value argmax(const Arg& x, int axis) {
-  return apply_one(argmax_record(), {x}, Check(x, "argmax").axis(x.shape(), axis));
+  return apply_one(argmax_record(), {x}, Along{Check(x, "argmax").axis(x.shape(), axis)});
+}
+
+Records internal::reduction_records() {
+  return {&reduce_record(), &argmax_record(), &sum_to_record()};
 }
 
 }  // namespace freshet

@@ -1,9 +1,15 @@
 // Softmax, and its cross entropy with class numbers.
+#include <freshet/control_flow.h>
+
 #include "core/tensor/elements.h"
 #include "ops/defs/array/layout.h"
 #include "ops/defs/elementwise/elementwise.h"
 #include "ops/defs/internal.h"
 #include "ops/defs/kernels.h"
+#include "ops/defs/registry.h"
+
+FRESHET_KERNELS(softmax)
+FRESHET_KERNELS(cross_entropy)
 
 namespace freshet {
 namespace internal {
@@ -14,18 +20,26 @@ double exponential_cost(const Signature& s) { return static_cast<double>(s.shape
 Values softmax_gradient(const Backward& b) {
   const Value& g = b.gradients[0];
   const Value& y = b.outputs[0];
-  if (b.get<bool>()) return {g - chain(sum(g, -1, true), exp(y))};
+  if (b.get<Softmax>().logarithm) return {g - chain(sum(g, -1, true), exp(y))};
   return {chain(g - sum(chain(g, y), -1, true), y)};
 }
 
-/// Over the last axis. The attribute is whether it gives logarithms.
+Values decompose_softmax(const Forward& f) {
+  const Value shifted = f.inputs[0] - stop_gradient(max(f.inputs[0], -1, true));
+  const Value total = sum(exp(shifted), -1, true);
+  return {f.get<Softmax>().logarithm ? shifted - log(total) : exp(shifted) / total};
+}
+
+/// Over the last axis.
 const Primitive& softmax_record() {
   static const Primitive record{.name = "softmax",
+                                .attributes = Softmax{},
                                 .infer =
                                     [](const Signature& s) {
                                       require_float(s, 0);
                                       return s.inputs;
                                     },
+                                .decompose = decompose_softmax,
                                 .gradient = softmax_gradient,
                                 .split = by_rows,
                                 .cpu = cpu::in_f32(cpu::softmax),
@@ -53,6 +67,15 @@ Value chosen_classes(const Value& logits, const Value& labels) {
   return cast(expand_dims(cast(labels, dtype), -1) == range(logits.graph(), classes, dtype), dtype);
 }
 
+Values decompose_cross_entropy(const Forward& f) {
+  const Value& logits = f.inputs[0];
+  const Value labels = expect_shape(f.inputs[1], shape_of(sum(logits, -1)), "the labels");
+  const Value valid =
+      assert_that(labels >= 0 && labels < dim(logits, -1, i64), "a label is outside the classes");
+  const Value losses = -sum(select(chosen_classes(logits, labels) > 0, log_softmax(logits), 0), -1);
+  return {with_dependencies({valid}, losses)};
+}
+
 MaybeSharding shard_cross_entropy(const Splits& s) {
   MaybeSharding chosen = by_rows(s);
   if (chosen) {
@@ -65,7 +88,9 @@ MaybeSharding shard_cross_entropy(const Splits& s) {
 
 const Primitive& cross_entropy_record() {
   static const Primitive record{.name = "softmax_cross_entropy",
+                                .attributes = Positions{},
                                 .infer = infer_cross_entropy,
+                                .decompose = decompose_cross_entropy,
                                 .gradient =
                                     [](const Backward& b) {
                                       const Value& logits = b.inputs[0];
@@ -82,8 +107,8 @@ const Primitive& cross_entropy_record() {
 
 Value along_last(const Value& x, int axis, bool logarithm) {
   axis = Check(x, "softmax").axis(x.shape(), axis);
-  return swap_axes(apply_one(softmax_record(), {swap_axes(widened(x), axis, -1)}, logarithm), axis,
-                   -1);
+  return swap_axes(
+      apply_one(softmax_record(), {swap_axes(widened(x), axis, -1)}, Softmax{logarithm}), axis, -1);
 }
 
 }  // namespace
@@ -98,5 +123,7 @@ using namespace internal;
 
 Value softmax(const Arg& logits, int axis) { return along_last(logits, axis, false); }
 Value log_softmax(const Arg& logits, int axis) { return along_last(logits, axis, true); }
+
+Records internal::softmax_records() { return {&softmax_record(), &cross_entropy_record()}; }
 
 }  // namespace freshet

@@ -62,18 +62,24 @@ Values split(const Arg& x, const std::vector<std::int64_t>& sizes, int axis);
 Values split(const Arg& x, std::initializer_list<std::int64_t> sizes, int axis);
 
 /// Python's `begin:end:step`: negative positions count from the end, and all are clamped.
+/// They may be computed.
 struct Range {
-  std::optional<std::int64_t> begin{};
-  std::optional<std::int64_t> end{};
+  std::optional<Size> begin{};
+  std::optional<Size> end{};
   std::int64_t step = 1;
 };
 /// One range for each leading axis.
 Value slice(const Arg& x, const std::vector<Range>& ranges);
 Value slice(const Arg& x, int axis, const Range& range);
 Value reverse(const Arg& x, int axis);
-/// One (before, after) for each axis.
-Value pad(const Arg& x, const std::vector<std::pair<std::int64_t, std::int64_t>>& widths,
-          double value = 0);
+/// One (before, after) for each axis. They may be computed.
+struct Widths : std::vector<std::pair<Size, Size>> {
+  using Base = std::vector<std::pair<Size, Size>>;
+  using Base::Base;
+  template <class T>
+  Widths(const std::vector<std::pair<T, T>>& widths) : Base(widths.begin(), widths.end()) {}
+};
+Value pad(const Arg& x, const Widths& widths, double value = 0);
 
 /// The entries of `x` at `indices` along an axis, which `indices`' shape replaces.
 /// Here and below, an index outside [0, size) is an error.

@@ -1,6 +1,8 @@
 // Convolution, pooling and resizing of NHWC images.
 #pragma once
 
+#include <freshet/array.h>
+#include <freshet/attributes.h>
 #include <freshet/value.h>
 
 #include <cstdint>
@@ -14,6 +16,7 @@ struct Size2 {
 
   std::int64_t height;
   std::int64_t width;
+  FRESHET_FIELDS(height, width)
 };
 
 struct Padding {
@@ -31,6 +34,7 @@ struct Padding {
   Size2 before;
   Size2 after;
   bool automatic = false;
+  FRESHET_FIELDS(before, after, automatic)
 };
 inline constexpr Padding Padding::valid = 0;
 inline constexpr Padding Padding::same = [] {
@@ -44,6 +48,7 @@ struct ConvOptions {
   Padding padding = Padding::same;
   Size2 dilations = 1;
   std::int64_t groups = 1;
+  FRESHET_FIELDS(strides, padding, dilations, groups)
 };
 
 /// `filter` is [height, width, input channels / groups, output channels].
@@ -58,12 +63,23 @@ struct PoolOptions {
   Padding padding = Padding::valid;
   /// Whether an average counts padding as zeros, instead of leaving it out.
   bool count_padding = false;
+  FRESHET_FIELDS(strides, padding, count_padding)
 };
 
 Value max_pool(const Arg& x, Size2 window, const PoolOptions& options = {});
 Value avg_pool(const Arg& x, Size2 window, const PoolOptions& options = {});
 
+/// A Size2 whose sizes may be computed.
+struct ImageSize {
+  ImageSize(Size rows, Size columns) : height(std::move(rows)), width(std::move(columns)) {}
+  ImageSize(Size2 size) : ImageSize(size.height, size.width) {}
+  ImageSize(std::int64_t both) : ImageSize(both, both) {}
+
+  Size height;
+  Size width;
+};
+
 /// Bilinear resampling to a height and width, with pixel centres aligned and no antialiasing.
-Value resize(const Arg& x, Size2 size);
+Value resize(const Arg& x, const ImageSize& size);
 
 }  // namespace freshet

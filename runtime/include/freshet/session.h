@@ -17,7 +17,7 @@ namespace internal {
 class SessionState;
 struct SessionAccess;
 struct PreparedStep;
-struct CachedPlan;
+struct BoundPlan;
 class Replication;
 }  // namespace internal
 
@@ -37,7 +37,8 @@ class Strategy {
 
 /// How planning rewrites a graph for speed. Switching any off changes results by rounding at most.
 struct Passes {
-  /// Computes what is constant, and merges nodes that compute the same.
+  /// Computes what is constant, merges nodes that compute the same, and inlines the branches that
+  /// fed bools decide.
   bool simplify = true;
   /// Takes what does not change out of loops, the packing of weights included.
   bool hoist = true;
@@ -82,6 +83,8 @@ struct SessionOptions {
   std::optional<Trace> trace{};
   /// For debugging: a run fails at the first node that gives a NaN. It is slow, and has no passes.
   bool check_nans = false;
+  /// For testing: every composite runs as its decomposition, even where it has a kernel.
+  bool decompose = false;
 };
 
 /// A tensor for an input. A scalar is converted to the input's dtype if it fits.
@@ -127,7 +130,7 @@ class StagedStep {
  private:
   friend class Step;
   std::shared_ptr<internal::SessionState> session_;
-  std::shared_ptr<internal::CachedPlan> plan_;
+  std::shared_ptr<internal::BoundPlan> plan_;
   std::vector<Tensor> inputs_;
 };
 
@@ -143,6 +146,8 @@ class Step {
   StagedStep stage(std::vector<Tensor> inputs) const;
   /// For inputs of these shapes. It runs nothing.
   Traffic traffic(std::vector<Tensor> inputs = {}) const;
+  /// Likewise: the IR as it was built, and after each pass that changes it. See `to_text`.
+  std::string plan_text(std::vector<Tensor> inputs = {}) const;
 
  private:
   friend class Session;
@@ -177,7 +182,8 @@ class Session {
   MemoryStats memory(std::string_view device = {}) const;
   /// Starts measuring the peak again from what is in use.
   void reset_peak_memory();
-  /// How many plans have been made: one for each new set of fetches, targets and feed shapes.
+  /// How often a step has been optimized. Other feed shapes mostly reuse a plan; docs/passes.md
+  /// says when they do not.
   std::size_t plans_made() const;
   int threads() const;
   /// Where nodes without a device scope run.

@@ -2,6 +2,12 @@
 //
 // What depends only on a loop's items is multiplied before the loop. What the loop only collects or
 // adds up, such as the gradients of its inputs and weights, is multiplied after it.
+//
+//   %2 = unstack(%0) : f32[n1, 8] list          %6 = matmul(%0 as rows, %1) : f32[n2, 4]
+//   %5 = loop                                   %7 = unstack(%6) : f32[n1, 4] list
+//     %3 = item(%2) : f32[n1, 8]          =>    %5 = loop
+//     %4 = matmul(%3, %1) : f32[n1, 4]            %8 = item(%7) : f32[n1, 4]
+//   end                                         end
 #include <algorithm>
 
 #include "core/build/frames.h"
@@ -35,7 +41,7 @@ class LoopEditor {
         trips_(trips) {
     const auto item = std::ranges::find(frame_.nodes, Role::item, &Node::role);
     takes_items_ = item != frame_.nodes.end();
-    reversed_ = takes_items_ && (*item)->get<bool>();
+    reversed_ = takes_items_ && (*item)->get<ItemInfo>().reversed;
   }
 
   /// Gives each part of a joined input, or of a result that is split, a product of its own.
@@ -53,7 +59,7 @@ class LoopEditor {
       Value list;
       {
         const ContextGuard before(graph_, frame_.parent);
-        list = unstack_list(multiply(for_all_iterations(node.inputs[0]),
+        list = unstack_list(multiply(joining_rows(for_all_iterations(node.inputs[0])),
                                      editor_.value(node.inputs[1]), node.get<Matmul>()),
                             length());
       }
@@ -68,7 +74,8 @@ class LoopEditor {
     if (is_half(total.types[0].dtype)) return;  // it is rounded in every iteration
     std::vector<const Node*> terms = terms_of(total.inputs[1], &total);
     // Its only users are the sum and this exit.
-    if (total.get<bool>() || editor_.users(total).size() != 2 || std::erase(terms, &total) != 1)
+    if (total.get<CarriedInfo>().changes_shape || editor_.users(total).size() != 2 ||
+        std::erase(terms, &total) != 1)
       return;
     if (!std::ranges::all_of(terms, [this](const Node* term) { return adds_up_after(*term); }))
       return;
@@ -86,7 +93,10 @@ class LoopEditor {
   }
   bool is_thin_product(const Node& node) const {
     return node.primitive == &matmul_record() && is_movable(node) &&
-           node.types[0].shape.rank() == 2 && node.inputs[0].type().shape[0] <= kMostRows &&
+           node.types[0].shape.rank() == 2 &&
+           editor_.symbols.decide([rows = node.inputs[0].type().shape[0]](const Binding& b) {
+             return b(rows) <= kMostRows;
+           }) &&
            std::ranges::all_of(node.inputs, [](Port in) { return in.type().shape.elements() > 0; });
   }
   /// Whether it multiplies rows that change by a matrix that does not.
@@ -95,7 +105,7 @@ class LoopEditor {
            is_outside(node.inputs[1], frame_) && !is_outside(node.inputs[0], frame_);
   }
   bool joins_columns(const Node& node) const {
-    return node.primitive == &concat_record() && is_movable(node) && node.get<int>() == 1 &&
+    return node.primitive == &concat_record() && is_movable(node) && node.get<Along>().axis == 1 &&
            std::ranges::all_of(node.inputs, [](Port in) { return in.type().shape.elements() > 0; });
   }
   bool fits_before(const Node& node) const {
@@ -104,7 +114,9 @@ class LoopEditor {
   /// A loop that takes no lists may be meant to run in constant memory, however long it is.
   bool fits(const Type& type) const {
     return takes_items_ &&
-           type.shape.elements() <= kMostElements / std::max<std::int64_t>(trips_, 1);
+           editor_.symbols.decide([shape = type.shape, trips = trips_](const Binding& b) {
+             return b(shape).elements() <= kMostElements / std::max<std::int64_t>(b(trips), 1);
+           });
   }
 
   /// Whether it is the same in all iterations, or comes from items alone.
@@ -112,7 +124,8 @@ class LoopEditor {
     const Node& node = *port.node;
     if (is_outside(port, frame_)) return true;
     if (node.role == Role::item)
-      return node.get<bool>() == reversed_ && node.controls.empty() && port.type().shape.known();
+      return node.get<ItemInfo>().reversed == reversed_ && node.controls.empty() &&
+             port.type().shape.known();
     const bool repeats = table_op(node.primitive) || node.primitive == &cast_record() ||
                          node.primitive == &reshape_record();
     return repeats && depth < kLongestChain && is_movable(node) && port.type().shape.rank() <= 2 &&
@@ -156,7 +169,7 @@ class LoopEditor {
     Value& result = stacks_[{port, reversed}];
     if (result.defined()) return result;
     const bool is_item = port.node->role == Role::item && port.node->frame == &frame_ &&
-                         port.node->get<bool>() == reversed;
+                         port.node->get<ItemInfo>().reversed == reversed;
     const Port list = is_item ? editor_.resolved(port.node->inputs[0])
                               : add_collect(graph_, &frame_, port, reversed);
     if (editor_.is(*list.node, unstack_record()))
@@ -164,14 +177,22 @@ class LoopEditor {
     return result = stack_list(editor_.value(list), length());
   }
 
+  /// `all`, whose first two axes are about to be joined. Their product is a size of its own.
+  Value joining_rows(const Value& all) {
+    editor_.symbols.derive_one(
+        [rows = all.shape().axes(0, 2)](const Binding& b) { return b(rows).elements(); });
+    return all;
+  }
+
   Value rows_of(Port port, bool reversed) {
-    return reshape(stacked(port, reversed), {-1, port.type().shape[1]});
+    return reshape(joining_rows(stacked(port, reversed)), {-1, port.type().shape[1]});
   }
 
   /// The part of a product's weights that goes with some columns of its input or of its result.
   Value weights_for(const Node& product, bool of_input, std::int64_t first, std::int64_t count) {
     const ContextGuard before(graph_, frame_.parent);
     const int axis = of_input == product.get<Matmul>().transpose_b ? 1 : 0;
+    editor_.symbols.fix(std::array{count});
     return slice(editor_.value(product.inputs[1]), axis, {first, first + count});
   }
 
@@ -232,8 +253,9 @@ class LoopEditor {
     Value sum;
     for (const Node* product : terms) {
       editor_.stand_in_for(*product);
-      const Value all = multiply(stacked(product->inputs[0], exit.get<Collect>().reversed),
-                                 editor_.value(product->inputs[1]), product->get<Matmul>());
+      const Value all =
+          multiply(joining_rows(stacked(product->inputs[0], exit.get<Collect>().reversed)),
+                   editor_.value(product->inputs[1]), product->get<Matmul>());
       sum = sum.defined() ? sum + all : all;
     }
     editor_.replace({&exit}, port_of(unstack_list(sum, length())));
@@ -274,7 +296,8 @@ class LoopEditor {
   /// its parts, which may be there already.
   Values parts_of(Port port, Loops& others) {
     const Node& item = *port.node;
-    if (item.role != Role::item || item.frame != &frame_ || item.get<bool>() != reversed_)
+    if (item.role != Role::item || item.frame != &frame_ ||
+        item.get<ItemInfo>().reversed != reversed_)
       return {rows_of(port, reversed_)};
     const Node& list = *editor_.resolved(item.inputs[0]).node;
     const auto saver = list.role == Role::collect && list.frame == frame_.parent
@@ -316,13 +339,13 @@ void batch_products(Editor& editor) {
   Frame& root = *editor.graph().root();
   editor.rebuild_all(root, [&](Node& node) {
     if (node.role != Role::loop) return;
-    if (const auto trips = trips_of(node)) LoopEditor(editor, node, *trips).separate();
+    if (const auto trips = editor.trips_of(node)) LoopEditor(editor, node, *trips).separate();
   });
   editor.tidy();
   Loops loops;
   editor.rebuild_all(root, [&](Node& node) {
     if (node.role == Role::loop) {
-      if (const auto trips = trips_of(node))
+      if (const auto trips = editor.trips_of(node))
         loops.try_emplace(&node, editor, node, *trips).first->second.move_before();
     } else if (node.role == Role::last || node.role == Role::collect) {
       if (const auto loop = loops.find(node.inputs[0].node); loop != loops.end())

@@ -3,7 +3,12 @@
 // The walk is in program order. A node joins the open groups that its inputs come from, and a group
 // closes when anything else uses it. It then runs in its last member's place, which is after all
 // its inputs and before all its users, so no cycle can arise.
+//
+//   %3 = multiply(%0, %1) : f32[n0, 8]
+//   %4 = add(%3, %2) : f32[n0, 8]         =>    %6 = fused(%0, %1, %2) {multiply, add, relu}
+//   %5 = relu(%4) : f32[n0, 8]
 #include <algorithm>
+#include <ranges>
 
 #include "core/tensor/elements.h"
 #include "ops/defs/array/layout.h"
@@ -57,13 +62,19 @@ void distribute_split(Editor& editor, Node& split) {
   const int axis = split.get<Split>().axis - source.type().shape.rank();
   std::vector<std::int64_t> sizes;
   for (const Type& part : split.types) sizes.push_back(part.shape[axis]);
+  if (editor.symbols.used_by(
+          [&](const Binding& b) { std::ranges::for_each(sizes, std::cref(b)); }) != 0)
+    return;
   const Values parts = parts_of(editor, source, sizes, axis, kDeepest);
   for (const Port part : outputs_of(&split)) editor.replace(part, port_of(parts[part.index]));
 }
 
 class Fuser {
  public:
-  explicit Fuser(Editor& editor) : editor_(editor), group_of_(editor.graph().nodes.size(), -1) {}
+  explicit Fuser(Editor& editor)
+      : editor_(editor), group_of_(editor.graph().nodes.size(), -1), update_of_(group_of_.size()) {
+    for (const Node* node : std::views::reverse(editor.graph().root()->nodes)) find_update(*node);
+  }
 
   void find_groups(const Frame& frame) {
     for (std::size_t i = 0; i < frame.nodes.size(); ++i) {
@@ -78,7 +89,7 @@ class Fuser {
         part_ = outer;
       }
       for (const Node* control : node.controls) close(*control);
-      if (const auto dtype = fusion_dtype(editor_, node); dtype && !updates_variable(node)) {
+      if (const auto dtype = fusion_dtype(editor_, node)) {
         add_member(node, *dtype);
       } else {
         add_concat(node);
@@ -94,7 +105,7 @@ class Fuser {
     if (index < 0 || groups_[index].in_concat || groups_[index].members.back() != &node) return;
     const Group& group = groups_[index];
     const bool has_view = std::ranges::any_of(
-        node.inputs, [&](Port input) { return view_of(editor_, input).source != input; });
+        node.inputs, [&](Port input) { return view_of(editor_, *input.node) != nullptr; });
     if (group.members.size() > 1 || has_view)
       add_fused(editor_, {{group.members, group.dtype}}, nullptr);
   }
@@ -108,12 +119,22 @@ class Fuser {
     bool in_concat = false;
   };
 
-  /// An update that stays alone can overwrite its variable.
-  bool updates_variable(const Node& node) const {
-    return node.frame->parent == nullptr &&
-           std::ranges::any_of(editor_.users(node), [](const Node* user) {
-             return user != nullptr && user->role == Role::assign;
-           });
+  /// A variable's new value is fused only with what nothing else uses, so it is that fusion's only
+  /// result and can overwrite the variable. Gradients stay out, or their terms would be kept.
+  void find_update(const Node& node) {
+    const std::span<Node* const> users = editor_.users(node);
+    if (users.empty() || !fusion_dtype(editor_, node)) return;
+    const auto update_of = [&](const Node* user) {
+      return user != nullptr ? update_of_[user->id] : nullptr;
+    };
+    if (std::ranges::any_of(users, [](const Node* user) {
+          return user != nullptr && user->role == Role::assign;
+        })) {
+      update_of_[node.id] = &node;
+    } else if (!node.marks.is_gradient &&
+               std::ranges::count(users, update_of(users[0]), update_of) == std::ssize(users)) {
+      update_of_[node.id] = update_of(users[0]);
+    }
   }
 
   void close(const Node& node) {
@@ -125,7 +146,9 @@ class Fuser {
     const int index = group_of_[port.node->id];
     if (index < 0) return -1;
     const Group& group = groups_[index];
-    return group.is_open && group.part == part_ && port.node->device == user.device ? index : -1;
+    const bool is_alike =
+        port.node->device == user.device && update_of_[port.node->id] == update_of_[user.id];
+    return group.is_open && group.part == part_ && is_alike ? index : -1;
   }
 
   /// Whether a fusion has room for those nodes, and for that many stores more.
@@ -193,7 +216,9 @@ class Fuser {
 
   Editor& editor_;
   std::vector<Group> groups_;
-  std::vector<int> group_of_;  // by node id
+  // By node id.
+  std::vector<int> group_of_;
+  std::vector<const Node*> update_of_;
   std::map<const Node*, std::vector<Members>> concats_;
   /// Numbers the frames, with a loop's test and its body apart.
   int part_ = 0;
@@ -212,8 +237,8 @@ std::optional<DType> fusion_dtype(const Editor& editor, const Node& node) {
     if (held == DType::none || !agree(dtype, held)) return {};
     if (dtype == boolean) dtype = held;
   }
-  // A GPU leaves some scalars to the host, node by node.
-  const bool is_placed = editor.is_on_cpu(node) || node.types[0].shape.rank() > 0;
+  const bool is_placed =
+      passes_of(editor.backend_of(node)).fuses_scalars || node.types[0].shape.rank() > 0;
   return dtype != DType::none && is_placed ? std::optional(dtype) : std::nullopt;
 }
 

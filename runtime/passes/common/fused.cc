@@ -2,6 +2,7 @@
 #include "runtime/passes/common/fused.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "core/tensor/elements.h"
 #include "ops/defs/kernels.h"
@@ -14,6 +15,15 @@ struct Fused {
   std::vector<Fusion> fusions;
   Types outputs;
 };
+
+std::string to_string(const Fused& fused) {
+  std::string text;
+  for (const Fusion& fusion : fused.fusions) {
+    for (const Fusion::Step& step : fusion.steps)
+      text += (text.empty() ? "" : ", ") + (step.op ? Attributes(*step.op).text() : "cast");
+  }
+  return "{" + text + "}";
+}
 
 template <Kernel (*Make)(const Fusion&)>
 Kernel fused_kernel(const Signature& s) {
@@ -36,12 +46,13 @@ double fused_cost(const Signature& s) {
 
 const Primitive& fused_record(bool in_place) {
   const auto make = [](int donors) {
-    return Primitive{.name = "fused",
-                     .infer = [](const Signature& s) { return s.get<Fused>().outputs; },
-                     .cpu = fused_kernel<cpu::fusion>,
-                     .cuda = FRESHET_IF_CUDA(fused_kernel<cuda::fusion>),
-                     .cost = fused_cost,
-                     .traits = {.in_place = donors, .takes_host_scalars = true}};
+    return Primitive{
+        .name = "fused",
+        .infer = [](const Signature& s) { return s.get<Fused>().outputs; },
+        .cpu = fused_kernel<cpu::fusion>,
+        .cuda = FRESHET_IF_CUDA(fused_kernel<cuda::fusion>),
+        .cost = fused_cost,
+        .traits = {.in_place = donors, .infallible = true, .takes_host_scalars = true}};
   };
   static const std::array records{make(0), make(kMaxArrays)};
   return records[in_place ? 1 : 0];
@@ -55,12 +66,27 @@ Region aligned(const Region& region, const Shape& shape, int rank) {
   return result;
 }
 
+/// Where a load or a store finds its elements, once the sizes are bound.
+using Locate = std::function<Region(const Binding&)>;
+
+Locate part_of(const Node& node, CopiesOf copies, std::size_t part, Region StridedCopy::* end) {
+  return [=, attributes = node.attributes, inputs = signature_of(node).inputs,
+          outputs = node.types](const Binding& b) {
+    return copies({b(attributes), b(inputs), b(outputs)}).copies[part].*end;
+  };
+}
+
+Locate whole_of(const Shape& shape) {
+  return [shape](const Binding& b) { return whole(b(shape)); };
+}
+
 class Builder {
  public:
   Builder(Editor& editor, Node* concat) : editor_(editor), concat_(concat) {
     if (concat == nullptr) return;
     add_output(*concat);
-    parts_ = concat_copies(signature_of(*concat)).copies;
+    parts_.resize(concat->inputs.size());
+    std::iota(parts_.begin(), parts_.end(), 0);
   }
 
   void add_fusion(const Members& members) {
@@ -73,10 +99,10 @@ class Builder {
       }
     }
     for (Node* node : nodes) add_step(fusion, *node);
-    std::erase_if(parts_, [&](const StridedCopy& part) {
-      const Port port = concat_->inputs[part.input];
+    std::erase_if(parts_, [&](std::size_t part) {
+      const Port port = concat_->inputs[part];
       const bool is_here = std::ranges::count(nodes, port.node) > 0;
-      if (is_here) fusion.stores.push_back({0, port.type().dtype, part.to, values_.at(port)});
+      if (is_here) store_part(fusion, part);
       return is_here;
     });
     // The last comes first, since only output 0 can take an input's memory.
@@ -86,20 +112,33 @@ class Builder {
         return user != nullptr && (user == concat_ || std::ranges::count(nodes, user) > 0);
       };
       if (std::ranges::all_of(editor_.users(node), is_inside)) continue;
-      fusion.stores.push_back(
-          {add_output(node), node.types[0].dtype, whole(fusion.space), values_.at({&node})});
+      // A cast that loses nothing has no step, so it would be stored before the inputs are read.
+      if (node.primitive == &cast_record() && !is_half(node.types[0].dtype)) in_place_ = false;
+      fusion.stores.push_back({add_output(node), node.types[0].dtype, {}, values_.at({&node})});
+      regions_.push_back(whole_of(fusion.space));
     }
   }
 
   void finish() {
-    for (const StridedCopy& part : parts_) {
-      const Port port = concat_->inputs[part.input];
-      Fusion& fusion = begin(part.space, port.type().dtype == f64 ? f64 : f32);
+    for (const std::size_t part : parts_) {
+      const Port port = concat_->inputs[part];
+      Fusion& fusion = begin(port.type().shape, port.type().dtype == f64 ? f64 : f32);
       load(fusion, port);
-      fusion.stores.push_back({0, port.type().dtype, part.to, 0});
+      store_part(fusion, part);
     }
     const Types types = fused_.outputs;
-    Node& made = *add_node(editor_.graph(), Role::kernel, inputs_, types, std::move(fused_));
+    const Attributes attributes = editor_.symbols.derive_attributes(
+        [unbound = std::move(fused_), regions = std::move(regions_)](const Binding& b) {
+          Fused fused{unbound.fusions, b(unbound.outputs)};
+          auto region = regions.begin();
+          for (Fusion& fusion : fused.fusions) {
+            fusion.space = b(fusion.space);
+            for (Fusion::Access& access : fusion.loads) access.region = (*region++)(b);
+            for (Fusion::Access& access : fusion.stores) access.region = (*region++)(b);
+          }
+          return fused;
+        });
+    Node& made = *add_node(editor_.graph(), Role::kernel, inputs_, types, attributes);
     made.primitive = &fused_record(in_place_ && concat_ == nullptr);
     made.controls = std::move(controls_);
     for (int i = 0; i < std::ssize(outputs_); ++i) {
@@ -127,8 +166,16 @@ class Builder {
     return outputs_.size() - 1;
   }
 
+  void store_part(Fusion& fusion, std::size_t part) {
+    const Port port = concat_->inputs[part];
+    fusion.stores.push_back({0, port.type().dtype, {}, values_.at(port)});
+    regions_.push_back(part_of(*concat_, concat_copies, part, &StridedCopy::to));
+  }
+
   void load(Fusion& fusion, Port port) {
-    const auto [source, region] = view_of(editor_, port);
+    const CopiesOf view = view_of(editor_, *port.node);
+    const Port source = view != nullptr ? port.node->inputs[0] : port;
+    const Shape& shape = port.type().shape;
     if (source != port) wait_as(*port.node);
     // An array that is read elsewhere than where the result goes cannot be overwritten.
     in_place_ = in_place_ && (source == port || source.type().shape != fusion.space);
@@ -136,8 +183,12 @@ class Builder {
     const auto tensor = static_cast<std::size_t>(known - inputs_.begin());
     if (known == inputs_.end()) inputs_.push_back(source);
     values_[port] = static_cast<int>(fusion.loads.size());
-    fusion.loads.push_back(
-        {tensor, port.type().dtype, aligned(region, port.type().shape, fusion.space.rank())});
+    fusion.loads.push_back({tensor, port.type().dtype, {}});
+    regions_.emplace_back(
+        [region = view != nullptr ? part_of(*port.node, view, port.index, &StridedCopy::from)
+                                  : whole_of(shape),
+         shape,
+         rank = fusion.space.rank()](const Binding& b) { return aligned(region(b), shape, rank); });
   }
 
   void add_step(Fusion& fusion, Node& node) {
@@ -147,7 +198,6 @@ class Builder {
       step.operands.at(k) = static_cast<std::uint8_t>(values_.at(node.inputs[k]));
     if (!step.op && !is_half(step.dtype)) {  // a cast that loses nothing
       values_[{&node}] = step.operands[0];
-      in_place_ = false;
       return;
     }
     values_[{&node}] = static_cast<int>(fusion.loads.size() + fusion.steps.size());
@@ -157,8 +207,10 @@ class Builder {
   Editor& editor_;
   Node* concat_;
   /// The concat's parts that nothing writes yet.
-  std::vector<StridedCopy> parts_;
+  std::vector<std::size_t> parts_;
   Fused fused_;
+  /// For each fusion's loads, and then its stores.
+  std::vector<Locate> regions_;
   Ports inputs_;
   std::vector<Node*> outputs_;
   std::vector<Node*> controls_;
@@ -168,14 +220,11 @@ class Builder {
 
 }  // namespace
 
-View view_of(const Editor& editor, Port port) {
-  const Node& node = *port.node;
-  const auto moves = editor.is(node, split_record())       ? split_copies
-                     : editor.is(node, slice_record())     ? slice_copies
-                     : editor.is(node, broadcast_record()) ? broadcast_copies
-                                                           : nullptr;
-  if (moves == nullptr) return {port, whole(port.type().shape)};
-  return {node.inputs[0], moves(signature_of(node)).copies[port.index].from};
+CopiesOf view_of(const Editor& editor, const Node& node) {
+  return editor.is(node, split_record())       ? split_copies
+         : editor.is(node, slice_record())     ? slice_copies
+         : editor.is(node, broadcast_record()) ? broadcast_copies
+                                               : nullptr;
 }
 
 void add_fused(Editor& editor, const std::vector<Members>& fusions, Node* concat) {

@@ -13,12 +13,9 @@ struct Members {
   DType dtype;
 };
 
-/// Where a fusion finds a value: in its own array, or in what it is a part or a broadcast of.
-struct View {
-  Port source;
-  Region region;
-};
-View view_of(const Editor& editor, Port port);
+/// If a fusion can read the node's results out of its input, the copies that it would make.
+using CopiesOf = StridedCopies (*)(const Signature&);
+CopiesOf view_of(const Editor& editor, const Node& node);
 
 /// Builds one node for the fusions, and replaces their members. `concat`, unless it is null, is of
 /// some of their values, and is replaced too.

@@ -6,30 +6,47 @@
 #include <algorithm>
 
 #include "core/device/cpu/thread_pool.h"
+#include "core/tensor/hash.h"
 #include "core/tensor/storage.h"
-#include "ops/defs/products/products.h"
+#include "runtime/plan/plan.h"
 
 namespace freshet::internal {
 namespace {
 
-/// A plan holds its constants for good, so larger ones are computed in each run.
-constexpr std::int64_t kLargestFolded = 2048;
+constexpr std::size_t kLargestShared = 16 << 10;
 
-/// A number that tells attributes apart, for those types that have one.
-std::optional<std::int64_t> code_of(const std::any& attributes) {
-  if (!attributes.has_value()) return 0;
-  if (const auto* number = std::any_cast<int>(&attributes)) return *number;
-  if (const auto* flag = std::any_cast<bool>(&attributes)) return *flag;
-  if (const auto* dtype = std::any_cast<DType>(&attributes)) return static_cast<int>(*dtype);
-  if (const auto* how = std::any_cast<Matmul>(&attributes))
-    return (4 * static_cast<int>(how->gradient)) + (how->transpose_a ? 2 : 0) +
-           (how->transpose_b ? 1 : 0);
-  return {};
-}
+/// Runs a copy of a node whose inputs are constants.
+class Folder {
+ public:
+  Folder(const Node& node, Device& host) : node_(node), host_(&host) {
+    for (const Port input : std::exchange(node_.inputs, {})) inputs_.push_back(*input.node);
+  }
 
-int newest_input(const Node& node) {
-  return std::ranges::max(node.inputs, {}, [](Port input) { return input.node->id; }).node->id;
-}
+  Tensor operator()(const Binding& binding) const {
+    std::vector<Tensor> tensors;
+    std::vector<const Tensor*> given;
+    tensors.reserve(inputs_.size());
+    Signature signature{binding(node_.attributes), {}, binding(node_.types)};
+    for (const Node& input : inputs_) {
+      given.push_back(&tensors.emplace_back(constant_of(input, binding)));
+      signature.inputs.push_back({given.back()->dtype(), given.back()->shape()});
+    }
+    const Prepared prepared = prepare(node_, std::move(signature), *host_);
+    const Type& type = prepared.outputs[0];
+    Tensor result =
+        node_.primitive->traits.makes_outputs ? Tensor() : uninitialized(type.dtype, type.shape);
+    ThreadPool one_thread(1);
+    if (prepared.kernel)
+      prepared.kernel(
+          KernelContext({given, {&result, 1}, host_, &one_thread, nullptr, node_.marks.is_users}));
+    return result;
+  }
+
+ private:
+  Node node_;
+  std::vector<Node> inputs_;
+  Device* host_;
+};
 
 }  // namespace
 
@@ -37,11 +54,11 @@ Port KnownValues::constant(const Tensor& tensor, const Node& like) {
   GraphState& graph = editor_.graph();
   Port unshared;
   Port* port = &unshared;
-  if (tensor.dtype() == DType::none || tensor.shape().rank() == 0) {
-    std::string key(1, static_cast<char>(tensor.dtype()));
-    for (const std::byte byte : std::as_bytes(std::span(tensor.shape())))
-      key += static_cast<char>(byte);
-    for (const std::byte byte : tensor.bytes()) key += static_cast<char>(byte);
+  if (tensor.bytes().size() <= kLargestShared) {
+    std::string key{static_cast<char>(tensor.dtype()), static_cast<char>(tensor.shape().rank())};
+    for (const std::span<const std::byte> bytes :
+         {std::as_bytes(std::span(tensor.shape())), tensor.bytes()})
+      key += std::string_view(reinterpret_cast<const char*>(bytes.data()), bytes.size());
     port = &constants_[key];
   }
   if (port->node != nullptr) return *port;
@@ -51,61 +68,63 @@ Port KnownValues::constant(const Tensor& tensor, const Node& like) {
 }
 
 Port KnownValues::folded(const Node& node) {
+  Symbols& symbols = editor_.symbols;
   const Type& type = node.types[0];
-  const auto is_small = [&](const Type& each) {
-    // A GPU leaves only scalars to the host.
-    return each.dtype == DType::none || each.shape.rank() == 0 ||
-           (editor_.is_on_cpu(node) && each.shape.known() &&
-            each.shape.elements() <= kLargestFolded);
-  };
-  const auto is_small_constant = [&](Port input) {
-    return input.node->role == Role::constant && is_small(input.type());
-  };
+  const auto is_small =
+      [&, most = passes_of(editor_.backend_of(node)).largest_folded](const Type& each) {
+        return each.dtype == DType::none || each.shape.rank() == 0 ||
+               (each.shape.known() && most >= 0 &&
+                symbols.decide([most, shape = each.shape](const Binding& b) {
+                  return b(shape).elements() <= most;
+                }));
+      };
   if (!node.primitive->traits.pure || node.types.size() != 1 || type.list_depth > 0 ||
-      !is_small(type) || !std::ranges::all_of(node.inputs, is_small_constant))
+      !std::ranges::all_of(node.inputs, [](Port in) { return in.node->role == Role::constant; }) ||
+      !is_small(type) || !std::ranges::all_of(node.inputs, is_small, &Port::type))
     return {};
-  std::vector<const Tensor*> tensors;
-  for (const Port input : node.inputs) tensors.push_back(&input.node->get<Tensor>());
-  try {
-    // A device that does not exist must still be an error.
-    editor_.options.devices.get(*node.device);
-    Device& host = editor_.options.devices.host();
-    const Prepared prepared = prepare(node, signature_of(node).inputs, host, 1);
-    Tensor result =
-        node.primitive->traits.makes_outputs ? Tensor() : uninitialized(type.dtype, type.shape);
 
-    ThreadPool one_thread(1);
-    if (prepared.kernel)
-      prepared.kernel(
-          KernelContext({tensors, {&result, 1}, &host, &one_thread, nullptr, node.marks.is_users}));
-    return constant(result, node);
+  if (const auto known = derived_.find(&node);
+      known != derived_.end() && !symbols.is_derived(node.attributes))
+    return known->second;
+  const Folder fold(node, editor_.planning.devices.host());
+  try {
+    if (type.dtype == DType::none) {
+      return constant(bare_shape(symbols.derive([fold](const Binding& b) {
+                        const Tensor shape = fold(b);
+                        return SizeList(shape.shape().begin(), shape.shape().end());
+                      })),
+                      node);
+    }
+    const Attributes value = symbols.derive_attributes(fold);
+    if (!symbols.is_derived(value)) return constant(value.get<Tensor>(), node);
+    const ContextGuard outermost(editor_.graph(), editor_.graph().root());
+    editor_.stand_in_for(node);
+    const Port made{add_node(editor_.graph(), Role::constant, {}, {type}, value)};
+    if (!symbols.is_derived(node.attributes)) derived_[&drafts_.emplace_back(node)] = made;
+    return made;
   } catch (const std::bad_alloc&) {
     throw;  // it may pass, and must not shape a plan that is kept
   } catch (const std::exception&) {
+    symbols.fix(~SymbolSet{0});
     return {};  // it fails if it runs
   }
 }
 
-void KnownValues::remember(Node& node) {
-  if (!code_of(node.attributes)) return;
-  last_user_.resize(node.id + 1);
-  previous_.resize(node.id + 1);
-  previous_[node.id] = std::exchange(last_user_[newest_input(node)], &node);
+std::size_t KnownValues::Hash::operator()(const Node* node) const {
+  std::uint64_t hash = mix(node->attributes.hash(), std::hash<const void*>()(node->primitive));
+  for (const Port input : node->inputs) hash = mix(hash + input.index, input.node->id);
+  for (const Node* control : node->controls) hash = mix(hash, control->id);
+  return hash + std::hash<const void*>()(node->frame);
 }
 
-Node* KnownValues::twin_of(const Node& node) const {
-  constexpr int kMostTried = 32;  // which keeps a value with many users from taking quadratic time
-  const int input = newest_input(node);
-  Node* other = input < std::ssize(last_user_) ? last_user_[input] : nullptr;
-  for (int tried = 0; other != nullptr && tried < kMostTried;
-       ++tried, other = previous_[other->id]) {
-    if (other->primitive == node.primitive && other->inputs == node.inputs &&
-        other->frame == node.frame && other->device == node.device &&
-        other->attributes.type() == node.attributes.type() &&
-        code_of(other->attributes) == code_of(node.attributes))
-      return other;
-  }
-  return nullptr;
+bool KnownValues::Equal::operator()(const Node* a, const Node* b) const {
+  return std::tie(a->primitive, a->inputs, a->controls, a->frame, a->device, a->attributes) ==
+         std::tie(b->primitive, b->inputs, b->controls, b->frame, b->device, b->attributes);
+}
+
+Node* KnownValues::twin_of(Node& node) const {
+  const auto found = nodes_.find(&node);
+  return found != nodes_.end() ? *found : nullptr;
 }
 
 }  // namespace freshet::internal

@@ -1,4 +1,5 @@
-// The values that a graph has already: its constants, and the results of its pure nodes.
+// The values that a graph has already: its constants, and the results of its nodes that have no
+// effect.
 #pragma once
 
 #include "runtime/passes/editor.h"
@@ -9,22 +10,31 @@ class KnownValues {
  public:
   explicit KnownValues(Editor& editor) : editor_(editor) {}
 
-  /// A constant in the root, described as `like` if it is new. Equal scalars and shapes are one.
+  /// A constant in the root, described as `like` if it is new. Equal small ones are one.
   Port constant(const Tensor& tensor, const Node& like);
-  /// The node's small result as a constant, if all its inputs are constants; else empty.
+  /// The node's small result as a constant, if all its inputs are constants; else empty. If they
+  /// have symbols, it is computed again for each binding.
   Port folded(const Node& node);
 
-  void remember(Node& node);
-  /// A remembered node that computes the same, in the same frame and on the same device.
-  Node* twin_of(const Node& node) const;
+  void remember(Node& node) { nodes_.insert(&node); }
+  /// A remembered node that computes the same, after the same, in the same frame and on the same
+  /// device.
+  Node* twin_of(Node& node) const;
 
  private:
+  struct Hash {
+    std::size_t operator()(const Node* node) const;
+  };
+  struct Equal {
+    bool operator()(const Node* a, const Node* b) const;
+  };
+
   Editor& editor_;
   std::map<std::string, Port> constants_;
-  /// By node id: the last remembered node whose newest input it is, and for a remembered node, the
-  /// one before it in that list.
-  std::vector<Node*> last_user_;
-  std::vector<Node*> previous_;
+  std::unordered_set<Node*, Hash, Equal> nodes_;
+  /// The nodes that were folded into constants with symbols, and those constants.
+  std::deque<Node> drafts_;
+  std::unordered_map<const Node*, Port, Hash, Equal> derived_;
 };
 
 }  // namespace freshet::internal

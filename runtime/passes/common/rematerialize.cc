@@ -1,6 +1,12 @@
 // Computes a cheap element-wise value again for its late users, if its inputs are still there then.
 //
 // So a training step keeps what a norm and its activation were given, and not their result too.
+//
+//   %1 = relu(%0)                               %1 = relu(%0)
+//   %2 = conv2d(%1, %w)                   =>    %2 = conv2d(%1, %w)
+//   ...                                         ...
+//   %8 = if_positive(%7, %1)                    %9 = relu(%0)
+//                                               %8 = if_positive(%7, %9)
 #include <algorithm>
 #include <unordered_map>
 
@@ -18,16 +24,14 @@ constexpr std::size_t kLateFactor = 8;
 /// A copy that is fused with its user is nearly free. One that must be stored is made only after
 /// more than caches hold, when the value would have to come from memory anyway.
 constexpr std::size_t kLateBytes = std::size_t{64} << 20U;
-constexpr int kLongestChain = 3;
+constexpr int kLongestChain = 5;
 
 std::size_t bytes_of(const Type& type) {
   return type.list_depth == 0 && type.shape.known() ? byte_size(type.dtype, type.shape) : 0;
 }
 
 bool is_cheap(const Editor& editor, const Node& node) {
-  using enum Elementwise;
-  static constexpr std::array kCostly{remainder, pow, exp, log, log1p, sin, cos, tanh, sigmoid};
-  return fusion_dtype(editor, node) && std::ranges::count(kCostly, table_op(node.primitive)) == 0;
+  return fusion_dtype(editor, node) && table_op(node.primitive) < Elementwise::remainder;
 }
 
 class Rematerializer {
@@ -53,7 +57,7 @@ class Rematerializer {
 
  private:
   bool fuses(const Node& user) const {
-    return editor_.options.passes.fuse && fusion_dtype(editor_, user);
+    return editor_.planning.passes.fuse && fusion_dtype(editor_, user);
   }
 
   /// When its users run, in order; none if one is not a kernel of this frame.

@@ -1,10 +1,18 @@
 // Turns a loop that only does scalar arithmetic into one kernel for the host.
+//
+//   %5 = loop(%0)
+//     %2 = carried(%1, %3) : f32[]
+//   do                                    =>    %7 = loop(%1, %0) : i64[], f32[]
+//     %3 = multiply(%2, %2) : f32[]
+//   end
+//   %6 = last(%5, %2) : f32[]
 #include <algorithm>
 
 #include "core/tensor/elements.h"
 #include "ops/defs/kernels.h"
 #include "ops/defs/records.h"
 #include "runtime/passes/editor.h"
+#include "runtime/plan/plan.h"
 
 namespace freshet::internal {
 namespace {

@@ -4,6 +4,9 @@
 //   E[i]·W = (E·W)[i]      E[i]ᵀ·g = Eᵀ·S(g)      S(g·W) = S(g)·W
 // These are an embedding's first layer and its two gradients. The last two need g to be a gradient,
 // whose zeros keep a row that is never looked up out of the result.
+//
+//   %3 = gather(%0, %1) : f32[n0, 8]      =>    %5 = matmul(%0, %2) : f32[96, 32]
+//   %4 = matmul(%3, %2) : f32[n0, 32]           %6 = gather(%5, %1) : f32[n0, 32]
 #include "core/tensor/elements.h"
 #include "ops/defs/array/layout.h"
 #include "ops/defs/internal.h"
@@ -43,7 +46,10 @@ class SmallTables {
   bool repeats_rows(const Node& node) const {
     const Shape& table = node.inputs[0].type().shape;
     return !editor_.failing.contains(&node) && table.rank() == 2 && table.elements() > 0 &&
-           node.inputs[1].type().shape.elements() >= 2 * table[0];
+           editor_.symbols.decide(
+               [indices = node.inputs[1].type().shape, rows = table[0]](const Binding& b) {
+                 return b(indices).elements() >= 2 * b(rows);
+               });
   }
 
   /// S(rows), for the indices of a gather or scatter.
@@ -59,10 +65,13 @@ class SmallTables {
     const std::int64_t width = rows.type().shape[-1];
     Shape shape = indices.type().shape;
     shape.push_back(width);
-    return result = apply_one(scatter_record(),
-                              {zeros(editor_.graph().self, {size, width}, rows.type().dtype),
-                               editor_.value(indices), reshape(editor_.value(rows), shape)},
-                              Indexing{0, true, indexed.get<Indexing>().positions});
+    return result = apply_one(
+               scatter_record(),
+               {zeros(editor_.graph().self, {size, width}, rows.type().dtype),
+                editor_.value(indices), reshape(editor_.value(rows), shape)},
+               editor_.symbols.derive_attributes([own = indexed.attributes](const Binding& b) {
+                 return Indexing{0, true, b(own).get<Indexing>().positions};
+               }));
   }
 
   void through_product(Node& product) {

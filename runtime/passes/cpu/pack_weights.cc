@@ -1,4 +1,9 @@
 // Packs the matrix that a loop multiplies by in every iteration once, before the loop.
+//
+//   %4 = loop                                   %5 = pack_matrix(%1)
+//     %3 = matmul(%2, %1)                 =>    %4 = loop
+//   end                                           %6 = packed_matmul(%2, %1, %5)
+//                                               end
 #include <freshet/math.h>
 
 #include "ops/defs/kernels.h"
@@ -35,7 +40,7 @@ void pack_weights(Editor& editor) {
   GraphState& graph = editor.graph();
   std::map<std::tuple<Port, bool, const Frame*, const std::string*>, Value> packed;
   editor.rebuild_all(*graph.root(), [&](Node& node) {
-    if (!editor.is(node, matmul_record()) || !editor.is_on_cpu(node)) return;
+    if (!editor.is(node, matmul_record())) return;
     const auto options = node.get<Matmul>();
     const Type& type = node.types[0];
     Frame* home = outermost_home(

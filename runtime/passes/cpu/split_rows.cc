@@ -2,11 +2,19 @@
 //
 // The loop is copied for each group of rows, so its threads meet only at its end. The ops'
 // sharding rules, which mirroring uses too, say what does not mix rows.
+//
+//   %4 = loop(%0)                               %7 = slice(%1) : f32[n1, 8]
+//     %2 = carried(%1, %3) : f32[n0, 8]         %9 = loop(%0) ... %10 = last : f32[n1, 8]
+//     %3 = tanh(%2) : f32[n0, 8]          =>    %11 = slice(%1) : f32[n1, 8]
+//   end                                         %13 = loop(%0) ... %14 = last : f32[n1, 8]
+//   %5 = last(%4, %2) : f32[n0, 8]              %15 = concat(%10, %14) : f32[n0, 8]
 #include <algorithm>
 
+#include "core/build/cloner.h"
 #include "core/build/frames.h"
 #include "core/tensor/storage.h"
 #include "ops/cpu/kernels.h"
+#include "ops/defs/array/layout.h"
 #include "ops/defs/internal.h"
 #include "ops/defs/records.h"
 #include "runtime/passes/editor.h"
@@ -54,23 +62,25 @@ Kernel stack_rows_kernel(const Signature& s) {
   };
 }
 
-/// Stacks the items that several lists have some rows each of. The attribute is the result's type.
+/// Stacks the items that several lists have some rows each of. The attribute is the result's shape.
 const Primitive& stack_rows_record() {
-  static const Primitive record{.name = "stack_rows",
-                                .infer = [](const Signature& s) { return s.get<Types>(); },
-                                .cpu = stack_rows_kernel,
-                                .traits = {.pure = true}};
+  static const Primitive record{
+      .name = "stack_rows",
+      .infer = [](const Signature& s) { return Types{{s.dtype(0), s.get<Shape>()}}; },
+      .cpu = stack_rows_kernel,
+      .traits = {.pure = true}};
   return record;
 }
 
 /// For each list that a split loop collects, the list of each copy.
 using SplitLists = std::map<Port, Ports>;
 
-class Splitter {
+class Splitter final : public Cloner {
  public:
   Splitter(Editor& editor, Node& loop, SplitLists& lists)
-      : editor_(editor),
-        graph_(editor.graph()),
+      : Cloner(editor.graph()),
+        editor_(editor),
+        symbols_(editor.symbols),
         loop_(loop),
         frame_(loop_frame(loop)),
         lists_(lists) {}
@@ -79,47 +89,52 @@ class Splitter {
     const auto first = std::ranges::find_if(frame_.nodes, [](const Node* node) {
       return node->role == Role::carried && node->types[0].shape.rank() > 1;
     });
-    trips_ = trips_of(loop_).value_or(kUnknown);
-    if (first == frame_.nodes.end() || trips_ < 2 || !editor_.is_on_cpu(**first)) return false;
+    trips_ = editor_.trips_of(loop_).value_or(kUnknown);
+    if (first == frame_.nodes.end() || trips_ < 2 || editor_.backend_of(**first) != editor_.only)
+      return false;
     device_ = (*first)->device;
     batch_ = {.axis = 0, .batch = (*first)->types[0].shape[0]};
-    if (batch_.batch < 2 * kFewestRows ||
+    if (batch_.batch < 2 ||
         !std::ranges::all_of(frame_.nodes, [this](const Node* node) { return can_split(*node); }))
       return false;
-    parts_ = std::min({std::int64_t{editor_.options.threads}, batch_.batch / kFewestRows,
-                       elements_ / kLeastElements});
-    return parts_ > 1 &&
-           std::cmp_less_equal(weight_bytes_, kWeightBytesPerRow * (batch_.batch / parts_)) &&
-           std::ranges::all_of(frame_.nodes, [this](Node* node) {
+    parts_ =
+        symbols_.decide([rows = batch_.batch, threads = std::int64_t{editor_.planning.threads},
+                         results = results_, weights = weights_](const Binding& b) -> std::int64_t {
+          std::int64_t elements = 0;
+          std::size_t bytes = 0;
+          for (const Type& type : b(results)) elements += type.shape.elements();
+          for (const Type& type : b(weights)) bytes += byte_size(type.dtype, type.shape);
+          const std::int64_t parts =
+              std::min({threads, b(rows) / kFewestRows, elements / kLeastElements});
+          return parts > 1 && std::cmp_less_equal(bytes, kWeightBytesPerRow * (b(rows) / parts))
+                     ? parts
+                     : 1;
+        });
+    return parts_ > 1 && std::ranges::all_of(frame_.nodes, [this](Node* node) {
              return node->role != Role::carried || (is_split(node->inputs[1]) == is_split({node}) &&
                                                     node->inputs[1].type() == node->types[0]);
            });
   }
 
   void split() {
-    std::vector<Ports> results(frame_.exits.size());
-    std::vector<Node*> loops;
-    for (std::int64_t part = 0; part < parts_; ++part) {
-      const std::int64_t first = batch_.batch * part / parts_;
-      loops.push_back(copy_loop(part, {first, (batch_.batch * (part + 1) / parts_) - first}));
-      for (std::size_t i = 0; i < results.size(); ++i) {
-        const Node& exit = *frame_.exits[i];
-        const Port inside = copy_of(editor_.resolved(exit.inputs[1]));
-        results[i].push_back(exit.role == Role::last
-                                 ? add_last(graph_, inside)
-                                 : add_collect(graph_, &loop_frame(*loops.back()), inside,
-                                               exit.get<Collect>().reversed));
-      }
+    for (part_ = 0; part_ < parts_; ++part_) {
+      const SizeList rows =
+          symbols_.derive([rows = batch_.batch, part = part_, parts = parts_](const Binding& b) {
+            const std::int64_t first = b(rows) * part / parts;
+            return SizeList{first, (b(rows) * (part + 1) / parts) - first};
+          });
+      shard_ = {rows[0], rows[1]};
+      copy_construct(loop_);
     }
-    graph_.context.device = device_;
-    for (std::size_t i = 0; i < results.size(); ++i) {
-      Node& exit = *frame_.exits[i];
-      const Port whole = is_split(exit.inputs[1]) ? joined(exit, results[i]) : results[i][0];
+    out_.context.device = device_;
+    for (Node* each : frame_.exits) {
+      Node& exit = *each;
+      const Port whole = is_split(exit.inputs[1]) ? joined(exit, exits_[each]) : exits_[each][0];
       editor_.replace({&exit}, whole);
       editor_.supersede(exit, *whole.node);
     }
-    editor_.replace({&loop_}, add_constant(graph_, trips_));
-    editor_.supersede(loop_, *add_group(graph_, loops));
+    editor_.replace({&loop_}, {loops_[0]});
+    editor_.supersede(loop_, *add_group(out_, loops_));
   }
 
  private:
@@ -137,7 +152,7 @@ class Splitter {
     if (node.role == Role::carried || node.role == Role::item) {
       if (type.shape.rank() > 0 && type.shape[0] == batch_.batch && type.dtype != DType::none)
         split_.insert(&node);
-      return node.role == Role::item || !node.get<bool>();
+      return node.role == Role::item || !node.get<CarriedInfo>().changes_shape;
     }
     return editor_.is_pure(node) && node.device == device_ && choose_sharding(node);
   }
@@ -151,7 +166,7 @@ class Splitter {
       splits.shardings.push_back(is_split(input) ? batch_ : Sharding());
     splits.kept = kept - node.inputs.begin();
     const MaybeSharding chosen =
-        node.primitive->split ? node.primitive->split(splits) : MaybeSharding();
+        node.primitive->split ? symbols_.shard(*node.primitive, splits) : MaybeSharding();
     if (!chosen || std::ranges::count(chosen->outputs, batch_) != std::ssize(node.types))
       return false;
     for (std::size_t i = 0; i < node.inputs.size(); ++i) {
@@ -159,80 +174,77 @@ class Splitter {
       if (chosen->inputs[i] != splits.shardings[i] &&
           !(chosen->inputs[i] == batch_ && is_outside(input, frame_)))
         return false;
-      if (!chosen->inputs[i].is_split())
-        weight_bytes_ += byte_size(input.type().dtype, input.type().shape);
+      if (!chosen->inputs[i].is_split()) weights_.push_back(input.type());
     }
-    elements_ += node.types[0].shape.elements();
+    results_.push_back(node.types[0]);
     chosen_.emplace(&node, *chosen);
     split_.insert(&node);
     return true;
   }
 
-  Port copy_of(Port port) const {
-    return is_outside(port, frame_) ? port : Port{copies_.at(port.node), port.index};
+  Ports copies_of(Port port, const Node& /*user*/) override {
+    port = editor_.resolved(port);
+    return {is_outside(port, frame_) ? port : Port{copies_.at(port.node), port.index}};
   }
 
+  void note_copies(Node& original, const std::vector<Node*>& copies) override {
+    if (&original != &loop_) return exits_[&original].push_back({copies[0]});
+    loops_.emplace_back(copies[0])->controls = loop_.controls;
+  }
+
+  Frame* open(Frame& frame) override { return new_frame(out_, frame.kind); }
+
   /// A copy's share of a value from outside, made before the loop.
-  Port share_of(Port port, std::int64_t part, Shard shard) {
-    const ContextGuard before(graph_, frame_.parent);
-    graph_.context.device = device_;
+  Port share_of(Port port) {
+    const ContextGuard before(out_, frame_.parent);
+    out_.context.device = device_;
     const Type& type = port.type();
     if (const auto known = lists_.find(port);
         known != lists_.end() && std::ssize(known->second) == parts_)
-      return known->second[part];
-    if (type.list_depth > 0)
-      return port_of(apply_one(list_rows_record(), {editor_.value(port)}, shard));
-    if (type.dtype == DType::none)
-      return add_constant(graph_, bare_shape(type.shape.with(0, shard.count)));
-    return port_of(slice(editor_.value(port), 0, {shard.first, shard.first + shard.count}));
+      return known->second[part_];
+    if (type.dtype == DType::none && type.list_depth == 0)
+      return add_constant(out_, bare_shape(type.shape.with(0, shard_.count)));
+    const bool is_list = type.list_depth > 0;
+    const Attributes rows =
+        symbols_.derive_attributes([is_list, shard = shard_](const Binding& b) -> Attributes {
+          if (is_list) return Shard{b(shard.first), b(shard.count)};
+          return Slice{{{b(shard.first), b(shard.first) + b(shard.count)}}};
+        });
+    return port_of(
+        apply_one(is_list ? list_rows_record() : slice_record(), {editor_.value(port)}, rows));
   }
 
-  void copy(Node& node, std::int64_t part, Shard shard) {
+  void copy(Node& node) override {
     const auto chosen = chosen_.find(&node);
     Ports inputs;
     for (std::size_t i = 0; i < (node.role == Role::kernel ? node.inputs.size() : 1); ++i) {
       const Port input = editor_.resolved(node.inputs[i]);
       const bool shares =
           chosen != chosen_.end() ? chosen->second.inputs[i].is_split() : is_split({&node});
-      inputs.push_back(shares && is_outside(input, frame_) ? share_of(input, part, shard)
-                                                           : copy_of(input));
+      inputs.push_back(shares && is_outside(input, frame_) ? share_of(input)
+                                                           : copies_of(input, node)[0]);
     }
-    Node& made = *(copies_[&node] = copy_node(graph_, node, inputs));
+    Node& made = *(copies_[&node] = copy_node(out_, node, inputs));
     if (chosen != chosen_.end() && chosen->second.attributes)
-      made.attributes = chosen->second.attributes(shard);
+      made.attributes = chosen->second.attributes(shard_);
     for (Type& type : made.types)
-      type.shape = is_split({&node}) ? type.shape.with(0, shard.count) : type.shape;
-  }
-
-  Node* copy_loop(std::int64_t part, Shard shard) {
-    Frame* made = new_frame(graph_, Frame::Kind::loop);
-    {
-      const ContextGuard inside(graph_, made);
-      for (Node* node : frame_.nodes) {
-        copy(*node, part, shard);
-      }
-      for (Node* node : frame_.nodes) {
-        if (node->role == Role::carried)
-          copies_[node]->inputs.push_back(copy_of(editor_.resolved(node->inputs[1])));
-      }
-    }
-    Node* loop = finish_loop(graph_, made, loop_.inputs[0]);
-    loop->controls = loop_.controls;
-    return loop;
+      type.shape = is_split({&node}) ? type.shape.with(0, shard_.count) : type.shape;
   }
 
   Port joined(const Node& exit, const Ports& parts) {
-    if (exit.role == Role::last) return port_of(concat(values_of(graph_, parts), 0));
-    Type type{exit.types[0].dtype, {trips_}};
-    type.shape.append(exit.types[0].shape);
-    const Value all = apply_one(stack_rows_record(), values_of(graph_, parts), Types{type});
-    const Port list = port_of(unstack_list(all, make_shape(graph_.self, {trips_})));
+    if (exit.role == Role::last) return port_of(concat(values_of(out_, parts), 0));
+    Shape shape{trips_};
+    shape.append(exit.types[0].shape);
+    const Value all =
+        apply_one(stack_rows_record(), values_of(out_, parts),
+                  symbols_.derive_attributes([shape](const Binding& b) { return b(shape); }));
+    const Port list = port_of(unstack_list(all, make_shape(out_.self, {trips_})));
     lists_[list] = parts;
     return list;
   }
 
   Editor& editor_;
-  GraphState& graph_;
+  Symbols& symbols_;
   Node& loop_;
   Frame& frame_;
   SplitLists& lists_;
@@ -240,8 +252,14 @@ class Splitter {
   Sharding batch_;
   std::int64_t trips_ = 0;
   std::int64_t parts_ = 0;
-  std::int64_t elements_ = 0;
-  std::size_t weight_bytes_ = 0;
+  /// What an iteration computes in parts, and what each copy reads whole.
+  Types results_;
+  Types weights_;
+  /// The copy that is being made.
+  std::int64_t part_ = 0;
+  Shard shard_{};
+  std::vector<Node*> loops_;
+  std::map<const Node*, Ports> exits_;
   std::set<const Node*> split_;
   std::map<const Node*, OpSharding> chosen_;
   std::map<const Node*, Node*> copies_;
@@ -250,6 +268,7 @@ class Splitter {
 }  // namespace
 
 void split_rows(Editor& editor) {
+  if (editor.planning.threads == 1) return;
   SplitLists lists;
   editor.rebuild(*editor.graph().root(), [&](Node& node) {
     skip_restacking(editor, node);

@@ -1,4 +1,6 @@
 // Gives the convolutions that it speeds up Winograd's algorithm.
+//
+//   %2 = conv2d(%0, %1) : f32[n0, 28, 28, 64]    =>    %2 = conv2d_winograd(%0, %1)
 #include "ops/defs/kernels.h"
 #include "ops/defs/records.h"
 #include "runtime/passes/editor.h"
@@ -23,9 +25,11 @@ void choose_winograd(Editor& editor) {
                                   make_record(ConvPass::filter)};
   for (Node& node : editor.graph().nodes) {
     for (const ConvPass pass : {ConvPass::forward, ConvPass::image, ConvPass::filter}) {
-      if (editor.is(node, convolution_record(pass)) && editor.is_on_cpu(node) &&
-          node.types[0].dtype != f64 &&
-          cpu::winograd_pays(convolution_window(pass, signature_of(node))))
+      if (editor.is(node, convolution_record(pass)) && node.types[0].dtype != f64 &&
+          editor.symbols.decide([pass, attributes = node.attributes,
+                                 inputs = signature_of(node).inputs](const Binding& b) {
+            return cpu::winograd_pays(convolution_window(pass, {attributes, b(inputs)}));
+          }))
         node.primitive = &records.at(static_cast<std::size_t>(pass));
     }
   }

@@ -1,6 +1,8 @@
-// Batch norm. Its updates are ordinary writes, registered with `Graph::add_update`.
+// Norms. Batch norm's updates are ordinary writes, registered with `Graph::add_update`.
+#include <freshet/math.h>
+
 #include "core/build/scopes.h"
-#include "ops/defs/elementwise/elementwise.h"
+#include "ops/defs/registry.h"
 #include "ops/nn/layer.h"
 
 namespace freshet {
@@ -31,16 +33,52 @@ Moments moments_of(const Value& x) {
   return {count, mean, centered_sums(x, mean, x, mean)[1]};
 }
 
+struct Norm {
+  double epsilon;
+  FRESHET_FIELDS(epsilon)
+};
+
+/// From x, gamma and beta to the result, the moments' mean and squares, and 1 / deviation.
+Values decompose_batch_norm(const Forward& f) {
+  const Value& x = f.inputs[0];
+  const auto [count, mean, squares] = moments_of(x);
+  const Value inverse = rsqrt((squares / maximum(count, 1)) + f.get<Norm>().epsilon);
+  return {((x - mean) * (inverse * f.inputs[1])) + f.inputs[2], mean, squares, inverse};
+}
+
+/// One centred sum and one pass, where the decomposition's gradient would take three of each.
+Values batch_norm_gradient(const Backward& b) {
+  const Value& g = b.gradients[0];
+  const Value& x = b.inputs[0];
+  const Value& mean = b.outputs[1];
+  const Value& inverse = b.outputs[3];
+  const Values sums = centered_sums(g, zeros_like(mean), x, mean);
+  const Value scale = inverse * b.inputs[1];
+  const Value share = scale / count_per_channel(x);
+  const Value d_gamma = sums[1] * inverse;
+  const Value slope = share * d_gamma * inverse;
+  const Value shift = share * sums[0];
+  // `x - mean` would be merged with the forward one, which would then have to be kept.
+  return {(g * scale) + (((mean - x) * slope) - shift), d_gamma, sums[0]};
+}
+
+const Primitive& batch_norm_record() {
+  static const Primitive record{.name = "batch_norm",
+                                .attributes = Norm{},
+                                .decompose = decompose_batch_norm,
+                                .gradient = batch_norm_gradient};
+  return record;
+}
+
 /// Writes the statistics that follow from old ones and a batch. Too small a batch changes nothing.
 Op move_statistics(const Statistics& statistics, const Value& old_mean, const Value& old_variance,
                    const Moments& batch, double decay) {
   const Value mean_rate = cast(batch.count > 0, batch.count.dtype()) * (1 - decay);
   const Value variance_rate = cast(batch.count > 1, batch.count.dtype()) * (1 - decay);
   const Value scale = variance_rate / maximum(batch.count - 1, 1);
-  return group({statistics.mean.assign(elementwise(
-                    Elementwise::blend, {old_mean, 1 - mean_rate, batch.mean, mean_rate})),
-                statistics.variance.assign(elementwise(
-                    Elementwise::blend, {old_variance, 1 - variance_rate, batch.squares, scale}))});
+  return group(
+      {statistics.mean.assign((old_mean * (1 - mean_rate)) + (batch.mean * mean_rate)),
+       statistics.variance.assign((old_variance * (1 - variance_rate)) + (batch.squares * scale))});
 }
 
 /// Each call merges its moments into the run's, and writes the statistics anew from those that the
@@ -91,18 +129,6 @@ Statistics declare_statistics(const Value& x, const std::string& stream) {
 
 }  // namespace
 
-Values internal::batch_norm_gradients(const Value& g, const Value& x, const Value& mean,
-                                      const Value& inverse_deviation, const Value& gamma) {
-  const Values sums = centered_sums(g, zeros_like(mean), x, mean);
-  const Value scale = gamma * inverse_deviation;
-  const Value share = scale / -count_per_channel(x);
-  const Value d_gamma = sums[1] * inverse_deviation;
-  const Value d_x =
-      elementwise(Elementwise::batch_norm_gradient,
-                  {g, scale, x, mean, share * d_gamma * inverse_deviation, share * sums[0]});
-  return {d_x, {}, {}, d_gamma, sums[0]};
-}
-
 Value nn::batch_norm(const Arg& x, const Training& training, const BatchNormOptions& options) {
   const Check check(x, "batch_norm");
   Graph& graph = x.graph();
@@ -125,12 +151,11 @@ Value nn::batch_norm(const Arg& x, const Training& training, const BatchNormOpti
   const Statistics statistics = declare_statistics(wide, options.statistics);
 
   const auto from_batch = [&] {
-    const Moments batch = moments_of(wide);
-    const Value inverse_deviation =
-        rsqrt((batch.squares / maximum(batch.count, 1)) + options.epsilon);
-    Value y = options.per_replica ? (normalize_each_shard(wide, options.epsilon) * gamma) + beta
-                                  : elementwise(Elementwise::batch_norm,
-                                                {wide, batch.mean, inverse_deviation, gamma, beta});
+    const Values all =
+        freshet::apply(batch_norm_record(), {wide, gamma, beta}, Norm{options.epsilon});
+    const Moments batch{count_per_channel(wide), all[1], all[2]};
+    Value y =
+        options.per_replica ? (normalize_each_shard(wide, options.epsilon) * gamma) + beta : all[0];
     const Op update = options.update == NormUpdate::pooled
                           ? update_pooled(statistics, batch, options.decay)
                           : move_statistics(statistics, statistics.mean, statistics.variance, batch,
@@ -144,9 +169,11 @@ Value nn::batch_norm(const Arg& x, const Training& training, const BatchNormOpti
   };
   const auto from_statistics = [&] {
     const Value scale = gamma / sqrt(statistics.variance + options.epsilon);
-    return elementwise(Elementwise::affine, {wide, statistics.mean, scale, beta});
+    return ((wide - statistics.mean) * scale) + beta;
   };
   return cast(by_mode(frozen ? false : training, from_batch, from_statistics), x.dtype());
 }
+
+Records internal::norm_records() { return {&batch_norm_record()}; }
 
 }  // namespace freshet

@@ -1,0 +1,20 @@
+// Gathers the families of ops.
+#include "ops/defs/registry.h"
+
+namespace freshet::internal {
+
+const Registry& library_ops() {
+  static const Registry all = [] {
+    Registry registry;
+    for (const auto family :
+         {attention_records, channel_sum_records, convolution_records, elementwise_records,
+          indexing_records, layout_records, list_records, loss_records, matmul_records,
+          norm_records, pooling_records, random_records, reduction_records, shape_records,
+          size_records, softmax_records})
+      registry.add(family());
+    return registry;
+  }();
+  return all;
+}
+
+}  // namespace freshet::internal

@@ -1,0 +1,63 @@
+// The passes: those that every graph goes through, and then a list for each back end.
+#pragma once
+
+#include "runtime/plan/planning.h"
+
+namespace freshet::internal {
+
+class Editor;
+
+struct GraphPass {
+  const char* name;
+  bool Passes::* is_on;
+  void (*run)(Editor&);
+};
+
+struct BackendPasses {
+  /// They see only the nodes that run on this back end.
+  std::vector<GraphPass> passes;
+  /// The most elements of a constant that planning computes, beside scalars.
+  std::int64_t largest_folded;
+  bool fuses_scalars;
+};
+
+const BackendPasses& cpu_passes();
+const BackendPasses& cuda_passes();
+inline const BackendPasses& passes_of(Backend backend) {
+  return backend == Backend::cpu ? cpu_passes() : cuda_passes();
+}
+
+/// The fed bools that a plan is made for: each input, with its value.
+using Flags = std::map<const Node*, bool>;
+/// Those of the request's that decide the most branches.
+Flags choose_flags(const GraphState& graph, const PlanRequest& request,
+                   const std::vector<Tensor>& feeds);
+/// By node id: the bool scalars that follow from the flags and from constants by logic alone.
+std::vector<std::optional<bool>> decided_by(const GraphState& graph, const Flags& flags);
+
+/// What is being copied.
+enum class Origin : std::uint8_t {
+  built,      // the user's graph
+  to_mirror,  // the same, but only to inline; its sizes stay unknown
+  mirrored,   // whose sizes are symbols already, and whose targets only list every node
+};
+
+/// Copies what the request needs, inlining composites and decided branches. The caller holds the
+/// graph's mutex. Unless it is to be mirrored, it then goes through all the passes.
+Rewritten optimize(const GraphState& graph, const PlanRequest& request, Origin origin,
+                   const std::vector<Shape>& feed_shapes, const Flags& flags,
+                   const Planning& planning);
+
+void specialize(Editor& editor, const GraphState& graph, const PlanRequest& request,
+                const std::vector<Shape>& feed_shapes, const Flags& flags);
+void batch_products(Editor& editor);
+void small_tables(Editor& editor);
+void compile_scalar_loops(Editor& editor);
+void rematerialize(Editor& editor);
+void fuse(Editor& editor);
+
+void choose_winograd(Editor& editor);
+void split_rows(Editor& editor);
+void pack_weights(Editor& editor);
+
+}  // namespace freshet::internal
