@@ -107,8 +107,12 @@ class MemoryPool::Shelf : public std::enable_shared_from_this<Shelf> {
   Buffer* create(Arena& arena, std::size_t bytes) {
     auto buffer = std::make_unique<Buffer>(shared_from_this(), bytes);
     buffer->data_ = arena.take(bytes);
-    if (buffer->data_ != nullptr) return buffer.release();
     const std::size_t wanted = std::max(most_in_use_, stats_.in_use + bytes);
+    if (buffer->data_ == nullptr && small_.reserved() > (2 * wanted) + (kSlack / 4)) {
+      recall_spares(true);
+      buffer->data_ = arena.take(bytes);
+    }
+    if (buffer->data_ != nullptr) return buffer.release();
     if (reserved() > (kMostReserved * wanted) + kSlack) free_spares(true);
     if (!arena.grow(bytes)) {
       free_spares(true);
@@ -120,7 +124,8 @@ class MemoryPool::Shelf : public std::enable_shared_from_this<Shelf> {
     return buffer.release();
   }
 
-  void free_spares(bool all) {
+  /// Hands spare buffers back to their arena, where they can serve other sizes.
+  void recall_spares(bool all) {
     for (auto& [bytes, first] : spares_) {
       for (Buffer** link = &first; *link != nullptr;) {
         if (std::exchange((*link)->idle_, true) || all) {
@@ -131,6 +136,10 @@ class MemoryPool::Shelf : public std::enable_shared_from_this<Shelf> {
         }
       }
     }
+  }
+
+  void free_spares(bool all) {
+    recall_spares(all);
     small_.trim(all || !has_large_);
     large_.trim(all);
   }

@@ -126,6 +126,12 @@ void take_item(const Instruction& instruction, Activation& activation) {
 
 }  // namespace
 
+void Workspace::bind(const BoundKernels& bound) {
+  bound_ = &bound;
+  if (std::exchange(bound_id_, bound.id) == bound.id) return;
+  for (Activation& activation : all_) clear(activation, activation.block->kept);
+}
+
 Activation& Workspace::acquire(const Block& block, Activation* parent) {
   std::unique_lock lock(mutex_);
   std::vector<Activation*>& spare = spare_[block.id];
@@ -140,7 +146,7 @@ Activation& Workspace::acquire(const Block& block, Activation* parent) {
     activation.levels = parent->levels;
   } else {
     activation.levels = {
-        const_cast<Tensor*>(bound_.constants.data())};  // no instruction writes them
+        const_cast<Tensor*>(bound_->constants.data())};  // no instruction writes them
   }
   activation.levels.push_back(activation.slots.data());
   if (!block.serial) activation.readers = block.readers;

@@ -55,19 +55,22 @@ struct FrameRun {
   std::vector<Activation*> active{};
 };
 
-/// The activations of one bound plan, kept from run to run. It serves one run at a time, and is
+/// The activations of one plan, kept from run to run. It serves one run at a time, and is
 /// thrown away if that fails.
 class Workspace {
  public:
-  explicit Workspace(const BoundKernels& bound) : bound_(bound), spare_(bound.plan.blocks) {}
+  explicit Workspace(const Plan& plan) : spare_(plan.blocks) {}
 
-  const BoundKernels& bound() const { return bound_; }
+  /// For the next run. Slots keep their small tensors only while the sizes stay the same.
+  void bind(const BoundKernels& bound);
+  const BoundKernels& bound() const { return *bound_; }
 
   Activation& acquire(const Block& block, Activation* parent);
   void release(Activation& activation);
 
  private:
-  const BoundKernels& bound_;
+  const BoundKernels* bound_ = nullptr;
+  std::uint64_t bound_id_ = 0;
   std::mutex mutex_;
   std::deque<Activation> all_;
   std::vector<std::vector<Activation*>> spare_;  // by block

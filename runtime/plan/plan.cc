@@ -2,6 +2,7 @@
 #include "runtime/plan/plan.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "core/build/inference.h"
 #include "core/tensor/message.h"
@@ -47,7 +48,9 @@ Tensor constant_of(const Node& node, const Binding& binding) {
 }
 
 BoundKernels::BoundKernels(const Plan& plan, const Binding& binding, int threads)
-    : plan(plan), constants(plan.constants), prepared(plan.instructions) {
+    : constants(plan.constants), prepared(plan.instructions) {
+  static std::atomic<std::uint64_t> count = 0;
+  id = ++count;
   for (const auto& [index, node] : plan.symbolic_constants)
     constants[index] = constant_of(*node, binding);
   for (std::vector open{&plan.root.instructions, &plan.commit}; !open.empty();) {

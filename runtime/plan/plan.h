@@ -199,7 +199,8 @@ struct Plan {
 struct BoundKernels {
   BoundKernels(const Plan& plan, const Binding& binding, int threads);
 
-  const Plan& plan;
+  /// No other has had it, though one may have had its address.
+  std::uint64_t id;
   std::vector<Tensor> constants;
   /// By instruction.
   std::vector<const Prepared*> prepared;

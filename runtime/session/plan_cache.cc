@@ -10,8 +10,8 @@ struct Room {
   std::size_t count;
   std::size_t size;
 };
-constexpr Room kPlans{64, 100'000};    // in nodes
-constexpr Room kBindings{16, 40'000};  // in instructions, where a kernel of its own counts as four
+constexpr Room kPlans{64, 100'000};   // in nodes
+constexpr Room kBindings{8, 20'000};  // in kernels of their own
 /// What any entry costs.
 constexpr std::size_t kLeastSize = 50;
 
@@ -93,7 +93,7 @@ void PlanCache::keep(const Key& key, const std::shared_ptr<BoundPlan>& bound) {
   }
   bound_.emplace_front(key, bound);
   make_room(bound_, kBindings, [](const BoundPlan& each) {
-    return each.kernels.prepared.size() + (4 * each.kernels.own.size());
+    return each.kernels.own.size() + (each.kernels.prepared.size() / 16);
   });
 }
 

@@ -4,35 +4,9 @@
 #include <list>
 #include <map>
 
-#include "runtime/exec/execution.h"
 #include "runtime/session/planner.h"
 
 namespace freshet::internal {
-
-/// Objects that each serve one run at a time, kept between runs.
-template <class T>
-class Spares {
- public:
-  template <class Arg>
-  std::unique_ptr<T> take(const Arg& argument) {
-    std::unique_lock lock(mutex_);
-    if (spares_.empty()) {
-      lock.unlock();
-      return std::make_unique<T>(argument);
-    }
-    std::unique_ptr<T> spare = std::move(spares_.back());
-    spares_.pop_back();
-    return spare;
-  }
-  void put(std::unique_ptr<T> spare) {
-    const std::scoped_lock lock(mutex_);
-    spares_.push_back(std::move(spare));
-  }
-
- private:
-  std::mutex mutex_;
-  std::vector<std::unique_ptr<T>> spares_;
-};
 
 /// A plan for one set of feed shapes.
 struct BoundPlan {
@@ -43,7 +17,6 @@ struct BoundPlan {
   std::shared_ptr<const CompiledPlan> compiled;
   std::vector<Shape> feed_shapes;
   BoundKernels kernels;
-  Spares<Workspace> workspaces;
 };
 
 /// It keeps the most recently used plans, and of their bindings. It is thread-safe.

@@ -1,6 +1,8 @@
 // A step's way from the graph to a plan.
 #pragma once
 
+#include "runtime/exec/execution.h"
+#include "runtime/exec/spares.h"
 #include "runtime/passes/passes.h"
 #include "runtime/plan/plan.h"
 #include "runtime/session/replication.h"
@@ -16,6 +18,7 @@ struct CompiledPlan {
   std::optional<Replicated> replicated;
   Rewritten optimized;
   Plan plan;
+  mutable Spares<Workspace> workspaces;
 
   bool takes_flags(const std::vector<Tensor>& feeds) const;
   bool communicates() const { return replicated && replicated->traffic.collectives > 0; }

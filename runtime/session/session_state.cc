@@ -158,7 +158,8 @@ std::vector<Tensor> SessionState::execute(BoundPlan& bound, std::vector<Tensor> 
                                           Recorder* recorder) {
   const CompiledPlan& compiled = *bound.compiled;
   const Plan& plan = compiled.plan;
-  std::unique_ptr<Workspace> workspace = bound.workspaces.take(bound.kernels);
+  std::unique_ptr<Workspace> workspace = compiled.workspaces.take(plan);
+  workspace->bind(bound.kernels);
   std::unique_ptr<ThreadPool> pool = pools_.take(threads_);
   Activation& root = workspace->acquire(plan.root, nullptr);
   for (const Plan::Argument feed : plan.feeds) root[feed.slot] = std::move(feeds[feed.index]);
@@ -180,7 +181,7 @@ std::vector<Tensor> SessionState::execute(BoundPlan& bound, std::vector<Tensor> 
   try {
     workspace->release(root);
     pools_.put(std::move(pool));
-    bound.workspaces.put(std::move(workspace));
+    compiled.workspaces.put(std::move(workspace));
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the next run makes new ones
   }
   return results;

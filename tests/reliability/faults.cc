@@ -78,7 +78,7 @@ class Saboteur {
     SCOPED_TRACE(describe(*site.node) + ", turn " + std::to_string(turn));
     const std::vector<fr::Tensor> batch = LoopyModel::batch(++steps_);
     // Small results have buffers from the last run, and updates none, unless these are held.
-    cached_->workspaces.take(cached_->kernels);
+    cached_->compiled->workspaces.take(cached_->compiled->plan);
     std::vector<fr::Tensor> held;
     for (const fr::Variable& variable :
          steps_ % 2 == 0 || fault_.at_allocations ? model_.g.variables() : fr::Variables()) {
