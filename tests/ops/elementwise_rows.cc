@@ -93,6 +93,8 @@ void add_unary_rows(Table& t) {
   unary(t, "sin", any, fr::sin, [](V v) { return std::sin(v[0]); });
   unary(t, "cos", any, fr::cos, [](V v) { return std::cos(v[0]); });
   unary(t, "tanh", any, fr::tanh, [](V v) { return std::tanh(v[0]); });
+  unary(t, "erf", any, fr::erf,
+        [](V v) { return static_cast<double>(1 - std::erfc(static_cast<long double>(v[0]))); });
   unary(t, "sigmoid", any, fr::sigmoid, [](V v) { return (1 + std::tanh(v[0] / 2)) / 2; });
   unary(t, "is_finite", any, fr::is_finite, [](V v) { return truth(std::isfinite(v[0])); });
   t.reject(

@@ -63,6 +63,8 @@ Value log1p(const Arg& x);
 Value sin(const Arg& x);
 Value cos(const Arg& x);
 Value tanh(const Arg& x);
+/// The error function.
+Value erf(const Arg& x);
 Value sigmoid(const Arg& x);
 Value relu(const Arg& x);
 /// `x` where it is positive, else `slope * x`.
