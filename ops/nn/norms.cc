@@ -70,6 +70,17 @@ const Primitive& batch_norm_record() {
   return record;
 }
 
+/// Of x, gamma and beta.
+const Primitive& layer_norm_record() {
+  static const Primitive record{
+      .name = "layer_norm", .attributes = Norm{}, .decompose = [](const Forward& f) {
+        const Value centered = f.inputs[0] - mean(f.inputs[0], -1, true);
+        const Value inverse = rsqrt(mean(square(centered), -1, true) + f.get<Norm>().epsilon);
+        return Values{(centered * inverse * f.inputs[1]) + f.inputs[2]};
+      }};
+  return record;
+}
+
 /// Writes the statistics that follow from old ones and a batch. Too small a batch changes nothing.
 Op move_statistics(const Statistics& statistics, const Value& old_mean, const Value& old_variance,
                    const Moments& batch, double decay) {
@@ -174,6 +185,23 @@ Value nn::batch_norm(const Arg& x, const Training& training, const BatchNormOpti
   return cast(by_mode(frozen ? false : training, from_batch, from_statistics), x.dtype());
 }
 
-Records internal::norm_records() { return {&batch_norm_record()}; }
+Value nn::layer_norm(const Arg& x, const LayerNormOptions& options) {
+  const Check check(x, "layer_norm");
+  const auto scope = x.graph().layer_scope("layer_norm", options.name);
+  const Shape width{channels_of(x, check)};
+  check(options.epsilon >= 0, "epsilon cannot be {}", options.epsilon);
+  const Value wide = cast(x, state_dtype(x.dtype()));
+  const auto declare = [&](std::string_view name, const Initializer& initializer) {
+    return x.graph().variable(name, width, initializer, {.dtype = wide.dtype()}).read();
+  };
+  const Value gamma = options.scale ? declare("gamma", options.gamma_initializer)
+                                    : ones(x.graph(), width, wide.dtype());
+  const Value beta = options.center ? declare("beta", options.beta_initializer)
+                                    : zeros(x.graph(), width, wide.dtype());
+  return cast(apply_one(layer_norm_record(), {wide, gamma, beta}, Norm{options.epsilon}),
+              x.dtype());
+}
+
+Records internal::norm_records() { return {&batch_norm_record(), &layer_norm_record()}; }
 
 }  // namespace freshet

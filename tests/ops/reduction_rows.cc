@@ -166,6 +166,23 @@ void add_norm_rows(Table& t) {
         "batch_norm_" + suffix, {real(shape)}, [norm](In x) { return norm(x[0], true); },
         [](Ref x) { return ref::batch_norm(x[0], {{}, {1.5}}, {{}, {0.5}}, 0.001); });
     t.add(
+        "layer_norm_" + suffix, {real(shape)},
+        [channels](In x) {
+          fr::Sizes sizes = fr::dims(x[0]);
+          sizes.back() = channels[0];
+          return fr::nn::layer_norm(fr::reshape(x[0], sizes),
+                                    {.gamma_initializer = 1.5, .beta_initializer = 0.5});
+        },
+        [](Ref x) {
+          const ref::Index last{std::ssize(x[0].shape) - 1};
+          const ref::Array mean = ref::reduce(x[0], last, true, ref::average);
+          const ref::Array squares =
+              ref::reduce(ref::map(x, [](V v) { return v[0] * v[0]; }), last, true, ref::average);
+          return ref::map({x[0], mean, squares}, [](V v) {
+            return (1.5 * (v[0] - v[1]) / std::sqrt(v[2] - (v[1] * v[1]) + 1e-5)) + 0.5;
+          });
+        });
+    t.add(
         "batch_norm_inference_" + suffix, {real(shape)}, [norm](In x) { return norm(x[0], false); },
         [](Ref x) {
           return ref::map(x, [](V v) { return (1.5 * v[0] / std::sqrt(1.001)) + 0.5; });

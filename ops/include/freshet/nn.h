@@ -85,6 +85,19 @@ struct BatchNormOptions {
 /// unbiased variance, and stays as it is for a batch of one value per channel.
 Value batch_norm(const Arg& x, const Training& training, const BatchNormOptions& options = {});
 
+struct LayerNormOptions {
+  std::string name{};
+  double epsilon = 1e-5;
+  /// Whether it has the variables "gamma" and "beta".
+  bool scale = true;
+  bool center = true;
+  Initializer gamma_initializer = init::ones();
+  Initializer beta_initializer = init::zeros();
+};
+
+/// Normalizes each row along the last axis. For 16-bit inputs it computes in f32.
+Value layer_norm(const Arg& x, const LayerNormOptions& options = {});
+
 /// One step of a recurrent layer, or all of them.
 struct Recurrent {
   Value output;
