@@ -7,15 +7,15 @@ target_compile_options(freshet_ops PRIVATE -fwrapv)
 target_compile_definitions(freshet_ops PRIVATE
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
 # A fused multiply-add would give other NaNs than the two ops that it stands for.
-set_source_files_properties(cpu/fusion.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_FLAGS -ffp-contract=off)
+set_source_files_properties(cpu/elementwise/fusion.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_FLAGS -ffp-contract=off)
 if(CMAKE_CXX_FLAGS MATCHES "sanitize=address")
   # These checks would keep every vector out of its register. Accesses to tensors are still checked.
-  set_source_files_properties(cpu/fusion.cc cpu/products/gemm.cc cpu/products/winograd_transforms.cc PROPERTIES
+  set_source_files_properties(cpu/elementwise/fusion.cc cpu/products/gemm.cc cpu/products/winograd_transforms.cc PROPERTIES
     SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS
     "-fno-sanitize-address-use-after-scope;-fno-sanitize=null,alignment,pointer-overflow,object-size")
 endif()
 if(FRESHET_WITH_CUDA)
-  file(GLOB kernels CONFIGURE_DEPENDS cuda/*.cu)
+  file(GLOB_RECURSE kernels CONFIGURE_DEPENDS cuda/*.cu)
   add_library(freshet_kernels OBJECT ${kernels})
   # clang-tidy reads these files as the emulator compiles them.
   set_target_properties(freshet_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON EXPORT_COMPILE_COMMANDS OFF)

@@ -35,10 +35,10 @@ const Primitive& internal::custom_gradient_record() {
       .gradient =
           [](const Backward& b) {
             const auto& custom = b.get<CustomGradient>();
-            Values gradients =
-                custom.rule({{b.attributes, {b.inputs.begin() + custom.outputs, b.inputs.end()}},
-                             b.outputs,
-                             b.gradients});
+            Values gradients = custom.rule({b.attributes,
+                                            {b.inputs.begin() + custom.outputs, b.inputs.end()},
+                                            b.outputs,
+                                            b.gradients});
             gradients.insert(gradients.begin(), custom.outputs, Value());
             return gradients;
           },

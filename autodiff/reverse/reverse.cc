@@ -41,7 +41,7 @@ Value as(const Value& x, DType dtype) {
 
 /// Whether its rule takes no longer in f32 than casting to and fro would.
 bool is_cheap(const Node& node) {
-  return node.primitive != &matmul_record() && !is_convolution(node) && node.primitive->gradient;
+  return node.primitive != &matmul_record() && !is_convolution(node);
 }
 
 /// A power of two that lifts gradients too small for f16 to where it holds them; otherwise 1.
@@ -127,7 +127,7 @@ class Reverse {
   }
 
   void through_kernel(Node& node, Totals& totals) {
-    Backward backward{{node.attributes}};
+    Backward backward{node.attributes};
     const Ports outputs = outputs_of(&node);
     for (const Port output : outputs) backward.gradients.push_back(take(totals, output));
     const auto wanted = [&](Port input) {
@@ -147,9 +147,10 @@ class Reverse {
           "custom_gradient",
           describe(node));
     }
-    const Values gradients = node.marks.is_users && !decomposes
-                                 ? by_users_rule(backward, node)
-                                 : by_own_rule(backward, node, decomposes);
+    const Values gradients = decomposes
+                                 ? as_node(node, [&] { return by_decomposition(backward, node); })
+                             : node.marks.is_users ? by_users_rule(backward, node)
+                                                   : by_own_rule(backward, node);
     const Check check(graph_, node.primitive->name);
     check(gradients.size() <= node.inputs.size(), "its rule gives {} gradients for {} inputs",
           gradients.size(), node.inputs.size());
@@ -177,10 +178,12 @@ class Reverse {
     Forward forward{node.attributes};
     Ports xs;
     for (std::size_t i = 0; i < node.inputs.size(); ++i) {
-      forward.inputs.push_back(identity(backward.inputs[i]));
+      forward.inputs.push_back(identity(primal(node.inputs[i])));
       if (is_active(*node.inputs[i].node)) xs.push_back(port_of(forward.inputs[i]));
     }
+    graph_.context.precision = node.marks.policy.precision;
     const Ports ys = ports_in(graph_, node.primitive->decompose(forward));
+    graph_.context.precision = f32;
     Reverse inside(graph_, xs, ys, is_scaled_);
     Totals totals;
     for (std::size_t i = 0; i < ys.size(); ++i) inside.add(totals, ys[i], backward.gradients.at(i));
@@ -190,7 +193,7 @@ class Reverse {
     return gradients;
   }
 
-  Values by_own_rule(Backward& backward, Node& node, bool decomposes) {
+  Values by_own_rule(Backward& backward, Node& node) {
     // In a loop, a gradient that is handed on is a running sum.
     const bool keeps_sum = node.frame->depth > 0 && is_cheap(node) &&
                            std::ranges::any_of(backward.gradients, [](const Value& gradient) {
@@ -199,7 +202,7 @@ class Reverse {
     const auto dtype_of = [&](Port port) { return keeps_sum ? for_sums(port) : for_rules(port); };
     for (const Port input : node.inputs)
       backward.inputs.push_back(as(primal(input), dtype_of(input)));
-    if (decomposes) return as_node(node, [&] { return by_decomposition(backward, node); });
+
     for (const Port output : outputs_of(&node)) {
       backward.outputs.push_back(as(primal(output), dtype_of(output)));
       Value& gradient = backward.gradients[output.index];

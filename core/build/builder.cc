@@ -256,10 +256,12 @@ Values apply(const Primitive& primitive, const Values& inputs, Attributes attrib
   internal::Ports ports = capture(graph, ports_in(graph, inputs), primitive.name);
   if (graph.cast != nullptr && !primitive.traits.mixes_dtypes)
     ports = ports_in(graph, internal::promoted(values_of(graph, ports)));
+  // An op with a shape rule has chosen its own dtypes.
+  const internal::Policy policy{graph.cast, primitive.infer ? f32 : graph.context.precision};
   Signature signature{attributes};
   for (const internal::Port port : ports) signature.inputs.push_back(port.type());
   try {
-    signature.outputs = internal::infer(primitive, signature);
+    signature.outputs = internal::infer(primitive, signature, policy);
   } catch (const std::exception&) {
     check.fail("{}", internal::current_exception_text());
   }
@@ -268,6 +270,7 @@ Values apply(const Primitive& primitive, const Values& inputs, Attributes attrib
                                   std::move(signature.outputs), std::move(attributes));
   node->primitive = &primitive;
   node->marks.is_users = site.is_users;
+  node->marks.policy = policy;
   return values_of(graph, outputs_of(node));
 }
 

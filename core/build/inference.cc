@@ -15,16 +15,20 @@ ScopeGuard enter_decomposition() {
   return ScopeGuard([] { --depth; });
 }
 
-Decomposition::Decomposition(const Primitive& composite, const Signature& signature,
+Decomposition::Decomposition(const Primitive& composite, const Signature& signature, Policy policy,
                              const Node* like) {
   const ScopeGuard inside = enter_decomposition();
   const ContextGuard keeps_line(*graph);
+  std::tie(graph->cast, graph->context.precision) = std::tie(policy.cast, policy.precision);
   Forward forward{signature.attributes};
   for (const Type& type : signature.inputs) {
     inputs.push_back(add_node(*graph, Role::input, {}, {type}, InputInfo{"", -1}));
     forward.inputs.push_back(value_of(*graph, {inputs.back()}));
   }
-  outputs = capture(*graph, ports_in(*graph, composite.decompose(forward)), composite.name);
+  Values results = composite.decompose(forward);
+  for (std::size_t i = 0; i < std::min(results.size(), signature.outputs.size()); ++i)
+    results[i] = reconciled(results[i], signature.outputs[i].dtype);
+  outputs = capture(*graph, ports_in(*graph, results), composite.name);
   for (Node& node : graph->nodes) {
     const bool is_own_input = node.role == Role::input && node.id >= std::ssize(inputs);
     require(!is_own_input && node.role != Role::variable && node.role != Role::random_key &&
@@ -39,16 +43,16 @@ Decomposition::Decomposition(const Primitive& composite, const Signature& signat
   }
 }
 
-Types infer(const Primitive& primitive, const Signature& signature) {
+Types infer(const Primitive& primitive, const Signature& signature, Policy policy) {
   if (primitive.infer) return primitive.infer(signature);
-  const Decomposition definition(primitive, signature);
+  const Decomposition definition(primitive, signature, policy);
   Types types;
   for (const Port output : definition.outputs) types.push_back(output.type());
   return types;
 }
 
 Types infer(const Node& node, const Signature& signature) {
-  Types types = infer(*node.primitive, signature);
+  Types types = infer(*node.primitive, signature, node.marks.policy);
   require(types.size() == node.types.size(),
           "its shape rule gave {} outputs when it was built, and now {}", node.types.size(),
           types.size());

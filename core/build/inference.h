@@ -11,7 +11,8 @@ namespace freshet::internal {
 /// A composite's definition, as a graph of its own.
 struct Decomposition {
   /// Its nodes are described as `like` is, unless that is null.
-  Decomposition(const Primitive& composite, const Signature& signature, const Node* like = nullptr);
+  Decomposition(const Primitive& composite, const Signature& signature, Policy policy,
+                const Node* like = nullptr);
 
   std::shared_ptr<GraphState> graph = std::make_shared<GraphState>();
   std::vector<Node*> inputs;
@@ -19,7 +20,7 @@ struct Decomposition {
 };
 
 /// It throws if the inputs do not fit.
-Types infer(const Primitive& primitive, const Signature& signature);
+Types infer(const Primitive& primitive, const Signature& signature, Policy policy = {});
 /// The same for a node's kernel with those attributes and inputs. They must fit the signature's
 /// outputs, if it has any; or else a user's rule is held to what it gave when the node was built.
 Types infer(const Node& node, const Signature& signature);

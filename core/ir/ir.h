@@ -67,6 +67,12 @@ struct SourceLine {
   int line = 0;
 };
 
+/// Mixed precision, as it stood where a composite was applied. See GraphState and BuildContext.
+struct Policy {
+  const Primitive* cast = nullptr;
+  DType precision = f32;
+};
+
 /// How a node came about, and what its kernel must or may do. Copies and stand-ins keep them.
 struct Marks {
   /// Its kernel or its gradient rule is a user's, and so is checked.
@@ -77,6 +83,7 @@ struct Marks {
   bool repeats_bits = false;
   /// Its f32 inputs were widened from 16 bits, so TF32 holds them exactly.
   bool has_narrow_inputs = false;
+  Policy policy{};
 };
 
 struct Node {

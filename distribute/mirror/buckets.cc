@@ -27,7 +27,7 @@ DType dtype_for_sums(DType dtype) {
   return dtype == boolean ? u8 : dtype;
 }
 
-Buckets make_buckets(const Analysis& analysis, std::size_t most_bytes) {
+Buckets make_buckets(const Analysis& analysis, Symbols& symbols, std::size_t most_bytes) {
   std::vector<std::pair<Port, Reduction>> all(analysis.reductions.begin(),
                                               analysis.reductions.end());
   // Every process must come to the same buckets, so no address may decide the order.
@@ -39,7 +39,10 @@ Buckets make_buckets(const Analysis& analysis, std::size_t most_bytes) {
   for (const auto& [port, span] : all) {
     const Type& type = analysis.type(port);
     const DType dtype = dtype_for_sums(type.dtype);
-    const std::size_t bytes = type.shape.known() ? byte_size(dtype, type.shape) : 0;
+    // A sum whose size may change goes alone.
+    const bool is_fixed =
+        type.shape.known() && symbols.used_by([&](const Binding& b) { b(type.shape); }) == 0;
+    const std::size_t bytes = is_fixed ? byte_size(dtype, type.shape) : 0;
     const auto kind = std::tuple{port.node->frame, dtype, span.needed - span.ready <= kSoon};
     Bucket* last = bytes > 0 && open.contains(kind) ? &buckets[open[kind]] : nullptr;
     if (last != nullptr && span.ready < last->span.needed && last->bytes + bytes <= most_bytes) {

@@ -186,26 +186,27 @@ Values Exchange::gather(const Values& parts, const Type& type, const Sharding& s
                          [](const Values& all, int axis) { return concat(all, axis); });
     });
   }
-  symbols_.fix(std::array{sharding.batch, sharding.inner});
   // Each row is added to nothing but -0, which leaves every number as it is.
   const Values padded = on_each([&](int replica) {
-    const Shard rows = replicas_.shard(replica, sharding.batch);
     return along_batch(symbols_, {parts[replica]}, sharding, [&](const Values& x, int axis) {
-      std::vector<std::pair<std::int64_t, std::int64_t>> widths(x[0].rank());
-      widths[axis] = {rows.first * sharding.inner,
-                      (sharding.batch - rows.first - rows.count) * sharding.inner};
-      return pad(x[0], widths, is_float(type.dtype) ? -0.0 : 0.0);
+      const Pad none{decltype(Pad::widths)(x[0].rank()), is_float(type.dtype) ? -0.0 : 0.0};
+      return pad_by(
+          x[0],
+          symbols_.derive_attributes([=, rows = shard(replica, sharding.batch)](const Binding& b) {
+            Pad pad = none;
+            pad.widths[axis] = {
+                b(rows.first) * b(sharding.inner),
+                (b(sharding.batch) - b(rows.first) - b(rows.count)) * b(sharding.inner)};
+            return pad;
+          }));
     });
   });
   return add_up({padded})[0];
 }
 
 std::vector<Values> Exchange::add_up(const std::vector<Values>& sums) {
-  // Buckets are made by size, and seldom hold a symbol.
-  for (const Values& sum : sums) {
-    symbols_.fix(sum[0].shape());
-    symbols_.fix(std::array{sum[0].shape().elements()});
-  }
+  for (const Values& sum : sums)
+    symbols_.derive_one([shape = sum[0].shape()](const Binding& b) { return b(shape).elements(); });
   const DType dtype = dtype_for_sums(sums[0][0].dtype());
   const Values totals = all_reduce(on_each([&](int replica) {
     Values flat;
@@ -232,7 +233,7 @@ void Exchange::count(const Value& sent) {
   const Frame* frame = graph_.context.frame;
   while (frame != nullptr && frame->kind != Frame::Kind::loop) frame = frame->parent;
   if (frame != nullptr) ++traffic_.in_loops;
-  if (sent.shape().known()) traffic_.bytes += byte_size(sent.dtype(), sent.shape());
+  if (sent.shape().known()) sent_.push_back(port_of(sent).type());
 }
 
 Values Exchange::all_reduce(const Values& vectors) {

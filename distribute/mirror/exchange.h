@@ -43,7 +43,9 @@ class Exchange {
   /// A shape with another size along one axis.
   Value resized(const Value& shape, int axis, std::int64_t size);
 
+  /// Without its bytes, which follow from what is sent.
   const Traffic& traffic() const { return traffic_; }
+  const Types& sent() const { return sent_; }
   /// The nodes that every process must start in the same order.
   const std::set<Node*>& ordered() const { return ordered_; }
 
@@ -57,6 +59,7 @@ class Exchange {
   Devices& devices_;
   Symbols& symbols_;
   Traffic traffic_;
+  Types sent_;
   std::set<Node*> ordered_;
 };
 

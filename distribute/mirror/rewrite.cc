@@ -48,7 +48,7 @@ class Rewriter final : public Cloner {
         analysis_(analysis),
         replicas_(options.replicas),
         planning_(options.planning),
-        buckets_(make_buckets(analysis, options.bucket_bytes)),
+        buckets_(make_buckets(analysis, planning_.symbols, options.bucket_bytes)),
         exchange_(out, options.replicas, options.transports, options.planning),
         copies_(graph.nodes.size()),
         root_(graph.frames.front()) {
@@ -88,6 +88,7 @@ class Rewriter final : public Cloner {
     result.request.targets = std::move(targets_);
     std::ranges::copy(exchange_.ordered(), std::back_inserter(result.request.targets));
     result.traffic = exchange_.traffic();
+    result.sent = exchange_.sent();
     result.traffic.gathers = analysis_.gathers;
   }
 

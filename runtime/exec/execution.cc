@@ -192,7 +192,7 @@ void Execution::run(const Instruction& instruction, Activation& activation) {
 }
 
 void Execution::run_leaf(const Instruction& instruction, Activation& activation) {
-  const Prepared& prepared = *prepared_[instruction.id];
+  const Prepared& prepared = this->prepared(instruction);
   switch (instruction.kind) {
     case Kind::kernel:
       if (prepared.cache == nullptr) return run_kernel(instruction, prepared, activation);

@@ -108,6 +108,10 @@ class Execution {
         recorder_(recorder) {}
 
   ThreadPool& pool() { return pool_; }
+  /// For this run's sizes, which the instruction's own may not be.
+  const Prepared& prepared(const Instruction& instruction) const {
+    return *prepared_[instruction.id];
+  }
   /// Makes the instructions that are running on other threads give up soon.
   void abandon() { abandoned_ = true; }
 

@@ -9,7 +9,7 @@ namespace freshet::internal {
 namespace {
 
 /// Threads, and what to compute twice, are chosen by cost, which changes no result. Those choices
-/// are kept while the largest array stays within this factor of its first size, or is small.
+/// are kept while every array stays within this factor of its first size, or is small.
 constexpr std::int64_t kMostGrowth = 4;
 constexpr std::int64_t kSmall = 16 << 10;
 
@@ -153,14 +153,14 @@ std::optional<Types> Symbols::infer(const Node& node, const Signature& signature
   if (used == 0) {
     for (const Type& type : types) fix(type.shape);
   } else if (keys_.insert(key_of(*primitive, signature, is_derived(signature.attributes))).second) {
-    derive([primitive, attributes = signature.attributes,
+    derive([primitive, policy = node.marks.policy, attributes = signature.attributes,
             inputs = signature.inputs](const Binding& b) {
-      return sizes_in(internal::infer(*primitive, {b(attributes), b(inputs)}), &Type::shape);
+      return sizes_in(internal::infer(*primitive, {b(attributes), b(inputs)}, policy),
+                      &Type::shape);
     });
     for (const Type& type : types) {
-      if (type.shape.elements() > largest_.elements() &&
-          used_by([&](const Binding& b) { b(type.shape); }) != 0)
-        largest_ = type.shape;
+      if (type.shape.known() && keys_.insert("shape " + to_string(type.shape)).second)
+        shapes_.push_back(type.shape);
     }
   }
   return types;
@@ -221,10 +221,12 @@ bool Symbols::match(Binding& binding, const SizeList& planned, const SizeList& a
 bool Symbols::suits(const Binding& binding) const {
   SizeList sizes = binding.sizes_;
   std::ranges::sort(sizes);
-  const std::int64_t before = std::max(largest_.elements(), kSmall);
-  const std::int64_t now = std::max(binding(largest_).elements(), kSmall);
-  return std::ranges::adjacent_find(sizes) == sizes.end() &&
-         std::max(before, now) <= kMostGrowth * std::min(before, now);
+  const auto is_near = [&](const Shape& shape) {
+    const std::int64_t before = std::max(shape.elements(), kSmall);
+    const std::int64_t now = std::max(binding(shape).elements(), kSmall);
+    return std::max(before, now) <= kMostGrowth * std::min(before, now);
+  };
+  return std::ranges::adjacent_find(sizes) == sizes.end() && std::ranges::all_of(shapes_, is_near);
 }
 
 std::optional<Binding> Symbols::bind(const std::vector<Tensor>& feeds) const try {

@@ -121,8 +121,8 @@ class Symbols {
   std::unordered_set<std::string> keys_;
   SizeList fed_;
   std::vector<Step> steps_;
-  /// The largest output that has a symbol.
-  Shape largest_;
+  /// Those of the outputs that follow from symbols.
+  std::vector<Shape> shapes_;
 };
 
 }  // namespace freshet::internal

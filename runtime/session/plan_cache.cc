@@ -1,6 +1,8 @@
 // The plans that a session keeps.
 #include "runtime/session/plan_cache.h"
 
+#include "core/tensor/storage.h"
+
 namespace freshet::internal {
 namespace {
 
@@ -38,6 +40,11 @@ BoundPlan::BoundPlan(std::shared_ptr<const CompiledPlan> compiled, const Binding
                      const std::vector<Tensor>& feeds, int threads)
     : compiled(std::move(compiled)), kernels(this->compiled->plan, binding, threads) {
   for (const Tensor& feed : feeds) feed_shapes.push_back(feed.shape());
+  if (const std::optional<Replicated>& replicated = this->compiled->replicated) {
+    traffic = replicated->traffic;
+    for (const Type& type : binding(replicated->sent))
+      traffic.bytes += byte_size(type.dtype, type.shape);
+  }
 }
 
 bool BoundPlan::takes(const std::vector<Tensor>& feeds) const {

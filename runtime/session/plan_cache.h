@@ -17,6 +17,7 @@ struct BoundPlan {
   std::shared_ptr<const CompiledPlan> compiled;
   std::vector<Shape> feed_shapes;
   BoundKernels kernels;
+  Traffic traffic;
 };
 
 /// It keeps the most recently used plans, and of their bindings. It is thread-safe.

@@ -20,7 +20,7 @@ void Planner::make(const PlanRequest& request, const std::vector<Tensor>& feeds,
   require_complete(graph, request.roots());
   if (!planning.initializes()) require_frozen_scopes(graph);
   if (planning.show) planning.show("as built", graph, request);
-  const Flags flags = planning.passes.simplify ? choose_flags(graph, request, feeds) : Flags();
+  const Flags flags = choose_flags(graph, request, feeds);
   std::vector<Shape> shapes;
   for (std::size_t i = 0; i < feeds.size(); ++i) {
     shapes.push_back(feeds[i].shape());

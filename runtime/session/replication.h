@@ -14,7 +14,9 @@ namespace freshet::internal {
 struct Replicated : Rewritten {
   /// Cuts the user's feeds into those of that graph.
   std::function<std::vector<Tensor>(const std::vector<Tensor>&)> share_out;
+  /// Its bytes are those of `sent`, once their sizes are bound.
   Traffic traffic;
+  Types sent;
 };
 
 /// One session's. All of it is thread-safe.

@@ -121,8 +121,7 @@ StagedStep Step::stage(std::vector<Tensor> inputs) const {
 }
 
 Traffic Step::traffic(std::vector<Tensor> inputs) const {
-  const std::shared_ptr<BoundPlan> plan = plan_for(state_.get(), inputs, Limits(RunOptions()));
-  return plan->compiled->replicated ? plan->compiled->replicated->traffic : Traffic();
+  return plan_for(state_.get(), inputs, Limits(RunOptions()))->traffic;
 }
 
 std::string Step::plan_text(std::vector<Tensor> inputs) const {

@@ -173,8 +173,7 @@ std::vector<Tensor> SessionState::execute(BoundPlan& bound, std::vector<Tensor> 
   if (!plan.accelerators.empty()) from_gpus = execution.finish(plan, root, devices_.host());
   if (const char* reason = limits.exceeded()) fail("{} before it could commit", reason);
   if (compiled.is_joint())
-    replication_->agree(mix(mix(refusals_, random_steps_), compiled.replicated->traffic.bytes),
-                        limits);
+    replication_->agree(mix(mix(refusals_, random_steps_), bound.traffic.bytes), limits);
   std::vector<Tensor> results = commit(plan, execution, root);
   for (auto& [position, tensor] : from_gpus) results[position] = std::move(tensor);
   for (const int slot : plan.root.left_at_end) TensorAccess::clear(root.slots[slot]);
@@ -195,6 +194,7 @@ std::vector<Tensor> SessionState::commit(const Plan& plan, Execution& execution,
     // The session and this run hold one reference each. Any other is a snapshot, to be left alone.
     const Tensor& old = root.slots[update.donors.front().slot];
     as_node(*update.node, [&] {
+      require(execution.prepared(update).kernel != nullptr, "it could not be prepared");
       root.slots[update.output] = TensorAccess::storage(old)->references() == 2
                                       ? old
                                       : update.device->allocate(old.dtype(), old.shape());
@@ -202,7 +202,7 @@ std::vector<Tensor> SessionState::commit(const Plan& plan, Execution& execution,
   }
   // Nothing below can fail.
   for (const Instruction& update : plan.commit)
-    execution.call(update, update.prepared.kernel, root);
+    execution.call(update, execution.prepared(update).kernel, root);
   for (const Plan::Argument write : plan.writes) values_[write.index] = root[write.slot];
   for (const Slot fetch : plan.fetches) results.push_back(root[fetch]);
   return results;

@@ -64,6 +64,13 @@ TEST(Attributes, ThatAreNotDataEqualOnlyTheirCopies) {
   EXPECT_TRUE(fails_with([&] { first.parse("?"); }, {"FRESHET_FIELDS"}));
 }
 
+TEST(Attributes, DoNotTakeABasesListForTheirOwn) {
+  struct More : Inner {
+    int extra;
+  };
+  EXPECT_FALSE(fr::Attributes(More{{}, 1}) == fr::Attributes(More{{}, 2}));
+}
+
 TEST(Attributes, RefuseDamagedText) {
   const std::string text = fr::Attributes(Outer{"a\n", {{Mode::faster, 1.5}}, {}, {3}}).text();
   const fr::Attributes like = Outer{};

@@ -3,7 +3,7 @@
 # Its objects come first on the link line, so they take the place of the CUDA libraries' functions
 # and of the kernels that nvcc built.
 file(GLOB sources CONFIGURE_DEPENDS emulator/*.cc)
-file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/ops/cuda/*.cu)
+file(GLOB_RECURSE kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/ops/cuda/*.cu)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
   "-O2;-fwrapv;-fno-strict-aliasing;-fsanitize=alignment;-fsanitize-undefined-trap-on-error"
   SKIP_PRECOMPILE_HEADERS ON)

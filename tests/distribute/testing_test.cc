@@ -1,5 +1,6 @@
 // freshet::testing must pass what is right, and name the node that is wrong.
 #include <algorithm>
+#include <cmath>
 
 #include "tests/support.h"
 
@@ -41,6 +42,55 @@ TEST(Testing, PassesARightModel) {
   EXPECT_TRUE(holds(fr::testing::check_everywhere(run)));
   EXPECT_TRUE(holds(fr::testing::check_precision(build, fr::bf16)));
   EXPECT_TRUE(holds(fr::testing::check_precision(build, fr::f16)));
+}
+
+TEST(Testing, PassesKinksCancellingGradientsAndLabelsAtTheirLimits) {
+  const auto build = [](fr::Graph& g) {
+    const fr::Value x = g.input("x", fr::f32, {-1, 8, 8, 3});
+    const fr::Value labels = g.input("labels", fr::f32, {-1, 1});
+    const fr::Value h = fr::relu(fr::nn::batch_norm(fr::nn::conv2d(x, 8, 3), true));
+    const fr::Value logits =
+        fr::nn::dense(fr::flatten(fr::max_pool(fr::relu(fr::nn::conv2d(h, 8, 3)), 2)), 1);
+    const fr::Value loss = fr::mean(fr::nn::sigmoid_cross_entropy(logits, labels));
+    return Case{{loss},
+                {{x, noise({4, 8, 8, 3})}, {labels, column({0, 1, 1, 0})}},
+                {fr::Adam().minimize(loss)}};
+  };
+  fr::Graph g;
+  const Case run = build(g);
+  EXPECT_TRUE(holds(fr::testing::check_gradients(run, {.most_elements = 8})));
+  EXPECT_TRUE(holds(fr::testing::check_everywhere(run)));
+  EXPECT_TRUE(holds(fr::testing::check_precision(build, fr::bf16)));
+  EXPECT_TRUE(holds(fr::testing::check_precision(build, fr::f16)));
+}
+
+TEST(Testing, FindsWrongGradientsOfLargeAndSparseSources) {
+  for (const double factor : {0.0, -1.0, 2.0, std::nan("")}) {
+    fr::Graph g;
+    const auto scaled = [&](const fr::Value& x) {
+      return fr::custom_gradient({fr::stop_gradient(x)}, {x}, [=](const fr::Backward& b) {
+        return fr::Values{b.gradients[0] * factor};
+      })[0];
+    };
+    const fr::Value x = g.input("x", fr::f32, {-1});
+    for (const fr::Value& y :
+         {fr::sin(scaled(x)), fr::mean(fr::square(scaled(x))), fr::gather(scaled(x), 777)})
+      EXPECT_FALSE(
+          fr::testing::check_gradients({{y}, {{x, noise({100'000})}}}, {.most_elements = 2}))
+          << factor;
+  }
+}
+
+TEST(Testing, FindsWhatF16CannotHold) {
+  for (const float value : {300.0F, 1e-4F}) {
+    const auto build = [&](fr::Graph& g) {
+      const fr::Value x = g.input("x", fr::f32, {1, 2});
+      return Case{{fr::matmul(x, x, {.transpose_b = true})},
+                  {{x, fr::Tensor({value, value}, {1, 2})}}};
+    };
+    EXPECT_TRUE(says(fr::testing::check_precision(build, fr::f16),
+                     {"The first node that differs is matmul"}));
+  }
 }
 
 TEST(Testing, NamesAWrongGradientRuleOrTheLoopAroundIt) {

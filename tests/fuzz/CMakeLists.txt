@@ -26,7 +26,7 @@ add_compile_options(-O1 -gline-tables-only -D_GLIBCXX_ASSERTIONS -fno-sanitize-r
 add_link_options(-fsanitize=fuzzer,address,undefined)
 
 file(GLOB sources CONFIGURE_DEPENDS ${root}/core/tensor/*.cc ${root}/core/ir/*.cc ${root}/core/build/*.cc
-  ${root}/runtime/data/readers/*.cc)
+  ${root}/runtime/data/readers/*.cc ${root}/runtime/data/tables/*.cc)
 set(others core/device/device_name runtime/io/checksums runtime/io/output_file runtime/io/safetensors)
 list(TRANSFORM others REPLACE ".+" ${root}/\\0.cc)
 add_library(parsers STATIC ${sources} ${others} harness.cc)

@@ -116,6 +116,31 @@ TEST(Composites, RefuseStateEndlessDefinitionsAndWrongTypes) {
                          {"wrong", "does not give the types"}));
 }
 
+TEST(Composites, ComputeUnderMixedPrecisionAsTheirFunctionDoes) {
+  static const fr::Primitive norm{
+      .name = "norm", .decompose = [](const fr::Forward& f) {
+        const fr::Value h = fr::matmul(f.inputs[0], f.inputs[0], {.transpose_b = true});
+        return fr::Values{h * fr::rsqrt(fr::mean(h * h, -1, true) + 1e-8)};
+      }};
+  fr::Graph g;
+  const auto policy = fr::mixed_precision(g, fr::f16);
+  const fr::Value x = g.input("x", fr::f32, {-1, 2});
+  fr::Values results;
+  for (const fr::Value& y : {fr::apply(norm, {x})[0], norm.decompose({{}, {x}})[0]})
+    results.insert(results.end(), {y, fr::gradients(y, {x})[0]});
+  const std::vector<fr::Tensor> got =
+      fr::Session(g).run(results, {{x, fr::Tensor({0.0F, 0.0F, 0.1F, 3.3F}, {2, 2})}});
+  EXPECT_TRUE(near(got[0], {0, 0, 0, std::sqrt(2)}, 2e-3));
+  EXPECT_TRUE(near(got[0], numbers(got[2]), 0));
+  EXPECT_TRUE(near(got[1], numbers(got[3]), 0));
+}
+
+TEST(Composites, TheSoftmaxsDecompositionAddsUpInF32) {
+  fr::Graph g;
+  const fr::Value y = fr::max(fr::log_softmax(fr::zeros(g, {100'000}, fr::f16)));
+  EXPECT_TRUE(near(fr::Session(g, {.decompose = true}).run({y})[0], {-std::log(1e5)}, 1e-2));
+}
+
 TEST(Promotion, WidensSixteenBitsBesideF32UnlessTheOpMixesThem) {
   const auto second = [](const fr::Forward& f) { return fr::Values{f.inputs[1]}; };
   static const fr::Primitive plain{.name = "plain", .decompose = second};

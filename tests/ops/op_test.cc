@@ -363,7 +363,8 @@ TEST(OpTable, SecondGradientsMatchFiniteDifferencesOfTheFirst) {
     Instance instance(row.inputs, row.build, fr::f64, Known::at_plan);
     // The square makes the upstream gradient depend on the inputs, which tests linear rules too.
     const fr::Values first = instance.gradients({fr::square(instance.output)}, {upstream});
-    fr::testing::GradientOptions options{.most_elements = 1000, .session = {.threads = 1}};
+    fr::testing::GradientOptions options{
+        .tolerance = 1e-6, .most_elements = 1000, .session = {.threads = 1}};
     for (const std::size_t i : instance.smooth)
       options.inputs.push_back(instance.feeds[instance.feed_of[i]].input);
     EXPECT_TRUE(holds(fr::testing::check_gradients({first, instance.feeds}, options)));

@@ -1,5 +1,7 @@
 // Branches that fed bools decide.
 #include <algorithm>
+#include <atomic>
+#include <thread>
 
 #include "tests/benchmarks/own_models.h"
 #include "tests/support.h"
@@ -81,6 +83,43 @@ TEST(Flags, AnUntakenSideStillLeavesWhatItUsesAndKeepsOrder) {
   session.run({y, noting(3)}, {{flag, true}});
   EXPECT_EQ(order, (std::vector{1, 2, 3}));
   EXPECT_TRUE(near(session.get(count), {1}));
+}
+
+TEST(Flags, AFailedAssertionStillGuardsWhatComesAfterIt) {
+  fr::Graph g;
+  const fr::Value flag = g.input("flag", fr::boolean, {});
+  const fr::Value x = g.input("x", fr::f32, {});
+  const fr::Variable kept = g.variable("kept", {}, 0.0F);
+  std::atomic<int> calls = 0;
+  const auto count = [&](const fr::Value& value) { return calling(value, [&] { ++calls; }); };
+  const auto check = [&] {
+    return fr::assert_that(
+        calling(x, [] { std::this_thread::sleep_for(std::chrono::milliseconds(20)); }) > 0,
+        "negative");
+  };
+  const fr::Value inside = fr::cond(
+      fr::with_dependencies({check()}, flag) && flag, [&] { return count(x); }, [&] { return x; });
+  const auto writes = [&] {
+    kept.assign(fr::with_dependencies({check()}, x));
+    return x * 2;
+  };
+  for (const fr::Value& y : {inside, count(fr::cond(flag, writes, [&] { return x; }))}) {
+    fr::Session session(g, {.threads = 4, .task_grain = {}});
+    EXPECT_TRUE(fails_with([&] { session.run({y}, {{flag, true}, {x, -1.0F}}); }, {"negative"}));
+    EXPECT_EQ(calls, 0);
+  }
+}
+
+TEST(Flags, DecideTheShapeOfAnEmptyStackWithPassesAndWithout) {
+  fr::Graph g;
+  const fr::Value flag = g.input("flag", fr::boolean, {});
+  const fr::Value x = g.input("x", fr::f32, {-1, 3});
+  const fr::Value y = fr::map_fn(
+      [&](const fr::Value& row) {
+        return fr::cond(flag, [&] { return row; }, [&] { return fr::concat({row, row}, 0); });
+      },
+      x);
+  EXPECT_TRUE(holds(fr::testing::check_everywhere({{y}, {{x, noise({0, 3})}, {flag, false}}})));
 }
 
 TEST(Flags, ManyFlagsMakeFewPlans) {

@@ -86,6 +86,51 @@ TEST_P(Symbols, SizesMayBeComputedFromFedOnes) {
   plans_for(fetches, {x}, feeds, GetParam());
 }
 
+TEST_P(Symbols, LearnedPositionsAndNestedLoopsNeedNoNewPlans) {
+  fr::Graph g;
+  const fr::Value x = g.input("x", fr::f32, {-1, -1, 6});
+  const fr::Value count = g.input("count", fr::i32, {});
+  const fr::Value h = x + fr::nn::embedding(fr::range(g, fr::dim(x, 1)), 100, 6);
+  const auto cell = [](const fr::Value& state, const fr::Value& row) {
+    return fr::tanh(fr::nn::dense(row, 6) + state);
+  };
+  const fr::Value rows =
+      fr::slice(fr::transpose(fr::nn::attention(h, h, h), {1, 0, 2}), 0, {0, count});
+  const fr::Value y = fr::scan(cell, rows, fr::zeros(g, {fr::dim(x, 0), 6}));
+  std::vector<Tensors> feeds;
+  for (std::int64_t length = 23; length < 34; length += 2)
+    feeds.push_back({noise({length + 97, length, 6}), 5});
+  EXPECT_EQ(plans_for(with_gradients(fr::mean(fr::square(y))), {x, count}, feeds, GetParam()), 1);
+}
+
+TEST_P(Symbols, UpdatesInPlaceReadTheRowsOfThisShape) {
+  fr::Graph g;
+  const fr::Value x = g.input("x", fr::f32, {-1, 2}, {.split_axis = fr::InputOptions::kNone});
+  const fr::Variable total = g.variable("total", {1, 2}, 0.0F);
+  const fr::Op add = total.assign_add(fr::slice(x, 0, {-1}) * 2);
+  fr::Session session(g, {.strategy = GetParam() > 1 ? replicas(GetParam()) : fr::Strategy()});
+  double expected = 0;
+  for (const std::int64_t rows : {20, 30, 12}) {
+    const fr::Tensor fed = noise({rows, 2});
+    session.run({}, {{x, fed}}, {add});
+    EXPECT_NEAR(numbers(session.get(total))[1], expected += 2 * numbers(fed).back(), 1e-6);
+  }
+  EXPECT_EQ(session.plans_made(), 1);
+}
+
+TEST(Symbols, AnArrayThatWasSmallAtFirstIsNotKeptOnceItIsLarge) {
+  fr::Graph g;
+  const fr::Value a = g.input("a", fr::f32, {-1});
+  const fr::Value b = g.input("b", fr::f32, {-1});
+  fr::Value y = b;
+  for (int i = 0; i < 20; ++i) y = fr::softmax(y);
+  const fr::Value other = -a;
+  fr::Session session(g);
+  for (const std::int64_t size : {200, 1'000'000})
+    session.run({other, y}, {{a, noise({300})}, {b, noise({size})}});
+  EXPECT_LT(session.memory().peak, 20 << 20);
+}
+
 TEST(Symbols, SizesThatDoNotFitFailAsInANewSession) {
   fr::Graph g;
   const fr::Value a = g.input("a", fr::f32, {-1});

@@ -22,10 +22,19 @@ struct Source {
   Tensor value;
 };
 
-/// A weighted sum, and the sum of its terms' magnitudes.
+/// A slope by differences, and how far rounding may have moved it.
+struct Slope {
+  double value;
+  double noise;
+};
+
+/// A weighted sum of values, as a function of one source.
 struct Objective {
-  double value = 0;
-  double terms = 0;
+  Values ys;
+  const Source& source;
+  std::vector<Numbers> weights{};
+  std::vector<Tensor> middle{};
+  Numbers gradient{};
 };
 
 class Checker {
@@ -59,6 +68,19 @@ class Checker {
   }
 
   Result check() {
+    for (const Tensor& fetch : evaluate(run_.fetches, sources_[0], sources_[0].value)) {
+      if (std::ranges::any_of(fetch.to_vector<double>(), [](double x) { return std::isnan(x); }))
+        return {"a fetch has a NaN; SessionOptions::check_nans names its node"};
+    }
+    // A gradient that cancels, as a bias's before a norm does, keeps the rounding of the others.
+    for (const Source& source :
+         sources_.size() > 1 && !options_.tolerance ? sources_ : std::vector<Source>()) {
+      Objective f{run_.fetches, source};
+      std::erase_if(f.ys, [](const Value& y) { return !is_float(y.dtype()); });
+      differentiate(f);
+      for (const double x : f.gradient)
+        least_scale_ = std::fmax(least_scale_, std::isfinite(x) ? std::abs(x) / 10 : 0);
+    }
     for (const Source& source : sources_) {
       const Result result = check(run_.fetches, source);
       if (result) continue;
@@ -84,35 +106,81 @@ class Checker {
     return session_.run(fetches, feeds);
   }
 
-  Objective objective(const Values& ys, const std::vector<Numbers>& weights, const Source& source,
-                      const Numbers& at) {
-    const std::vector<Tensor> values =
-        evaluate(ys, source, Tensor(at, source.value.shape()).to(source.value.dtype()));
-    Objective sum;
-    for (std::size_t k = 0; k < values.size(); ++k) {
-      for (std::size_t i = 0; const double value : values[k].to_vector<double>()) {
-        const double weight = weights[k].at(i++);
-        sum.value += weight != 0 ? weight * value : 0;
-        sum.terms += weight != 0 ? std::abs(weight * value) : 0;
-      }
-    }
-    return sum;
-  }
-
   /// Values that are not finite, such as masked scores, get no weight.
-  Numbers analytic(const Values& ys, const Source& source, std::vector<Numbers>& weights) {
+  void differentiate(Objective& f) {
     Values seeds;
-    for (const Tensor& y : evaluate(ys, source, source.value)) {
+    f.middle = evaluate(f.ys, f.source, f.source.value);
+    for (const Tensor& y : f.middle) {
       Numbers each = y.to_vector<double>();
       for (double& weight : each)
-        weight = std::isfinite(weight) ? std::uniform_real_distribution(-1.0, 1.0)(random_) : 0;
+        weight =
+            std::isfinite(weight) ? sign() * std::uniform_real_distribution(0.5, 1.0)(random_) : 0;
       const Tensor seed = Tensor(each, y.shape()).to(y.dtype());
-      weights.push_back(seed.to_vector<double>());
+      f.weights.push_back(seed.to_vector<double>());
       seeds.push_back(graph_.constant(seed));
     }
     const Sources by =
-        source.feed ? Sources{run_.feeds[*source.feed].input} : Sources{source.variable};
-    return evaluate(gradients(ys, by, seeds), source, source.value)[0].to_vector<double>();
+        f.source.feed ? Sources{run_.feeds[*f.source.feed].input} : Sources{f.source.variable};
+    f.gradient =
+        evaluate(gradients(f.ys, by, seeds), f.source, f.source.value)[0].to_vector<double>();
+  }
+
+  double sign() { return random_() % 2 == 0 ? 1 : -1; }
+
+  /// None if the model refuses that point, as it does a label above 1.
+  std::optional<Slope> slope(const Objective& f, const Numbers& direction, double step) try {
+    Numbers at = f.source.value.to_vector<double>();
+    for (std::size_t i = 0; i < at.size(); ++i) at[i] += step * direction[i];
+    const std::vector<Tensor> values =
+        evaluate(f.ys, f.source, Tensor(at, f.source.value.shape()).to(f.source.value.dtype()));
+    double rise = 0;
+    double squares = 0;
+    for (std::size_t k = 0; k < values.size(); ++k) {
+      const Numbers before = f.middle[k].to_vector<double>();
+      const Numbers after = values[k].to_vector<double>();
+      const double unit = values[k].dtype() == f64 ? 1e-15 : 4e-7;
+      for (std::size_t i = 0; i < before.size(); ++i) {
+        if (f.weights[k][i] == 0) continue;
+        rise += f.weights[k][i] * (after.at(i) - before[i]);
+        // A scalar may have lost all of the change, as a mean of many terms does.
+        if (after[i] != before[i] || before.size() == 1) squares += std::pow(unit * before[i], 2);
+      }
+    }
+    return Slope{rise / step, std::sqrt(squares) / std::abs(step)};
+  } catch (const Error&) {
+    return {};
+  }
+
+  /// Shorter steps cross fewer kinks, and are tried for as long as rounding leaves them any
+  /// meaning.
+  Result check_along(const Objective& f, const Numbers& direction, double scale,
+                     const std::string& what) {
+    const bool is_wide = f.source.value.dtype() == f64 &&
+                         std::ranges::count(f.ys, f64, &Value::dtype) == std::ssize(f.ys);
+    const double expected =
+        std::inner_product(direction.begin(), direction.end(), f.gradient.begin(), 0.0);
+    const double tolerance = options_.tolerance.value_or(is_wide ? 1e-6 : 2e-2);
+    Result result;
+    double step = is_wide ? 1e-6 : 2e-3;
+    for (int tries = 0; tries < 4; ++tries, step /= 4) {
+      const std::optional<Slope> above = slope(f, direction, step);
+      const std::optional<Slope> below = slope(f, direction, -step);
+      if (!above && !below) break;
+      const Slope a = above.value_or(below.value_or(Slope{}));
+      const Slope b = below.value_or(a);
+      const double middle = (a.value + b.value) / 2;
+      const double size = std::max({scale, std::abs(expected), std::abs(middle)});
+      const double noise = std::max(a.noise, b.noise);
+      if (tries > 0 && noise > size / 8) break;
+      // At a kink, any slope between the two sides' is right.
+      const double gap = std::abs(a.value - b.value);
+      const double allowed = (tolerance * size) + noise + (gap > 0.01 * size ? gap / 2 : 0);
+      if (std::abs(expected - middle) <= allowed) return {};
+      if (tries == 0)
+        result = {
+            message("{} is {}, but differences give {} +- {}", what, expected, middle, allowed)};
+    }
+    return result;
   }
 
   Result check(Values ys, const Source& source) {
@@ -121,39 +189,40 @@ class Checker {
                       "check_gradients: {} is {}, too coarse for differences; use check_precision",
                       source.name, dtype);
     std::erase_if(ys, [](const Value& y) { return !is_float(y.dtype()); });
-    if (ys.empty()) return {};
-    const bool is_wide =
-        dtype == f64 && std::ranges::count(ys, f64, &Value::dtype) == std::ssize(ys);
-    const double step = is_wide ? 1e-6 : 2e-3;
-    std::vector<Numbers> weights;
-    const Numbers actual = analytic(ys, source, weights);
-    Numbers at = source.value.to_vector<double>();
-    const Objective middle = objective(ys, weights, source, at);
+    if (ys.empty() || source.value.size() == 0) return {};
+    Objective f{ys, source};
+    differentiate(f);
+    const Numbers& gradient = f.gradient;
+    const auto bad = std::ranges::find_if_not(gradient, [](double x) { return std::isfinite(x); });
+    if (bad != gradient.end()) return {message("element {} is {}", bad - gradient.begin(), *bad)};
 
-    std::vector<std::size_t> elements(at.size());
-    std::iota(elements.begin(), elements.end(), 0);
-    std::ranges::shuffle(elements, random_);
-    elements.resize(
-        std::min<std::size_t>(at.size(), std::max<std::int64_t>(options_.most_elements, 1)));
-    Numbers expected = actual;
-    for (const std::size_t i : elements) {
-      const double x = at[i];
-      const auto slope = [&](double sign) {
-        at[i] = Tensor(x + (sign * step * std::max(std::abs(x), 1.0))).to(dtype).item<double>();
-        const double rise = objective(ys, weights, source, at).value - middle.value;
-        return rise / (std::exchange(at[i], x) - x);
-      };
-      const double above = slope(1);
-      const double below = slope(-1);
-      // At a kink, any slope between the two sides' is right.
-      const bool has_kink = std::abs(above - below) > 0.1 * (std::abs(above) + std::abs(below));
-      const bool is_between = (actual[i] - above) * (actual[i] - below) <= 0;
-      if (!has_kink || !is_between) expected[i] = (above + below) / 2;
+    // Single elements: the largest, and as many others.
+    std::vector<std::size_t> order(gradient.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::sort(order, std::greater(), [&](std::size_t i) { return std::abs(gradient[i]); });
+    const double largest = std::max(std::abs(gradient[order[0]]), least_scale_);
+    const auto count = std::clamp<std::int64_t>(options_.most_elements, 1, std::ssize(order));
+    std::shuffle(order.begin() + (count / 2), order.end(), random_);
+    for (const std::size_t i : std::span(order).first(count)) {
+      Numbers direction(gradient.size());
+      direction[i] = 1;
+      if (Result result = check_along(f, direction, largest, message("element {}", i)); !result)
+        return result;
     }
-    // The differences have rounding errors of their own, even where the derivative is zero.
-    const double tolerance = options_.tolerance.value_or(is_wide ? 1e-6 : 2e-2);
-    const double rounding = (is_wide ? 1e-15 : 1e-7) * middle.terms / step;
-    return check_close(actual, expected, tolerance, rounding / tolerance);
+    if (count == std::ssize(order)) return {};
+    // All at once, which also shows what is too small to see in each.
+    const double norm =
+        std::sqrt(std::inner_product(gradient.begin(), gradient.end(), gradient.begin(), 0.0));
+    for (const bool is_random : {false, true, true}) {
+      Numbers direction;
+      for (const double x : gradient)
+        direction.push_back(is_random || x == 0 ? sign() : std::copysign(1, x));
+      if (Result result = check_along(f, direction, std::max(4 * norm, least_scale_),
+                                      "its slope along all elements");
+          !result)
+        return result;
+    }
+    return {};
   }
 
   const Case& run_;
@@ -164,6 +233,7 @@ class Checker {
   std::vector<Source> sources_;
   std::vector<std::pair<const internal::Node*, Tensor>> initial_;
   std::mt19937 random_;
+  double least_scale_ = 0;
 };
 
 }  // namespace

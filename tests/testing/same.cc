@@ -3,16 +3,23 @@
 #include <cmath>
 #include <map>
 #include <ostream>
+#include <set>
 
 #include "core/build/builder.h"
+#include "core/ir/liveness.h"
 #include "tests/testing/values.h"
 
 namespace freshet::testing {
 namespace {
 
 using internal::message;
-/// Tensors in the order in which they are computed, under names that two graphs of a model share.
-using Observed = std::vector<std::pair<std::string, Tensor>>;
+/// A tensor, under a name that two graphs of one model share.
+struct Observation {
+  std::string name;
+  Tensor tensor;
+  bool is_gradient = false;
+};
+using Observed = std::vector<Observation>;
 
 double tolerance_of(DType dtype) {
   if (dtype == f64 || dtype == f32) return dtype == f64 ? 1e-10 : 1e-4;
@@ -27,14 +34,40 @@ struct Side {
     return run.fetches.empty() ? internal::graph_of(run.targets[0]).self : run.fetches[0].graph();
   }
 
+  /// An optimizer's gradients stand for the variables that it writes, since one such as Adam turns
+  /// the rounding in a gradient of zero into a whole step.
   Observed results() const {
-    Session session(graph(), options);
+    internal::GraphState& state = internal::graph_of(graph());
+    const std::vector<bool> needed =
+        needed_by(state, nodes_in(state, run.targets), internal::Edges::all);
+    Values fetches = run.fetches;
     Observed all;
-    for (const Tensor& fetch : session.run(run.fetches, run.feeds, run.targets))
-      all.emplace_back(message("fetch {}", all.size()), fetch);
-    for (const Variable& variable : run.targets.empty() ? Variables() : graph().variables())
-      all.emplace_back(message("the variable \"{}\"", escaped(variable.name())),
-                       session.get(variable));
+    for (const Value& fetch : fetches)
+      all.push_back(
+          {message("fetch {}", all.size()), {}, internal::port_of(fetch).node->marks.is_gradient});
+    std::set<const internal::Node*> trained;
+    for (const internal::OptimizerStep& step : state.optimizer_steps) {
+      if (!needed[step.op->id] || step.op->frame != state.root()) continue;
+      for (const auto& [variable, gradient] : step.gradients) {
+        trained.insert(variable);
+        fetches.push_back(value_of(state, gradient));
+        all.push_back({message("the gradient of \"{}\"",
+                               escaped(variable->get<internal::VariableInfo>().name)),
+                       {},
+                       true});
+      }
+    }
+    Session session(graph(), options);
+    for (std::size_t i = 0; const Tensor& tensor : session.run(fetches, run.feeds, run.targets))
+      all[i++].tensor = tensor;
+    for (const Variable& variable : run.targets.empty() ? Variables() : graph().variables()) {
+      const internal::Node* node = internal::port_of(variable).node;
+      const internal::Owner owner = node->get<internal::VariableInfo>().owner;
+      if (!trained.contains(node) &&
+          (owner == internal::Owner::model || owner == internal::Owner::metric))
+        all.push_back(
+            {message("the variable \"{}\"", escaped(variable.name())), session.get(variable)});
+    }
     return all;
   }
 
@@ -45,48 +78,84 @@ struct Side {
     Observed all;
     std::map<std::string, int> counts;
     for (std::size_t i = 0; i < values.size(); ++i) {
-      const std::string name = name_of(values[i]);
+      const bool is_gradient = internal::port_of(values[i]).node->marks.is_gradient;
+      const std::string name = name_of(values[i]) + (is_gradient ? ", in the gradient" : "");
       const int count = ++counts[name];
-      all.emplace_back(count > 1 ? message("{}, value {} of that name", name, count) : name,
-                       tensors[i]);
+      all.push_back({count > 1 ? message("{}, value {} of that name", name, count) : name,
+                     tensors[i], is_gradient});
     }
     return all;
   }
 };
 
-Result first_difference(const Observed& actual, const Observed& expected, Tolerance tolerance) {
-  const std::map<std::string, Tensor> by_name(actual.begin(), actual.end());
-  for (const auto& [name, wanted] : expected) {
-    const auto found = by_name.find(name);
-    if (found == by_name.end()) continue;
-    const Result result =
-        check_close(found->second, wanted, tolerance.value_or(tolerance_of(found->second.dtype())));
-    if (!result) return {message("{}: {}", name, result.failure)};
-  }
-  return {};
+/// The root of the mean square of `a - b`, or of `a` alone, where `a` is finite.
+double rms(const std::vector<double>& a, const std::vector<double>& b = {}) {
+  double squares = 0;
+  for (std::size_t i = 0; i < a.size(); ++i)
+    squares += std::isfinite(a[i]) ? std::pow(a[i] - (b.empty() ? 0 : b[i]), 2) : 0;
+  return std::sqrt(squares / std::max(static_cast<double>(a.size()), 1.0));
 }
 
-Result compare(const Side& actual, const Side& expected, Tolerance tolerance) {
-  internal::require(!expected.run.fetches.empty() || !expected.run.targets.empty(),
-                    "there is nothing to check: the case has no fetches and no targets");
-  const Observed wanted = expected.results();
-  try {
-    const Result result = first_difference(actual.results(), wanted, tolerance);
-    if (result) return {};
-    Observed before = expected.intermediates();
-    // Mixed precision adds casts, so those of one name are not the same ones.
-    if (&actual.graph() != &expected.graph())
-      std::erase_if(before, [](const auto& each) { return each.first.starts_with("cast "); });
-    const Result first = first_difference(actual.intermediates(), before, tolerance);
-    if (first)
-      return {
-          result.failure +
-          ". No node differs when all are fetched, so look at plan_text for what the passes do"};
-    return {message("{}. The first node that differs is {}", result.failure, first.failure)};
-  } catch (const Error& error) {
-    return {message("only this run failed: {}", error.what())};
-  }
+/// In 16 bits single elements fall on the other side of a kink, so the error is taken over all.
+Result check_on_average(const Tensor& actual, const Tensor& expected, double tolerance,
+                        double scale) {
+  if (actual.shape() != expected.shape()) return check_close(actual, expected, tolerance);
+  const auto wanted = expected.to_vector<double>();
+  const double error = rms(wanted, actual.to_vector<double>());
+  const double allowed = tolerance * std::max(rms(wanted), scale);
+  return {error <= allowed
+              ? ""
+              : message("its mean error is {}, which is more than {}", error, allowed)};
 }
+
+struct Judge {
+  Result first_difference(const Observed& actual, const Observed& expected) const {
+    std::map<std::string, Tensor> by_name;
+    for (const Observation& each : actual) by_name[each.name] = each.tensor;
+    // A gradient that cancels, as a bias's before a norm does, keeps the rounding of the others.
+    double others = 0;
+    for (const Observation& each : expected)
+      others = std::max(others, each.is_gradient ? rms(each.tensor.to_vector<double>()) : 0);
+    for (const auto& [name, wanted, is_gradient] : expected) {
+      if (!by_name.contains(name)) continue;
+      const Tensor& got = by_name.at(name);
+      const double scale = is_gradient && !tolerance ? others / 10 : 0;
+      const Result result =
+          narrow ? check_on_average(
+                       got, wanted,
+                       tolerance.value_or(tolerance_of(*narrow) * (is_gradient ? 4 : 1)), scale)
+                 : check_close(got, wanted, tolerance.value_or(tolerance_of(got.dtype())), scale);
+      if (!result) return {message("{}: {}", name, result.failure)};
+    }
+    return {};
+  }
+
+  Result compare(const Side& actual, const Side& expected) const {
+    internal::require(!expected.run.fetches.empty() || !expected.run.targets.empty(),
+                      "there is nothing to check: the case has no fetches and no targets");
+    const Observed wanted = expected.results();
+    try {
+      const Result result = first_difference(actual.results(), wanted);
+      if (result) return {};
+      // Mixed precision adds casts, and scales f16 gradients, so those are not the same values.
+      Observed before = expected.intermediates();
+      std::erase_if(before, [&](const Observation& each) {
+        return narrow && (each.name.starts_with("cast ") || (each.is_gradient && narrow == f16) ||
+                          !is_float(each.tensor.dtype()));
+      });
+      const Result first = first_difference(actual.intermediates(), before);
+      return {message(
+          "{}. {}", result.failure,
+          first ? "No single node differs" : "The first node that differs is " + first.failure)};
+    } catch (const Error& error) {
+      return {message("only this run failed: {}", error.what())};
+    }
+  }
+
+  Tolerance tolerance;
+  /// The dtype of the policy that is on trial, if one is.
+  std::optional<DType> narrow{};
+};
 
 }  // namespace
 
@@ -120,7 +189,7 @@ Result check_close(const Tensor& actual, const Tensor& expected, double toleranc
 
 Result check_same(const Case& run, const SessionOptions& actual, const SessionOptions& expected,
                   Tolerance tolerance) {
-  return compare({run, actual}, {run, expected}, tolerance);
+  return Judge{tolerance}.compare({run, actual}, {run, expected});
 }
 
 Result check_everywhere(const Case& run, Tolerance tolerance) {
@@ -146,8 +215,7 @@ Result check_precision(const std::function<Case(Graph&)>& build, DType dtype, To
   Graph narrow;
   // A scale that overflows at first would skip the step that is compared.
   const auto policy = mixed_precision(narrow, dtype, {.initial = 128});
-  return compare({build(narrow), options}, {build(wide), options},
-                 tolerance.value_or(tolerance_of(dtype)));
+  return Judge{tolerance, dtype}.compare({build(narrow), options}, {build(wide), options});
 }
 
 }  // namespace freshet::testing

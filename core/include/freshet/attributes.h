@@ -44,10 +44,17 @@ class Archive {
   std::optional<std::string_view> rest_;
 };
 
+template <class Fields, class Owner>
+Owner owner_of(Fields (Owner::*)());
+/// A base's list would leave out the fields that a struct adds.
 template <class T>
-constexpr bool kIsData =
-    std::is_arithmetic_v<T> || std::is_enum_v<T> || std::is_same_v<T, std::string> ||
-    std::is_same_v<T, Shape> || requires { T::kFieldNames; };
+concept ListsFields =
+    requires { T::kFieldNames; } && std::is_same_v<decltype(owner_of(&T::fields)), T>;
+
+template <class T>
+constexpr bool kIsData = !std::is_const_v<T> && (std::is_arithmetic_v<T> || std::is_enum_v<T> ||
+                                                 std::is_same_v<T, std::string> ||
+                                                 std::is_same_v<T, Shape> || ListsFields<T>);
 template <class T>
 constexpr bool kIsData<std::vector<T>> = kIsData<T> && std::is_default_constructible_v<T>;
 template <class T>
@@ -77,7 +84,7 @@ void transfer(Archive& archive, T& value) {
     std::vector<std::int64_t> sizes(value.begin(), value.end());
     transfer(archive, sizes);
     value = sizes;
-  } else if constexpr (requires { T::kFieldNames; }) {
+  } else if constexpr (ListsFields<T>) {
     std::string_view names = T::kFieldNames;
     archive.expect("{");
     std::apply([&](auto&... field) { ((archive.label(names), transfer(archive, field)), ...); },
@@ -129,6 +136,9 @@ class Attributes {
       return std::any_cast<const T&>(static_cast<const Holder<std::any>&>(*held_).value);
     wrong_type();
   }
+
+  /// `std::any_cast` would compile, and then throw.
+  operator std::any() const = delete;
 
   std::string text() const;
   /// Attributes of this one's type, from the `text` of such.

@@ -56,10 +56,17 @@ struct Forward {
 };
 
 /// What a gradient rule is given.
-struct Backward : Forward {
+struct Backward {
+  const Attributes& attributes;
+  Values inputs{};
   Values outputs{};
   /// The gradient of each float output; zeros for one that nothing used.
   Values gradients{};
+
+  template <class T>
+  const T& get() const {
+    return attributes.get<T>();
+  }
 };
 
 /// How a value lies over the replicas of a mirrored session.

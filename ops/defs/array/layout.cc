@@ -292,7 +292,9 @@ Values split(const Arg& x, std::initializer_list<std::int64_t> sizes, int axis) 
   return split(x, std::vector(sizes), axis);
 }
 
-Value internal::pad_by(const Value& x, const Pad& how) { return apply_one(pad_record(), {x}, how); }
+Value internal::pad_by(const Value& x, const Attributes& how) {
+  return apply_one(pad_record(), {x}, how);
+}
 
 Records internal::layout_records() {
   return {&transpose_record(), &unslice_record(), &slice_record(),

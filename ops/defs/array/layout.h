@@ -53,7 +53,8 @@ struct Pad {
   FRESHET_FIELDS(widths, value)
 };
 
-Value pad_by(const Value& x, const Pad& how);
+/// `how` is a Pad.
+Value pad_by(const Value& x, const Attributes& how);
 
 /// The parts' sizes are given here, or by shapes as further inputs, or else they are equal.
 struct Split {

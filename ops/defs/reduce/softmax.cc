@@ -25,9 +25,11 @@ Values softmax_gradient(const Backward& b) {
 }
 
 Values decompose_softmax(const Forward& f) {
-  const Value shifted = f.inputs[0] - stop_gradient(max(f.inputs[0], -1, true));
+  const DType dtype = f.inputs[0].dtype();
+  const Value x = is_half(dtype) ? cast(f.inputs[0], f32) : f.inputs[0];
+  const Value shifted = x - stop_gradient(max(x, -1, true));
   const Value total = sum(exp(shifted), -1, true);
-  return {f.get<Softmax>().logarithm ? shifted - log(total) : exp(shifted) / total};
+  return {cast(f.get<Softmax>().logarithm ? shifted - log(total) : exp(shifted) / total, dtype)};
 }
 
 /// Over the last axis.

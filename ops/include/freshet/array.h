@@ -13,7 +13,8 @@ namespace freshet {
 
 /// A size: a number, or an integer scalar such as `dim(x, 0)`.
 struct Size {
-  template <std::integral T>
+  template <class T>
+    requires(std::integral<T> || (std::is_enum_v<T> && std::is_convertible_v<T, std::int64_t>))
   Size(T size) : number(static_cast<std::int64_t>(size)) {}
   Size(const Value& size);
 
@@ -61,11 +62,18 @@ Values split(const Arg& x, int count, int axis);
 Values split(const Arg& x, const std::vector<std::int64_t>& sizes, int axis);
 Values split(const Arg& x, std::initializer_list<std::int64_t> sizes, int axis);
 
+/// A Size, or none. A fraction is rounded toward zero.
+struct RangeBound : std::optional<Size> {
+  using std::optional<Size>::optional;
+  template <std::floating_point T>
+  RangeBound(T number) : std::optional<Size>(static_cast<std::int64_t>(number)) {}
+};
+
 /// Python's `begin:end:step`: negative positions count from the end, and all are clamped.
 /// They may be computed.
 struct Range {
-  std::optional<Size> begin{};
-  std::optional<Size> end{};
+  RangeBound begin{};
+  RangeBound end{};
   std::int64_t step = 1;
 };
 /// One range for each leading axis.

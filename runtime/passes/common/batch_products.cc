@@ -59,8 +59,8 @@ class LoopEditor {
       Value list;
       {
         const ContextGuard before(graph_, frame_.parent);
-        list = unstack_list(multiply(joining_rows(for_all_iterations(node.inputs[0])),
-                                     editor_.value(node.inputs[1]), node.get<Matmul>()),
+        list = unstack_list(multiply_all(for_all_iterations(node.inputs[0]),
+                                         editor_.value(node.inputs[1]), node.get<Matmul>()),
                             length());
       }
       editor_.replace({&node}, add_item(graph_, port_of(list), reversed_));
@@ -177,15 +177,17 @@ class LoopEditor {
     return result = stack_list(editor_.value(list), length());
   }
 
-  /// `all`, whose first two axes are about to be joined. Their product is a size of its own.
-  Value joining_rows(const Value& all) {
+  /// The rows of all iterations, whose number is a size of its own.
+  Value rows_of(const Value& all) {
     editor_.symbols.derive_one(
         [rows = all.shape().axes(0, 2)](const Binding& b) { return b(rows).elements(); });
-    return all;
+    return reshape(all, {-1, all.shape()[2]});
   }
+  Value rows_of(Port port, bool reversed) { return rows_of(stacked(port, reversed)); }
 
-  Value rows_of(Port port, bool reversed) {
-    return reshape(joining_rows(stacked(port, reversed)), {-1, port.type().shape[1]});
+  Value multiply_all(const Value& all, const Value& weights, const Matmul& how) {
+    const Value product = multiply(rows_of(all), weights, how);
+    return reshape(product, {-1, all.shape()[1], product.shape()[1]});
   }
 
   /// The part of a product's weights that goes with some columns of its input or of its result.
@@ -253,9 +255,8 @@ class LoopEditor {
     Value sum;
     for (const Node* product : terms) {
       editor_.stand_in_for(*product);
-      const Value all =
-          multiply(joining_rows(stacked(product->inputs[0], exit.get<Collect>().reversed)),
-                   editor_.value(product->inputs[1]), product->get<Matmul>());
+      const Value all = multiply_all(stacked(product->inputs[0], exit.get<Collect>().reversed),
+                                     editor_.value(product->inputs[1]), product->get<Matmul>());
       sum = sum.defined() ? sum + all : all;
     }
     editor_.replace({&exit}, port_of(unstack_list(sum, length())));

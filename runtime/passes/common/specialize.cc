@@ -56,10 +56,12 @@ class Specializer final : public Cloner {
         copies_(graph.nodes.size()),
         reads_(graph.variables.size()) {
     if (editor.origin == Origin::mirrored && !is_decomposition) return;
-    if (passes_.simplify && graph.frames.size() > 1) decided_ = decided_by(graph, flags);
+    if (graph.frames.size() > 1) decided_ = decided_by(graph, flags);
     for (const Node& node : graph.nodes) {
       for (const Type& type : needed_[node.id] ? std::span(node.types) : std::span<const Type>())
         editor.symbols.fix(type.shape);
+      shows_order_ = shows_order_ || (needed_[node.id] && node.marks.is_users &&
+                                      node.role == Role::kernel && node.primitive->traits.stateful);
     }
   }
 
@@ -309,7 +311,7 @@ class Specializer final : public Cloner {
 
   void inline_composite(const Node& node, const Ports& inputs, std::vector<Node*> controls) {
     const Decomposition definition = as_node(node, [&] {
-      Decomposition made(*node.primitive, signature_of(node), &node);
+      Decomposition made(*node.primitive, signature_of(node), node.marks.policy, &node);
       const auto fits = [](Port output, const Type& type) {
         return output.type().dtype == type.dtype && compatible(output.type().shape, type.shape);
       };
@@ -346,6 +348,10 @@ class Specializer final : public Cloner {
 
   void note_copies(Node& original, const std::vector<Node*>& copies) override {
     note(original, {{copies[0]}}, copies[0]);
+    // The sizes of a decided branch's results are known whether it is inlined or not.
+    if (const auto side =
+            original.role == Role::merge ? taken_side(*original.inputs[0].node) : std::nullopt)
+      copies[0]->types = {copies[0]->inputs[1 + *side].type()};
     if (!is_construct(original)) return;
     copies[0]->controls = controls_of(original);
     // A loop variable's first shape may have been folded in, so it must still fail if that changes.
@@ -357,18 +363,20 @@ class Specializer final : public Cloner {
 
   /// A recomputed block stays a branch, which keeps its copy from being merged with it.
   void copy_construct(Node& owner) override {
-    const bool may_inline =
-        owner.role == Role::branch && !decided_.empty() && !loop_frame(owner).always_taken;
-    const std::optional<bool> taken =
-        may_inline ? decided_[owner.inputs[0].node->id] : std::nullopt;
-    taken ? inline_branch(owner, *taken ? 0 : 1) : Cloner::copy_construct(owner);
+    const std::optional<std::size_t> side = passes_.simplify ? taken_side(owner) : std::nullopt;
+    side ? inline_branch(owner, *side) : Cloner::copy_construct(owner);
+  }
+
+  std::optional<std::size_t> taken_side(const Node& owner) const {
+    if (owner.role != Role::branch || decided_.empty() || loop_frame(owner).always_taken) return {};
+    const std::optional<bool> taken = decided_[owner.inputs[0].node->id];
+    return taken ? std::optional<std::size_t>(*taken ? 0 : 1) : std::nullopt;
   }
 
   void inline_branch(const Node& owner, std::size_t side) {
     const std::vector<Frame*>& frames = owner.get<Construct>().frames;
     std::vector<Node*> controls = controls_of(owner);
-    if (Node* predicate = value(owner.inputs[0]).node; predicate->role == Role::identity)
-      controls.push_back(predicate);
+    if (shows_order_) controls.push_back(value(owner.inputs[0]).node);
     const auto first = std::ssize(must_run());
     const std::vector<Node*> outer = std::exchange(inherited_, controls);
     inlined_.insert(frames[side]);
@@ -378,10 +386,10 @@ class Specializer final : public Cloner {
     editor_.stand_in_for(owner);
     Node* done = add_group(out_, controls);
     for (Node* node : std::span(must_run()).subspan(first)) {
-      const Traits traits = node->role == Role::kernel ? node->primitive->traits : Traits();
-      if (!traits.pure) done->controls.push_back(node);
-      if (traits.stateful) controls.push_back(node);
+      if (node->role != Role::kernel || !node->primitive->traits.pure)
+        done->controls.push_back(node);
     }
+    if (shows_order_) controls = {done};
     for (const Frame* frame : frames) {
       for (const Node* exit : frame->exits) {
         if (!needed_[exit->id]) continue;
@@ -420,6 +428,8 @@ class Specializer final : public Cloner {
   std::set<const Frame*> inlined_;
   /// The control edges of the composites and branches that are being inlined.
   std::vector<Node*> inherited_;
+  /// Whether a user's stateful op could tell that it ran before the rest of an inlined branch.
+  bool shows_order_ = false;
 };
 
 }  // namespace

@@ -19,7 +19,8 @@ std::ostream& operator<<(std::ostream& stream, const Result& result);
 struct Case {
   Values fetches;
   Feeds feeds{};
-  /// If there are any, such as a training step, the variables are compared afterwards too.
+  /// If there are any, the variables are compared afterwards too; for those that an optimizer
+  /// trains, their gradients are.
   Ops targets{};
 };
 
@@ -34,7 +35,7 @@ struct GradientOptions {
   Variables variables{};
   /// Relative to the largest derivative. By default 1e-6 if all is f64, and else 2e-2.
   std::optional<double> tolerance{};
-  /// A larger source is checked at this many of its elements.
+  /// A larger source is checked at this many of its elements, and along all of them at once.
   std::int64_t most_elements = 64;
   SessionOptions session{};
 };
@@ -44,7 +45,7 @@ struct GradientOptions {
 Result check_gradients(const Case& run, const GradientOptions& options = {});
 
 /// By default the tolerance follows each value's dtype: 1e-10 for f64, 1e-4 for f32, 1e-2 for f16
-/// and 5e-2 for bf16.
+/// and 5e-2 for bf16. A gradient is then also allowed that share of a tenth of the largest one.
 using Tolerance = std::optional<double>;
 
 /// Whether a session with the options `actual` gives what one with `expected` does.
@@ -55,7 +56,8 @@ Result check_same(const Case& run, const SessionOptions& actual, const SessionOp
 /// threads; two and three replicas; and a GPU and all GPUs, if there are any.
 Result check_everywhere(const Case& run, Tolerance tolerance = {});
 
-/// Calls `build` on a graph in f32 and on one under `mixed_precision`, and compares them.
+/// Calls `build` on a graph in f32 and on one under `mixed_precision`, and compares their
+/// root-mean-square errors. By default, gradients are allowed four times the tolerance.
 Result check_precision(const std::function<Case(Graph&)>& build, DType dtype,
                        Tolerance tolerance = {}, const SessionOptions& options = {});
 

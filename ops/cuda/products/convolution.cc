@@ -12,8 +12,8 @@
 #include "core/ir/ir.h"
 #include "core/tensor/message.h"
 #include "core/tensor/storage.h"
-#include "ops/cuda/cudnn.h"
 #include "ops/cuda/kernels.h"
+#include "ops/cuda/products/cudnn.h"
 
 namespace freshet::internal::cuda {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "runtime/io/checkpoint.h"
-#include "runtime/io/feature_order.h"
+#include "runtime/io/torch/feature_order.h"
 
 namespace freshet::internal {
 

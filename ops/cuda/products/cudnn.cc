@@ -1,5 +1,5 @@
 // The one wrapper around cuDNN's convolutions.
-#include "ops/cuda/cudnn.h"
+#include "ops/cuda/products/cudnn.h"
 
 #include <cudnn.h>
 

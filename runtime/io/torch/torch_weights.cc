@@ -5,7 +5,7 @@
 #include "core/ir/liveness.h"
 #include "runtime/data/readers/file.h"
 #include "runtime/io/checksums.h"
-#include "runtime/io/torch_layout.h"
+#include "runtime/io/torch/torch_layout.h"
 
 namespace freshet {
 

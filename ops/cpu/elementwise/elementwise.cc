@@ -2,8 +2,8 @@
 #include <tuple>
 
 #include "core/tensor/elements.h"
-#include "ops/cpu/cells.h"
-#include "ops/cpu/functor.h"
+#include "ops/cpu/elementwise/cells.h"
+#include "ops/cpu/elementwise/functor.h"
 #include "ops/cpu/walk.h"
 #include "ops/defs/elementwise/scalar_math.h"
 

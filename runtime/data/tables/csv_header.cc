@@ -7,8 +7,8 @@
 
 #include "core/tensor/message.h"
 #include "core/tensor/utf8.h"
-#include "runtime/data/readers/cells.h"
-#include "runtime/data/readers/csv.h"
+#include "runtime/data/tables/cells.h"
+#include "runtime/data/tables/csv.h"
 
 namespace freshet::internal {
 namespace {

@@ -3,7 +3,7 @@
 // Freshet flattens [height, width, channels], and PyTorch [channels, height, width]. Images are
 // followed from where they are fed or convolved to where they are flattened. The values that share
 // their last axis with a flat image form one class, and so do the axes of variables in it.
-#include "runtime/io/feature_order.h"
+#include "runtime/io/torch/feature_order.h"
 
 #include <algorithm>
 #include <ranges>

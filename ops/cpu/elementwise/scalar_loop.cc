@@ -1,7 +1,7 @@
 // Runs a loop of scalar arithmetic with no tensors: each step is one indirect call.
 #include <algorithm>
 
-#include "ops/cpu/cells.h"
+#include "ops/cpu/elementwise/cells.h"
 #include "ops/cpu/kernels.h"
 
 namespace freshet::internal::cpu {

@@ -7,9 +7,9 @@
 #include "core/tensor/elements.h"
 #include "core/tensor/storage.h"
 #include "core/tensor/utf8.h"
-#include "runtime/data/readers/cells.h"
-#include "runtime/data/readers/csv.h"
 #include "runtime/data/readers/file.h"
+#include "runtime/data/tables/cells.h"
+#include "runtime/data/tables/csv.h"
 
 namespace freshet::data {
 

@@ -1,5 +1,5 @@
 // A model's variables under PyTorch's names and layouts.
-#include "runtime/io/torch_layout.h"
+#include "runtime/io/torch/torch_layout.h"
 
 #include <algorithm>
 

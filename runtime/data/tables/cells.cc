@@ -1,5 +1,5 @@
 // Reading numbers as people write them.
-#include "runtime/data/readers/cells.h"
+#include "runtime/data/tables/cells.h"
 
 #include <algorithm>
 #include <array>

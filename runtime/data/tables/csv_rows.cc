@@ -3,8 +3,8 @@
 #include <array>
 
 #include "core/tensor/message.h"
-#include "runtime/data/readers/cells.h"
-#include "runtime/data/readers/csv.h"
+#include "runtime/data/tables/cells.h"
+#include "runtime/data/tables/csv.h"
 
 namespace freshet::internal {
 namespace {

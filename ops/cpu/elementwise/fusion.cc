@@ -3,11 +3,11 @@
 // A fusion is interpreted a block at a time. Each step is a tight loop over dense arrays that are
 // in the first-level cache, or are the tensors themselves.
 #include "core/tensor/elements.h"
-#include "ops/cpu/functor.h"
+#include "ops/cpu/elementwise/functor.h"
 #include "ops/cpu/walk.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "ops/cpu/fusion.cc"
+#define HWY_TARGET_INCLUDE "ops/cpu/elementwise/fusion.cc"
 #include <hwy/foreach_target.h>  // must come before any other Highway header
 
 #include "ops/cpu/pack-inl.h"

@@ -1,13 +1,13 @@
 // Finding the table among a CSV file's rows. No row of it is ever dropped: what might be one is an
 // error.
-#include "runtime/data/readers/csv.h"
+#include "runtime/data/tables/csv.h"
 
 #include <algorithm>
 
 #include "core/tensor/utf8.h"
-#include "runtime/data/readers/cells.h"
 #include "runtime/data/readers/file.h"
 #include "runtime/data/readers/text.h"
+#include "runtime/data/tables/cells.h"
 
 namespace freshet::data {
 
