@@ -27,8 +27,15 @@ std::vector<CellStep> compile(const std::vector<ScalarLoop::Step>& steps) {
   return compiled;
 }
 
-void run(std::span<const CellStep> steps, Cell* cells) {
-  for (const CellStep& step : steps) step.function(step, cells);
+/// Each of the first steps has a call of its own, whose target the processor can then predict.
+[[gnu::always_inline]] inline void run(std::span<const CellStep> steps, Cell* cells) {
+  constexpr std::size_t kUnrolled = 8;
+#pragma GCC unroll 8
+  for (std::size_t i = 0; i < kUnrolled; ++i) {
+    if (i == steps.size()) return;
+    steps[i].function(steps[i], cells);
+  }
+  for (const CellStep& step : steps.subspan(kUnrolled)) step.function(step, cells);
 }
 
 /// Gives the trip count.
