@@ -89,7 +89,7 @@ set_tests_properties(build_types PROPERTIES LABELS package)
 
 if(FRESHET_INSTALL AND PROJECT_IS_TOP_LEVEL)
   add_library(consumer OBJECT EXCLUDE_FROM_ALL package/consumer/line.cc)  # for clang-tidy
-  target_link_libraries(consumer PRIVATE freshet::models)
+  target_link_libraries(consumer PRIVATE freshet::models freshet::testing)
   add_test(NAME package COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/package/check.sh ${PROJECT_BINARY_DIR} ${CMAKE_CXX_COMPILER})
   set_tests_properties(package PROPERTIES LABELS package TIMEOUT 900 ENVIRONMENT CUDA_VISIBLE_DEVICES=)
 endif()

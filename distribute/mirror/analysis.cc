@@ -174,7 +174,7 @@ class Analyzer {
     return keeps && is_ordinary(node.inputs[0]);
   }
 
-  /// Whether the terms that come out of `way` add up to what one device would have.
+  /// Whether the terms that come out of `chosen` add up to what one device would have.
   bool keeps_sum(const Node& node, const Splits& s, const OpSharding& chosen) const {
     if (has_widened(s.inputs, chosen.inputs) || has_widened(s.outputs, chosen.outputs)) {
       // A 16-bit sum is rounded, and may overflow, before it is widened; but not at the price of a

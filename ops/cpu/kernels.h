@@ -35,7 +35,7 @@ Kernel fusion(const Fusion& fusion);
 Kernel scalar_loop(const ScalarLoop& loop, const Signature& s);
 Kernel random(const Type& type, const RandomDraw& draw);
 
-Kernel strided_copy(const StridedCopies& moves, const Signature& s);
+Kernel strided_copy(const StridedCopies& work, const Signature& s);
 
 /// Folds the axes along which `result` would be broadcast to the input.
 Kernel reduce(Fold fold, const Type& input, const Shape& result);

@@ -66,16 +66,16 @@ class Copy {
 
 }  // namespace
 
-Kernel strided_copy(const StridedCopies& moves, const Signature& s) {
+Kernel strided_copy(const StridedCopies& work, const Signature& s) {
   const Type& output = s.outputs[0];
   std::vector<Copy> copies;
-  for (const StridedCopy& copy : moves.copies) copies.emplace_back(copy, output.dtype);
+  for (const StridedCopy& copy : work.copies) copies.emplace_back(copy, output.dtype);
   auto copy_all = [copies](const KernelContext& c) {
     for (const Copy& copy : copies) copy(c);
   };
-  if (!moves.fill) return copy_all;
+  if (!work.fill) return copy_all;
   return [fill = Copy({output.shape, {}, whole(output.shape)}, output.dtype),
-          filler = Tensor(*moves.fill).to(output.dtype), copy_all](const KernelContext& c) {
+          filler = Tensor(*work.fill).to(output.dtype), copy_all](const KernelContext& c) {
     fill(c, filler, c.output_tensor(0));
     copy_all(c);
   };

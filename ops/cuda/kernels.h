@@ -18,7 +18,7 @@ Kernel random(const Type& type, const RandomDraw& draw);
 Kernel range(const Signature& s);
 Kernel check_all(const Signature& s);
 
-Kernel strided_copy(const StridedCopies& moves, const Signature& s);
+Kernel strided_copy(const StridedCopies& work, const Signature& s);
 
 Kernel reduce(Fold kind, const Type& input, const Shape& result);
 

@@ -140,10 +140,10 @@ void fill_with_zeros(const KernelContext& c, const Tensor& to) {
                static_cast<cudaStream_t>(c.stream()));
 }
 
-Kernel strided_copy(const StridedCopies& moves, const Signature& s) {
-  return [moves, filler = Tensor(moves.fill.value_or(0)).to(s.dtype(0))](const KernelContext& c) {
-    if (moves.fill) fill(c, filler, c.output_tensor(0));
-    for (const StridedCopy& each : moves.copies) {
+Kernel strided_copy(const StridedCopies& work, const Signature& s) {
+  return [work, filler = Tensor(work.fill.value_or(0)).to(s.dtype(0))](const KernelContext& c) {
+    if (work.fill) fill(c, filler, c.output_tensor(0));
+    for (const StridedCopy& each : work.copies) {
       const Tensor& from = c.input_tensor(each.input);
       if (from.size() == 1 && memory_of(from) == nullptr) {  // only broadcast is given one
         fill(c, from, c.output_tensor(0));

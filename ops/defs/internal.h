@@ -25,9 +25,9 @@ using MaybeSharding = std::optional<OpSharding>;
 /// For sharding rules. The axis of `shape` that is broadcast to the split `axis` of a result of
 /// that rank, or whole if it is repeated along that.
 int aligned_axis(const Splits& s, const Shape& shape, int axis, int rank);
-/// The way in which all inputs and outputs lie as the kept input does.
+/// Shards all inputs and outputs as the kept input is.
 MaybeSharding all_alike(const Splits& s);
-/// For an op that mixes only along the last axis of input 0: whether another is split, and the way.
+/// For an op that mixes only along the last axis of input 0: whether another is split; its rule.
 bool splits_rows(const Splits& s);
 MaybeSharding by_rows(const Splits& s);
 

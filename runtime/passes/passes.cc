@@ -5,9 +5,9 @@ namespace freshet::internal {
 namespace {
 
 constexpr std::array kCommon{
-    GraphPass{"batch_products", &Passes::batch_products, batch_products},
+    GraphPass{"batch_products", &Passes::batch_products, batch_products, true},
     GraphPass{"small_tables", &Passes::small_tables, small_tables},
-    GraphPass{"scalar_loops", &Passes::scalar_loops, compile_scalar_loops}};
+    GraphPass{"scalar_loops", &Passes::scalar_loops, compile_scalar_loops, true}};
 
 void finish(Editor& editor, std::string_view name) {
   editor.tidy();
@@ -18,7 +18,7 @@ void run(Editor& editor, std::span<const GraphPass> passes, std::string_view pre
   for (const GraphPass& pass : passes) {
     if (!(editor.planning.passes.*pass.is_on)) continue;
     const std::size_t first = editor.graph().nodes.size();
-    pass.run(editor);
+    if (!pass.needs_frames || editor.graph().frames.size() > 1) pass.run(editor);
     editor.follow_sizes(first);
     finish(editor, message("{}{}", prefix, pass.name));
   }

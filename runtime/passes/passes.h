@@ -11,6 +11,7 @@ struct GraphPass {
   const char* name;
   bool Passes::* is_on;
   void (*run)(Editor&);
+  bool needs_frames = false;
 };
 
 struct BackendPasses {

@@ -69,7 +69,7 @@ struct Backward {
   }
 };
 
-/// How a value lies over the replicas of a mirrored session.
+/// How a value is divided among the replicas of a mirrored session.
 struct Sharding {
   /// Each replica has all of it.
   static constexpr int kWhole = -1;
@@ -102,8 +102,8 @@ struct Shard {
   FRESHET_FIELDS(first, count)
 };
 
-/// A way for each replica to run an op on what it has: how it needs the inputs, and gives the
-/// outputs.
+/// How each replica runs an op on what it has: the shardings that it needs of the inputs, and
+/// those that it gives the outputs.
 struct OpSharding {
   Shardings inputs;
   Shardings outputs;
@@ -111,14 +111,14 @@ struct OpSharding {
   std::function<Attributes(Shard)> attributes{};
 };
 
-/// What a sharding rule is given: the types of the whole batch, and how the inputs lie now.
+/// What a sharding rule is given: the types of the whole batch, and the inputs' shardings.
 struct Splits : Signature {
   Shardings shardings{};
   /// An input that is split or partial, and that the rule should leave so if it can.
   std::size_t kept = 0;
 
   const Sharding& sharding() const { return shardings[kept]; }
-  /// The way with these axes, or Sharding's constants; none unless it leaves the kept input as it
+  /// Shards along these axes, or Sharding's constants; none unless that leaves the kept input as it
   /// is. Inputs that are not listed are whole.
   std::optional<OpSharding> along(const std::vector<int>& input_axes,
                                   const std::vector<int>& output_axes) const;
@@ -244,7 +244,7 @@ struct Primitive {
   /// A gradient for each input, written with ops; an empty or missing Value is zero. A composite's
   /// rule is used only if no output but the first has a gradient.
   std::function<Values(const Backward&)> gradient{};
-  /// How replicas can share its work. Without a way, each is given the whole inputs.
+  /// How replicas can share its work. If it gives none, each is given the whole inputs.
   std::function<ShardingRule> split{};
   /// Prepares a kernel for a signature whose input sizes are all known.
   std::function<Kernel(const Signature&)> cpu{};

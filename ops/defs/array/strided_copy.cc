@@ -23,16 +23,16 @@ Region sliced(const Shape& shape, const Intervals& ranges) {
 
 /// The copies between an array and its consecutive parts along an axis.
 StridedCopies part_copies(const Shape& joined, const Types& parts, int axis, bool into_parts) {
-  StridedCopies moves;
+  StridedCopies all;
   std::int64_t first = 0;
   for (std::size_t i = 0; i < parts.size(); ++i) {
     const Shape& part = parts[i].shape;
     const Region inside = part_along(joined, axis, first);
-    moves.copies.push_back(into_parts ? StridedCopy{part, inside, whole(part), 0, i}
-                                      : StridedCopy{part, whole(part), inside, i, 0});
+    all.copies.push_back(into_parts ? StridedCopy{part, inside, whole(part), 0, i}
+                                    : StridedCopy{part, whole(part), inside, i, 0});
     first += part[axis];
   }
-  return moves;
+  return all;
 }
 
 StridedCopies fill_output(const Signature& s, const Region& from) {
@@ -80,11 +80,11 @@ StridedCopies pad_copies(const Signature& s) {
   return embed(s, ranges, s.get<Pad>().value);
 }
 
-Primitive with_copy_kernels(StridedCopies (*moves)(const Signature&), Primitive record) {
+Primitive with_copy_kernels(StridedCopies (*copies)(const Signature&), Primitive record) {
   record.traits.pure = true;
-  record.cpu = [moves](const Signature& s) { return cpu::strided_copy(moves(s), s); };
+  record.cpu = [copies](const Signature& s) { return cpu::strided_copy(copies(s), s); };
   record.cuda =
-      FRESHET_IF_CUDA([moves](const Signature& s) { return cuda::strided_copy(moves(s), s); });
+      FRESHET_IF_CUDA([copies](const Signature& s) { return cuda::strided_copy(copies(s), s); });
   return record;
 }
 

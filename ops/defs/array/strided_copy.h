@@ -39,7 +39,7 @@ StridedCopies slice_copies(const Signature& s);
 StridedCopies unslice_copies(const Signature& s);
 StridedCopies pad_copies(const Signature& s);
 
-/// `record`, with kernels that make those moves.
-Primitive with_copy_kernels(StridedCopies (*moves)(const Signature&), Primitive record);
+/// `record`, with kernels that make those copies.
+Primitive with_copy_kernels(StridedCopies (*copies)(const Signature&), Primitive record);
 
 }  // namespace freshet::internal

@@ -2,13 +2,16 @@
 // effect.
 #pragma once
 
+#include <memory_resource>
+
 #include "runtime/passes/editor.h"
 
 namespace freshet::internal {
 
 class KnownValues {
  public:
-  explicit KnownValues(Editor& editor) : editor_(editor) {}
+  /// `nodes` is about how many it will be told of.
+  KnownValues(Editor& editor, std::size_t nodes) : editor_(editor), nodes_(nodes, &memory_) {}
 
   /// A constant in the root, described as `like` if it is new. Equal small ones are one.
   Port constant(const Tensor& tensor, const Node& like);
@@ -31,7 +34,8 @@ class KnownValues {
 
   Editor& editor_;
   std::map<std::string, Port> constants_;
-  std::unordered_set<Node*, Hash, Equal> nodes_;
+  std::pmr::monotonic_buffer_resource memory_;
+  std::pmr::unordered_set<Node*, Hash, Equal> nodes_;
   /// The nodes that were folded into constants with symbols, and those constants.
   std::deque<Node> drafts_;
   std::unordered_map<const Node*, Port, Hash, Equal> derived_;

@@ -436,7 +436,7 @@ class Specializer final : public Cloner {
 
 void specialize(Editor& editor, const GraphState& graph, const PlanRequest& request,
                 const std::vector<Shape>& feed_shapes, const Flags& flags) {
-  KnownValues known(editor);
+  KnownValues known(editor, graph.nodes.size());
   Specializer(editor, known, graph, editor.planning.needed(graph, request), flags, false)
       .run(graph, request, feed_shapes);
 }

@@ -6,8 +6,8 @@ namespace freshet::internal {
 const BackendPasses& cpu_passes() {
   static const BackendPasses all{
       .passes = {{"winograd", &Passes::winograd, choose_winograd},
-                 {"split_rows", &Passes::split_rows, split_rows},
-                 {"pack_weights", &Passes::hoist, pack_weights},
+                 {"split_rows", &Passes::split_rows, split_rows, true},
+                 {"pack_weights", &Passes::hoist, pack_weights, true},
                  {"rematerialize", &Passes::rematerialize, rematerialize},
                  {"fuse", &Passes::fuse, fuse}},
       .largest_folded = 2048,  // a plan holds its constants for good

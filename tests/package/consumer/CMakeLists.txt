@@ -11,4 +11,4 @@ else()
 endif()
 
 add_executable(line line.cc)
-target_link_libraries(line PRIVATE freshet::freshet freshet::models)
+target_link_libraries(line PRIVATE freshet::freshet freshet::models freshet::testing)

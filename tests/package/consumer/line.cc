@@ -1,5 +1,6 @@
 // Fits a line, saves it, and predicts with it in another session.
 #include <freshet/freshet.h>
+#include <freshet/testing.h>
 
 #include <cmath>
 #include <cstdio>
@@ -23,6 +24,9 @@ int main() try {
   fr::load_checkpoint(later, "line.safetensors");
   const auto value = later.run({y}, {{x, fr::Tensor({10.0F}, {1, 1})}})[0].item<float>();
   const fr::Value logits = examples::inception_small(fr::zeros(g, {1, 8, 8, 1}), 4, false, 0);
+  if (const auto result = fr::testing::check_gradients({{y}, {{x, fr::Tensor({2.0F}, {1, 1})}}});
+      !result)
+    throw fr::Error(result.failure);
   std::printf("the line at 10 is %.3f\n", value);
   return std::abs(value - 31) < 1e-3 && later.run({logits})[0].size() == 4 ? 0 : 1;
 } catch (const fr::Error& error) {
