@@ -1,6 +1,8 @@
 // The plans that a session keeps.
 #include "runtime/session/plan_cache.h"
 
+#include <algorithm>
+
 #include "core/tensor/storage.h"
 
 namespace freshet::internal {

@@ -258,7 +258,7 @@ std::map<std::string, std::int64_t> pure_calls(const Instance& instance,
 
 TEST(OpTable, EqualNodesMerge) {
   for_each_row([](const Row& row) {
-    Instance instance(row.inputs, row.build, fr::f32, Known::at_plan);
+    const Instance instance(row.inputs, row.build, fr::f32, Known::at_plan);
     const fr::Value again = row.build(instance.inputs);
     const fr::internal::GraphState& graph = fr::internal::graph_of(instance.graph);
     // Each build has variables, random bits and frames of its own.

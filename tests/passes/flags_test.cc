@@ -98,12 +98,14 @@ TEST(Flags, AFailedAssertionStillGuardsWhatComesAfterIt) {
         "negative");
   };
   const fr::Value inside = fr::cond(
-      fr::with_dependencies({check()}, flag) && flag, [&] { return count(x); }, [&] { return x; });
+      fr::with_dependencies({check()}, flag) && flag, [&] { return count(x); },
+      [&] { return fr::identity(x); });
   const auto writes = [&] {
     kept.assign(fr::with_dependencies({check()}, x));
     return x * 2;
   };
-  for (const fr::Value& y : {inside, count(fr::cond(flag, writes, [&] { return x; }))}) {
+  for (const fr::Value& y :
+       {inside, count(fr::cond(flag, writes, [&] { return fr::identity(x); }))}) {
     fr::Session session(g, {.threads = 4, .task_grain = {}});
     EXPECT_TRUE(fails_with([&] { session.run({y}, {{flag, true}, {x, -1.0F}}); }, {"negative"}));
     EXPECT_EQ(calls, 0);

@@ -73,7 +73,7 @@ void transfer(Archive& archive, T& value) {
     archive.number(number);
     value = static_cast<T>(number);
   } else if constexpr (std::is_integral_v<T> || std::is_enum_v<T>) {
-    std::string_view names = std::is_same_v<T, bool> ? "false true" : "";
+    std::string_view names = std::is_same_v<T, bool> ? "false true" : "";  // NOLINT(misc-const-*)
     if constexpr (requires { names_of(value); }) names = names_of(value);
     auto index = static_cast<std::int64_t>(value);
     archive.choice(index, names);

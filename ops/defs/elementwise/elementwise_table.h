@@ -49,6 +49,7 @@ FRESHET_OP(sigmoid_gradient, 2, floats, where(a == V(0), a, a * b * (V(1) - b)),
            sigmoid_gradient(g, b), chain(unless_masked(g, a), chain(a, 1 - b * 2)))
 
 // Those from here on take too long to compute twice.
+// NOLINTBEGIN(misc-definitions-in-headers): one source file defines the public functions
 FRESHET_OP(remainder, 2, numbers, modulo(a, b), g, chain(g, (y - a) / b))
 FRESHET_FUNCTION(floor, floor(a), zero)
 FRESHET_OP(pow, 2, floats, pow(a, b), chain(g, chain(b, pow(a, b - 1))),
@@ -62,6 +63,7 @@ FRESHET_FUNCTION(cos, FRESHET_LIBM(cos, a), chain(g, -sin(a)))
 FRESHET_FUNCTION(tanh, tanh(a), tanh_gradient(g, y))
 FRESHET_FUNCTION(erf, FRESHET_LIBM(erf, a), chain(g, exp(-(a * a)) * 1.1283791670955126))  // 2 / √π
 FRESHET_FUNCTION(sigmoid, V(1) / (V(1) + exp(-a)), sigmoid_gradient(g, y))
+// NOLINTEND(misc-definitions-in-headers)
 // clang-format on
 #undef FRESHET_FUNCTION
 #undef FRESHET_LIBM

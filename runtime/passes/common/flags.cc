@@ -12,6 +12,12 @@ namespace {
 constexpr std::size_t kMostFlags = 3;
 constexpr std::size_t kMostCandidates = 64;
 
+std::optional<bool> logic(Elementwise op, bool first, bool last) {
+  if (op == Elementwise::logical_not) return !first;
+  if (op == Elementwise::logical_and) return first && last;
+  return op == Elementwise::logical_or ? std::optional(first || last) : std::nullopt;
+}
+
 std::ptrdiff_t branches_decided(const GraphState& graph, const Flags& flags) {
   const std::vector<std::optional<bool>> values = decided_by(graph, flags);
   return std::ranges::count_if(graph.frames, [&](const Frame& frame) {
@@ -36,10 +42,8 @@ std::vector<std::optional<bool>> decided_by(const GraphState& graph, const Flags
     const std::optional<bool> last = values[node.inputs.back().node->id];
     if (node.role == Role::identity || node.role == Role::stop) value = first;
     if (restored_value(node).node != nullptr) value = last;
-    const auto op = first && last ? table_op(node.primitive) : std::nullopt;
-    if (op == Elementwise::logical_not) value = !*first;
-    if (op == Elementwise::logical_and) value = *first && *last;
-    if (op == Elementwise::logical_or) value = *first || *last;
+    if (first && last && table_op(node.primitive))
+      value = logic(*table_op(node.primitive), *first, *last);
   }
   return values;
 }
