@@ -27,7 +27,7 @@ test:
 peers:
 	@sh cmake/setup.sh build test compare
 	$(call configure,)
-	cmake --build $(BUILD) --target freshet_bench dump_logits dump_step
+	cmake --build $(BUILD) --target freshet_bench dump_logits dump_step dump_transformer train_gpt
 	test -x $(PEERS)/bin/pip || python3 -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet --disable-pip-version-check -r tests/benchmarks/requirements.txt
 
@@ -36,6 +36,7 @@ compare: peers
 
 compare-logits: peers
 	$(PEERS)/bin/python tests/benchmarks/same_logits.py $(BUILD)/bin
+	$(PEERS)/bin/python tests/benchmarks/same_transformers.py $(BUILD)/bin
 
 gpu-bundle:
 	@sh cmake/setup.sh build data test

@@ -1,10 +1,13 @@
 find_package(CLI11 REQUIRED)
+find_path(FRESHET_PCRE2_INCLUDE_DIR pcre2.h REQUIRED)
+find_library(FRESHET_PCRE2_LIBRARY pcre2-8 REQUIRED)
 
 file(GLOB shared_sources CONFIGURE_DEPENDS support/*.cc)
 add_library(freshet_examples STATIC ${shared_sources})
 freshet_compile_options(freshet_examples)
 freshet_precompile(freshet_examples <fmt/format.h>)
-target_link_libraries(freshet_examples PUBLIC freshet::models fmt::fmt PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
+target_link_libraries(freshet_examples PUBLIC freshet::models fmt::fmt PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json ${FRESHET_PCRE2_LIBRARY})
+target_include_directories(freshet_examples SYSTEM PRIVATE ${FRESHET_PCRE2_INCLUDE_DIR})
 # Optimizing the parsers of flags and JSON would take longer than the rest of this folder.
 set_source_files_properties(support/flags.cc support/image_model.cc PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
 

@@ -1,4 +1,4 @@
-// What all optimizers do alike: gradients, clipping, slots, the global step and layers' updates.
+// What all optimizers do alike: gradients, groups, averages, the global step and layers' updates.
 #include <freshet/optimizers.h>
 #include <freshet/random.h>
 
@@ -38,15 +38,6 @@ Values losses_behind(GraphState& graph, const std::vector<bool>& used) {
   return values_of(graph, losses);
 }
 
-Value in_f32_if_half(const Value& x) { return is_half(x.dtype()) ? cast(x, f32) : x; }
-
-/// In f64: the squares of the gradients that most need clipping overflow f32.
-Value wide_norm(const Values& values) {
-  Value total = first_graph(values, "global_norm").constant(0.0);
-  for (const Value& value : values) total += sum(square(cast(value, f64)));
-  return sqrt(total);
-}
-
 void check_gradients(GraphState& graph, const Gradients& gradients) {
   const Check check(graph, "apply_gradients");
   std::set<const Node*> seen;
@@ -62,50 +53,118 @@ void check_gradients(GraphState& graph, const Gradients& gradients) {
   }
 }
 
+/// Gradients for those of the variables that `loss` depends on, which may be none.
+Gradients gradients_of(const Value& loss, const Variables& variables) {
+  GraphState& graph = graph_of(loss);
+  Ports xs;
+  for (const Variable& variable : variables) xs.push_back(port_in(graph, variable));
+  const Value scale = loss_scale(loss.graph());
+  const Value seed =
+      scale.defined() ? reshape_to(cast(scale, loss.dtype()), shape_of(loss)) : Value();
+  const Values values = differentiate(graph, {loss}, {seed}, xs, scale.defined());
+  graph.losses.push_back(port_of(loss));
+  Gradients gradients;
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    if (!values[i].defined()) continue;
+    Value value = in_f32_if_half(values[i]);
+    if (scale.defined()) value /= value.dtype() == f64 ? cast(scale, f64) : scale;
+    gradients.push_back({value, variables[i]});
+  }
+  return gradients;
+}
+
+/// One share; or if they are to be accumulated, one for each count in the loss.
+std::vector<Share> shares_of(const Value& loss, const Variables& variables, bool accumulates) {
+  const Check check(loss, "minimize");
+  check(is_float(loss.dtype()) && loss.shape().elements() == 1,
+        "the loss must be a float scalar, not {}; take its mean or sum", port_of(loss).type());
+  check(!variables.empty(),
+        "there are no variables to train; if they were chosen by a scope, look for its name in "
+        "summary(graph)");
+  std::vector<Share> shares;
+  for (const auto& [part, count] :
+       accumulates ? by_counts(loss) : std::vector{std::pair(loss, Value())})
+    shares.push_back({gradients_of(part, variables), count});
+  std::erase_if(shares, [](const Share& share) { return share.gradients.empty(); });
+  check(!shares.empty(),
+        "the loss has no gradient with respect to any of the {} variables, such as \"{}\"",
+        variables.size(), variables[0].name());
+  return shares;
+}
+
+Values values_in(const Gradients& gradients) {
+  Values values;
+  for (const Gradient& gradient : gradients) values.push_back(gradient.value);
+  return values;
+}
+
+std::vector<bool> used_by(const GraphState& graph, const Values& values) {
+  std::vector<Node*> roots;
+  for (const Value& value : values) roots.push_back(port_in(graph, value).node);
+  return needed_by(graph, roots, Edges::data);
+}
+
+/// Gives the gradients their variables' shapes, notes them, and lists them all.
+Gradients settle(std::vector<Share>& shares, bool by_rows, OptimizerStep& record) {
+  Gradients all;
+  for (Share& share : shares) {
+    for (auto& [value, variable] : share.gradients) {
+      // Sizes that only a run knows would otherwise broadcast.
+      value =
+          expect_shape(in_f32_if_half(value), value.graph().constant(bare_shape(variable.shape())),
+                       message("the gradient of \"{}\"", variable.name()));
+      record.gradients.emplace_back(port_of(variable).node,
+                                    port_of(by_rows ? Slope::of(value).values : value));
+      all.push_back({value, variable});
+    }
+  }
+  return all;
+}
+
+void check_groups(const Recipe& recipe, const Gradients& gradients) {
+  for (std::size_t i = 0; i < recipe.groups.size(); ++i) {
+    Check(gradients[0].value, "apply_gradients")(
+        std::ranges::any_of(gradients, recipe.groups[i].selects, &Gradient::variable),
+        "group {} selects none of the {} variables, such as \"{}\"", i, gradients.size(),
+        gradients[0].variable.name());
+  }
+}
+
+/// Calls `use(update, average, how many updates that has seen)` on the whole variable.
+void with_average(const Variable& variable, Ops& writes,
+                  const std::function<void(Update&, const Variable&, const Variable&)>& use) {
+  const auto slots = variable.graph().scope(variable.name());
+  const auto beside = variable.graph().colocate_with(variable);
+  Update update(variable, {}, {}, 0, writes);
+  use(update, update.slot("average"), update.counter("averaged"));
+}
+
+/// `gradients` are clipped already.
+void update_variables(const Recipe& recipe, const Gradients& gradients, const Value& rate,
+                      Ops& writes) {
+  Graph& graph = rate.graph();
+  for (const Gradient& gradient : gradients) {
+    const ParameterGroup own = recipe.treatment_of(gradient.variable);
+    const double decay = own.weight_decay.value_or(0);
+    const auto slots = graph.scope(gradient.variable.name());
+    const auto beside = graph.colocate_with(gradient.variable);
+    Slope slope{gradient.value};
+    if (recipe.skipping == Skipping::always) slope = Slope::of(gradient.value, 0);
+    if (recipe.skipping == Skipping::without_decay && decay == 0) slope = Slope::of(gradient.value);
+    Update update(gradient.variable, slope, own.rate_factor == 1 ? rate : rate * own.rate_factor,
+                  decay, writes);
+    recipe.update(update);
+  }
+  for (const Gradient& gradient : recipe.average_decay > 0 ? gradients : Gradients()) {
+    with_average(
+        gradient.variable, writes, [&](Update& u, const Variable& average, const Variable& count) {
+          const Value moved = average + ((u.weights() - average) * (1 - recipe.average_decay));
+          u.write(average, select(u.write(count, count + 1) == 1, u.weights(), moved));
+        });
+  }
+}
+
 }  // namespace
-
-Update::Update(Variable variable, Value gradient, Value rate, Ops& writes)
-    : variable_(std::move(variable)),
-      weights_(variable_.read()),
-      gradient_(std::move(gradient)),
-      rate_(std::move(rate)),
-      writes_(writes) {
-  if (!is_half(variable_.dtype())) return;
-  // The copy follows the variable wherever something else has set that.
-  master_ = owned_by(Owner::optimizer_scratch, declare("master", variable_.shape(), f32));
-  const Value exact = master_->read();
-  weights_ = select(cast(exact, variable_.dtype()) == weights_, exact, cast(weights_, f32));
-}
-
-Value Update::gradient(double weight_decay) const {
-  return weight_decay == 0 ? gradient_ : gradient_ + (weights_ * weight_decay);
-}
-
-Value Update::narrow(const Value& scalar) const { return cast(scalar, weights_.dtype()); }
-
-Variable Update::declare(std::string_view name, const Shape& shape, DType dtype) const {
-  return variable_.graph().variable(name, shape, init::zeros(),
-                                    {.dtype = dtype, .trainable = false});
-}
-
-Variable Update::slot(std::string_view name) const {
-  return owned_by(Owner::optimizer, declare(name, variable_.shape(), weights_.dtype()));
-}
-
-Variable Update::counter(std::string_view name) const {
-  return owned_by(Owner::optimizer, declare(name, {}, i64));
-}
-
-void Update::set_weights(const Value& value) {
-  write(variable_, master_ ? cast(write(*master_, value), variable_.dtype()) : value);
-}
-
-Value Update::write(const Variable& target, const Value& value) {
-  Value written = target.assign(value);
-  writes_.emplace_back(written);
-  return written;
-}
-
 }  // namespace internal
 
 using namespace internal;
@@ -116,29 +175,14 @@ Variable global_step(Graph& graph) {
                   graph.variable("global_step", {}, init::zeros(), {.dtype = i64}));
 }
 
-Value global_norm(const Values& values, Site /*site*/) {
-  const Value norm = wide_norm(values);
-  return cast(select(norm == 0, 0, norm), values[0].dtype() == f64 ? f64 : f32);  // with gradient 0
-}
-
-Values clip_by_global_norm(const Values& values, const Operand& limit) {
-  const Value norm = wide_norm(values);
-  const Value bound = cast(limit.to_value(norm.graph(), f64), f64);
-  const Value scale = select(norm <= bound, 1, bound / norm);
-  Values clipped;
-  for (const Value& value : values) {
-    const Value wide = in_f32_if_half(value);
-    clipped.push_back(cast(wide * cast(scale, wide.dtype()), value.dtype()));
-  }
-  return clipped;
-}
-
 Optimizer::Optimizer(Recipe recipe) : recipe_(std::make_shared<const Recipe>(std::move(recipe))) {}
 
-Op Optimizer::minimize(const Arg& loss) { return apply_gradients(compute_gradients(loss)); }
+Op Optimizer::minimize(const Arg& loss) {
+  return minimize(loss, loss.graph().trainable_variables());
+}
 
 Op Optimizer::minimize(const Arg& loss, const Variables& variables) {
-  return apply_gradients(compute_gradients(loss, variables));
+  return step(shares_of(loss, variables, recipe_->accumulate > 1));
 }
 
 Gradients Optimizer::compute_gradients(const Arg& loss) {
@@ -146,101 +190,98 @@ Gradients Optimizer::compute_gradients(const Arg& loss) {
 }
 
 Gradients Optimizer::compute_gradients(const Arg& loss, const Variables& variables) {
-  const Check check(loss, "minimize");
-  GraphState& graph = graph_of(loss);
-  check(is_float(loss.dtype()) && loss.shape().elements() == 1,
-        "the loss must be a float scalar, not {}; take its mean or sum", port_of(loss).type());
-  check(!variables.empty(),
-        "there are no variables to train; if they were chosen by a scope, look for its name in "
-        "summary(graph)");
-  Ports xs;
-  for (const Variable& variable : variables) xs.push_back(port_in(graph, variable));
-  const Value scale = loss_scale(loss.graph());
-  const Value seed =
-      scale.defined() ? reshape_to(cast(scale, loss.dtype()), shape_of(loss)) : Value();
-  Values values = differentiate(graph, {loss}, {seed}, xs, scale.defined());
-  graph.losses.push_back(port_of(loss));
-  for (Value& value : values) {
-    if (value.defined()) value = in_f32_if_half(value);
-    if (value.defined() && scale.defined())
-      value /= value.dtype() == f64 ? cast(scale, f64) : scale;
-  }
-  Gradients gradients;
-  for (std::size_t i = 0; i < values.size(); ++i) {
-    if (values[i].defined()) gradients.push_back({values[i], variables[i]});
-  }
-  check(!gradients.empty(),
-        "the loss has no gradient with respect to any of the {} variables, such as \"{}\"",
-        variables.size(), variables[0].name());
-  return gradients;
+  return shares_of(loss, variables, false)[0].gradients;
 }
 
 Op Optimizer::apply_gradients(const Gradients& gradients, Site /*site*/) {
-  Values values;
-  for (const Gradient& gradient : gradients) values.push_back(gradient.value);
-  Graph& graph = first_graph(values, "apply_gradients");
+  GraphState& state = graph_of(first_graph(values_in(gradients), "apply_gradients"));
+  if (recipe_->accumulate == 1) return step({{gradients}});
+  std::vector<std::pair<Value, Value>> parts;
+  for (const Value& loss : losses_behind(state, used_by(state, values_in(gradients))))
+    std::ranges::copy(by_counts(loss), std::back_inserter(parts));
+  std::erase_if(parts, [](const auto& part) { return !part.second.defined(); });
+  Check(state, "apply_gradients")(
+      parts.size() < 2,
+      "the terms of the loss are means over different things; to accumulate them, use minimize");
+  return step({{gradients, parts.empty() ? Value() : parts[0].second}});
+}
+
+Op Optimizer::step(std::vector<Share> shares) {
+  Graph& graph = shares[0].gradients[0].value.graph();
   GraphState& state = graph_of(graph);
-  check_gradients(state, gradients);
+  for (const Share& share : shares) check_gradients(state, share.gradients);
   const auto at_top = graph.scope("/", Reuse::no);
   if (graph_.lock().get() != &state) {
     const auto own = graph.layer_scope(recipe_->kind, recipe_->name);
     scope_ = *state.context.scope;
     graph_ = state.weak_from_this();
+    averaged_.clear();
   }
   const auto own = graph.scope(scope_, Reuse::automatic);
 
   const ContextGuard plain(state);
   state.context.precision = f32;
-  std::vector<Node*> roots;
   OptimizerStep record{};
-  for (std::size_t i = 0; i < values.size(); ++i) {
-    const Variable& variable = gradients[i].variable;
-    // Sizes that only a run knows would otherwise broadcast.
-    values[i] =
-        expect_shape(in_f32_if_half(values[i]), graph.constant(bare_shape(variable.shape())),
-                     message("the gradient of \"{}\"", variable.name()));
-    roots.push_back(port_of(values[i]).node);
-    record.gradients.emplace_back(port_of(variable).node, port_of(values[i]));
+  const Gradients all = settle(shares, recipe_->skipping != Skipping::never, record);
+  check_groups(*recipe_, all);
+  for (const Gradient& gradient : recipe_->average_decay > 0 ? all : Gradients()) {
+    if (std::ranges::count(averaged_, gradient.variable) == 0)
+      averaged_.push_back(gradient.variable);
   }
-  const std::vector<bool> used = needed_by(state, roots, Edges::data);
+  const std::vector<bool> used = used_by(state, values_in(all));
   const std::vector<Node*> updates = updates_behind(state, used);
-  const auto take_step = [&](const Op& first) {
+  const auto descend = [&](Gradients gradients, const Op& first) {
     Ops writes;
-    const Values clipped =
-        recipe_->clip_norm > 0 ? clip_by_global_norm(values, recipe_->clip_norm) : values;
-    const Variable step = global_step(graph);
+    const Values clipped = recipe_->clip_norm > 0
+                               ? clip_by_global_norm(values_in(gradients), recipe_->clip_norm)
+                               : values_in(gradients);
+    for (std::size_t i = 0; i < clipped.size(); ++i) gradients[i].value = clipped[i];
+    const Variable steps = global_step(graph);
     Value taken = graph.constant(0.0);
     if (recipe_->learning_rate.reads_step_) {
-      const Variable count =
-          owned_by(Owner::optimizer, graph.variable("step", {}, init::zeros(), {.dtype = i64}));
+      const Variable count = optimizer_state(graph, "step", {}, i64);
       taken = count.read();
       writes.emplace_back(count.assign(taken + 1));
     }
-    const Value rate = recipe_->learning_rate.at(taken);
-    for (std::size_t i = 0; i < clipped.size(); ++i) {
-      const Variable& variable = gradients[i].variable;
-      const auto slots = graph.scope(variable.name());
-      const auto beside = graph.colocate_with(variable);
-      Update update(variable, clipped[i], rate, writes);
-      recipe_->update(update);
-    }
-    writes.emplace_back(step.assign(with_dependencies({first}, step + 1)));
+    update_variables(*recipe_, gradients, recipe_->learning_rate.at(taken), writes);
+    writes.emplace_back(steps.assign(with_dependencies({first}, steps + 1)));
     return group(writes);
   };
-  Op step;
+  const auto take_step = [&](const Op& first) {
+    if (recipe_->accumulate == 1) return descend(all, first);
+    return accumulate(shares, recipe_->accumulate, first,
+                      [&](const Gradients& means) { return descend(means, {}); });
+  };
+  Op whole;
   if (state.loss_scaling.has_value()) {
+    Values values = values_in(all);
+    for (Value& value : values) value = Slope::of(value).values;
     const Value finite = all_finite(values, graph);
     record.is_finite = port_of(finite);
-    step = unless_overflowed(finite, losses_behind(state, used), updates,
-                             [&] { return take_step({}); });
+    whole = unless_overflowed(finite, losses_behind(state, used), updates,
+                              [&] { return take_step({}); });
   } else {
     // A plain write asks for the updates, so that in a frame they run whenever the step's writes
     // do.
-    step = take_step(op_of(state, add_group(state, updates)));
+    whole = take_step(op_of(state, add_group(state, updates)));
   }
-  record.op = port_of(step).node;
+  record.op = port_of(whole).node;
   state.optimizer_steps.push_back(std::move(record));
-  return step;
+  return whole;
+}
+
+Op Optimizer::swap_averages(Site /*site*/) {
+  require(!averaged_.empty(), "{}: it needs the option average_decay, and a step built before it",
+          describe_here(nullptr, "swap_averages"));
+  const auto own = averaged_[0].graph().scope("/" + scope_, Reuse::automatic);
+  Ops writes;
+  for (const Variable& variable : averaged_) {
+    with_average(variable, writes, [](Update& u, const Variable& average, const Variable& count) {
+      u.set_weights(select(count == 0, u.weights(), average));
+      u.write(average, u.weights());
+    });
+  }
+  return group(writes);
 }
 
 }  // namespace freshet

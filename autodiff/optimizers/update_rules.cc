@@ -3,6 +3,7 @@
 #include <freshet/optimizers.h>
 
 #include "autodiff/optimizers/update.h"
+#include "core/build/scopes.h"
 #include "ops/defs/internal.h"
 
 namespace freshet {
@@ -30,72 +31,102 @@ void descend(Update& u, const Value& direction) {
 
 Value average_square(Update& u, const Value& gradient, double decay) {
   const Variable squares = u.slot("squares");
-  return u.write(squares, (squares * decay) + (gradient * gradient * (1 - decay)));
+  return u.write(squares, (u.read(squares) * decay) + (gradient * gradient * (1 - decay)));
 }
 
 void sgd(Update& u, const SgdOptions& options) {
-  const Value gradient = u.gradient(options.weight_decay);
+  const Value gradient = u.gradient();
   if (options.momentum == 0) return descend(u, gradient);
   const Variable slot = u.slot("momentum");
-  const Value momentum = u.write(slot, (slot * options.momentum) + gradient);
+  const Value momentum = u.write(slot, (u.read(slot) * options.momentum) + gradient);
   descend(u, options.nesterov ? gradient + (momentum * options.momentum) : momentum);
 }
 
 template <class Options>
-auto adam_rule(const Options& options, bool decoupled) {
-  check_options(decoupled ? "AdamW" : "Adam", {{"beta1", options.beta1}, {"beta2", options.beta2}},
-                {{"epsilon", options.epsilon},
-                 {"weight_decay", options.weight_decay},
-                 {"clip_norm", options.clip_norm}});
-  return [options, decoupled](Update& u) {
-    const Value gradient = u.gradient(decoupled ? 0 : options.weight_decay);
+Recipe adam(const Options& options, bool decoupled) {
+  const std::string_view title = decoupled ? "AdamW" : "Adam";
+  check_options(title, {{"beta1", options.beta1}, {"beta2", options.beta2}},
+                {{"epsilon", options.epsilon}});
+  const auto rule = [options, decoupled](Update& u) {
+    const Value gradient = u.gradient(decoupled);
     const Variable count = u.counter("step");
     const Value step = cast(u.write(count, count + 1), f64);
     const Variable slot = u.slot("momentum");
-    const Value momentum = u.write(slot, (slot * options.beta1) + (gradient * (1 - options.beta1)));
+    const Value momentum =
+        u.write(slot, (u.read(slot) * options.beta1) + (gradient * (1 - options.beta1)));
     const Value squares = average_square(u, gradient, options.beta2);
     // Both averages start at zero; these factors take that bias out.
     const Value root = sqrt(1 - pow(options.beta2, step));
     const Value rate = u.rate() * root / (1 - pow(options.beta1, step));
-    const Value keep = 1 - (u.rate() * (decoupled ? options.weight_decay : 0));
+    const Value keep = 1 - (u.rate() * (decoupled ? u.weight_decay() : 0));
     u.set_weights((u.weights() * u.narrow(keep)) -
                   (u.narrow(rate) * momentum / (sqrt(squares) + u.narrow(root * options.epsilon))));
   };
+  return {title, decoupled ? "adamw" : "adam", options,
+          options.lazy ? Skipping::always : Skipping::never, rule};
 }
 
 void rms_prop(Update& u, const RmsPropOptions& options) {
-  const Value gradient = u.gradient(options.weight_decay);
+  const Value gradient = u.gradient();
   const Value squares = average_square(u, gradient, options.decay);
   const Value scaled = gradient / (sqrt(squares) + options.epsilon);
   if (options.momentum == 0) return descend(u, scaled);
   const Variable slot = u.slot("momentum");
-  descend(u, u.write(slot, (slot * options.momentum) + scaled));
+  descend(u, u.write(slot, (u.read(slot) * options.momentum) + scaled));
 }
 
 }  // namespace
 
-Sgd::Sgd(const SgdOptions& options, Site /*site*/)
-    : Optimizer({"sgd", options.name, options.learning_rate, options.clip_norm,
-                 [options](Update& u) { sgd(u, options); }}) {
-  check_options("Sgd", {{"momentum", options.momentum}},
-                {{"weight_decay", options.weight_decay}, {"clip_norm", options.clip_norm}});
+void Recipe::check(std::string_view title) const {
+  check_options(title, {{"average_decay", average_decay}},
+                {{"weight_decay", weight_decay}, {"clip_norm", clip_norm}});
+  const std::string here = describe_here(nullptr, title);
+  require(accumulate > 0, "{}: accumulate must be at least 1, not {}", here, accumulate);
+  require(accumulate == 1 || skipping != Skipping::always, "{}: lazy does not go with accumulate",
+          here);
+  for (const ParameterGroup& group : groups) {
+    require(group.selects != nullptr, "{}: a group needs a function that selects its variables",
+            here);
+    check_options(
+        title, {},
+        {{"rate_factor", group.rate_factor}, {"weight_decay", group.weight_decay.value_or(0)}});
+  }
 }
 
-Adam::Adam(const AdamOptions& options, Site /*site*/)
-    : Optimizer({"adam", options.name, options.learning_rate, options.clip_norm,
-                 adam_rule(options, false)}) {}
+ParameterGroup Recipe::treatment_of(const Variable& variable) const {
+  ParameterGroup all{nullptr, 1, weight_decay};
+  for (const ParameterGroup& group : groups) {
+    if (!group.selects(variable)) continue;
+    all.rate_factor *= group.rate_factor;
+    if (group.weight_decay) all.weight_decay = group.weight_decay;
+  }
+  return all;
+}
 
-AdamW::AdamW(const AdamWOptions& options, Site /*site*/)
-    : Optimizer({"adamw", options.name, options.learning_rate, options.clip_norm,
-                 adam_rule(options, true)}) {}
+bool is_bias_or_norm(const Variable& variable) { return variable.shape().rank() < 2; }
+
+std::function<bool(const Variable&)> in_scope(std::string pattern) {
+  return [pattern = std::move(pattern)](const Variable& variable) {
+    return matches_scope(variable.name(), pattern);
+  };
+}
+
+Sgd::Sgd(const SgdOptions& options, Site /*site*/)
+    : Optimizer({"Sgd", "sgd", options,
+                 options.momentum == 0 ? Skipping::without_decay : Skipping::never,
+                 [options](Update& u) { sgd(u, options); }}) {
+  check_options("Sgd", {{"momentum", options.momentum}}, {});
+}
+
+Adam::Adam(const AdamOptions& options, Site /*site*/) : Optimizer(adam(options, false)) {}
+
+AdamW::AdamW(const AdamWOptions& options, Site /*site*/) : Optimizer(adam(options, true)) {}
 
 RmsProp::RmsProp(const RmsPropOptions& options, Site /*site*/)
-    : Optimizer({"rms_prop", options.name, options.learning_rate, options.clip_norm,
+    : Optimizer({"RmsProp", "rms_prop", options, Skipping::never,
                  [options](Update& u) { rms_prop(u, options); }}) {
   check_options("RmsProp", {{"decay", options.decay}, {"momentum", options.momentum}},
-                {{"epsilon", options.epsilon},
-                 {"weight_decay", options.weight_decay},
-                 {"clip_norm", options.clip_norm}});
+                {{"epsilon", options.epsilon}});
 }
 
 }  // namespace freshet

@@ -26,6 +26,9 @@ class Check {
   [[noreturn]] void fail(std::string_view pattern, const Args&... args) const {
     internal::fail("{}: {}", describe_here(graph_, what_), message(pattern, args...));
   }
+  void floats(const Value& x) const {
+    (*this)(is_float(x.dtype()), "it takes floats, not {}; cast first", x.dtype());
+  }
   /// `axis` of `shape`, counted from the front.
   int axis(const Shape& shape, int axis) const {
     (*this)(axis >= -shape.rank() && axis < shape.rank(), "there is no axis {} in the shape {}",

@@ -218,7 +218,7 @@ struct VariableInfo {
 /// What one `apply_gradients` built.
 struct OptimizerStep {
   Node* op;
-  /// Each variable, with its gradient.
+  /// Each variable, with its gradient, or the rows of that which are not zero.
   std::vector<std::pair<const Node*, Port>> gradients;
   /// With loss scaling: the bool that says whether the step is taken.
   Port is_finite{};

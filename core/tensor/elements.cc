@@ -6,13 +6,13 @@
 namespace freshet {
 
 std::size_t size_of(DType dtype) {
-  static constexpr std::array<std::size_t, 9> kSizes{4, 8, 2, 2, 4, 8, 1, 1, 0};
+  static constexpr std::array<std::size_t, 10> kSizes{4, 8, 2, 2, 4, 8, 1, 1, 1, 0};
   return kSizes.at(static_cast<std::size_t>(dtype));
 }
 
 std::string_view to_string(DType dtype) {
-  static constexpr std::array kNames{"f32", "f64", "f16",  "bf16", "i32",
-                                     "i64", "u8",  "bool", "none"};
+  static constexpr std::array kNames{"f32", "f64", "f16", "bf16", "i32",
+                                     "i64", "u8",  "i8",  "bool", "none"};
   return kNames.at(static_cast<std::size_t>(dtype));
 }
 

@@ -26,6 +26,7 @@ template <class F>
 decltype(auto) visit_integer(DType dtype, F&& function) {
   if (dtype == i32) return function(std::int32_t{});
   if (dtype == i64) return function(std::int64_t{});
+  if (dtype == i8) return function(std::int8_t{});
   require(dtype == u8, "there is no kernel for {}", dtype);
   return function(std::uint8_t{});
 }

@@ -23,7 +23,8 @@ struct Bucket {
 
 DType dtype_for_sums(DType dtype) {
   if (is_half(dtype)) return f32;
-  if (dtype == u8) return i32;  // some MPIs saturate bytes, where they should wrap around
+  if (dtype == u8 || dtype == i8)
+    return i32;  // some MPIs saturate bytes, where they should wrap around
   return dtype == boolean ? u8 : dtype;
 }
 

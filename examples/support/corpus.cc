@@ -61,7 +61,7 @@ std::string Corpus::decode(std::span<const std::int32_t> text) const {
   return fr::data::to_utf8(characters);
 }
 
-Corpus read_corpus(const std::vector<std::string>& paths) {
+std::u32string read_texts(const std::vector<std::string>& paths) {
   std::u32string text;
   for (const std::string& path : paths) {
     for (const fs::path& file : files_at(path)) {
@@ -72,6 +72,11 @@ Corpus read_corpus(const std::vector<std::string>& paths) {
       if (part.back() != U'\n') text += U'\n';
     }
   }
+  return text;
+}
+
+Corpus read_corpus(const std::vector<std::string>& paths) {
+  const std::u32string text = read_texts(paths);
   const std::set<char32_t> distinct(text.begin(), text.end());
   Corpus corpus{{distinct.begin(), distinct.end()}, {}};
   corpus.ids = corpus.encode(text);

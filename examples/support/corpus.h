@@ -22,6 +22,7 @@ struct Corpus {
 };
 
 /// The files one after another. A folder stands for the files in it that are not hidden, by name.
+std::u32string read_texts(const std::vector<std::string>& paths);
 Corpus read_corpus(const std::vector<std::string>& paths);
 
 }  // namespace examples

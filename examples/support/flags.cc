@@ -9,7 +9,8 @@
 #include <algorithm>
 #include <climits>
 #include <cmath>
-#include <fstream>
+
+#include "examples/support/report.h"
 
 namespace examples {
 namespace {
@@ -32,6 +33,8 @@ void add_extra(CLI::App& app, const ExtraFlag& flag) {
   if (auto* const* number = std::get_if<std::int64_t*>(&flag.value)) {
     CLI::Option* option = app.add_option(flag.name, **number, flag.help)->check(positive());
     if (**number == 0) option->default_str("");
+  } else if (auto* const* real = std::get_if<double*>(&flag.value)) {
+    app.add_option(flag.name, **real, flag.help)->check(CLI::Range(0.0, kLargest).description(""));
   } else if (auto* const* choice = std::get_if<std::string*>(&flag.value)) {
     CLI::Option* option = app.add_option(flag.name, **choice, flag.help);
     if (!flag.choices.empty()) option->check(CLI::IsMember(flag.choices));
@@ -40,6 +43,43 @@ void add_extra(CLI::App& app, const ExtraFlag& flag) {
   } else {
     app.add_flag(flag.name, *std::get<bool*>(flag.value), flag.help);
   }
+}
+
+void add_training_flags(CLI::App& app, const Program& program, Flags& flags) {
+  CLI::Option* data = app.add_option("--data", flags.data, program.data_help);
+  if (!program.takes_several_data) data->expected(1)->allow_extra_args(false);
+  CLI::Option* steps = app.add_option("--steps", flags.steps, "Training steps")->check(positive());
+  CLI::Option* epochs = app.add_option("--epochs", flags.epochs,
+                                       "Passes over the data; with --steps, whichever ends first")
+                            ->check(positive());
+  (flags.steps == 0 ? steps : epochs)->default_str("");
+  app.add_option("--batch-size", flags.batch_size, "Examples in a step, over all replicas")
+      ->check(positive());
+  app.add_option("--learning-rate", flags.learning_rate,
+                 "Adam's first rate, which decays along a cosine")
+      ->check(positive());
+  app.add_option("--dropout", flags.dropout, "The share of the last features that training drops")
+      ->check(CLI::Range(0.0, 0.99));
+  const std::vector<ExtraFlag> common{
+      {"--checkpoint-dir", "Save here every minute, at the end and on Ctrl-C, and resume from here",
+       &flags.checkpoint_dir},
+      {"--checkpoint-every", "Save after this many steps instead", &flags.checkpoint_every},
+      {"--keep-checkpoints", "How many of the last to keep", &flags.keep_checkpoints},
+      {"--new-data", "Resume although the data or its order has changed, and begin the epoch again",
+       &flags.new_data},
+      {"--log-dir", "Write events for TensorBoard here", &flags.log_dir},
+      {"--draw", "Write the model to this file, for Graphviz", &flags.drawing},
+      {"--draw-depth", "Draw the scopes of this depth as boxes", &flags.drawing_depth},
+      {"--summary", "Print a table of the model's variables", &flags.summary}};
+  for (const ExtraFlag& flag : common) add_extra(app, flag);
+  for (const char* name : {"--batch-size", "--learning-rate"}) {
+    if (app.get_option(name)->get_default_str() == "0") app.get_option(name)->default_str("");
+  }
+  // Giving either one replaces the default length, whichever of the two that is.
+  app.final_callback([&flags, steps, epochs] {
+    if (steps->empty() && !epochs->empty()) flags.steps = 0;
+    if (epochs->empty() && !steps->empty()) flags.epochs = 0;
+  });
 }
 
 /// Of several processes, the first is traced.
@@ -114,13 +154,10 @@ void Flags::show(const freshet::Value& loss) const {
   if (freshet::process_rank() > 0) return;
   if (summary) fmt::print("{}", freshet::summary(loss.graph()));
   if (drawing.empty()) return;
-  std::ofstream file(drawing);
-  if (!(file << freshet::to_dot(loss.graph(), {.ops = {loss},
-                                               .scope_depth = static_cast<int>(
-                                                   std::min<std::int64_t>(drawing_depth, INT_MAX))})
-             << std::flush))
-    throw freshet::Error(
-        fmt::format("cannot write \"{}\": {}", drawing, std::generic_category().message(errno)));
+  write_file(drawing,
+             freshet::to_dot(loss.graph(), {.ops = {loss},
+                                            .scope_depth = static_cast<int>(
+                                                std::min<std::int64_t>(drawing_depth, INT_MAX))}));
 }
 
 std::int64_t Flags::total_steps(double steps_per_epoch) const {
@@ -137,22 +174,9 @@ int run_program(const Program& program, int argc, char** argv,
     return freshet::escaped(error.what()) + "\nRun with --help for more information.\n";
   });
   app.option_defaults()->always_capture_default();
-  CLI::Option* data = app.add_option("--data", flags.data, program.data_help);
-  if (!program.takes_several_data) data->expected(1)->allow_extra_args(false);
-  CLI::Option* steps = app.add_option("--steps", flags.steps, "Training steps")->check(positive());
-  CLI::Option* epochs = app.add_option("--epochs", flags.epochs,
-                                       "Passes over the data; with --steps, whichever ends first")
-                            ->check(positive());
-  (flags.steps == 0 ? steps : epochs)->default_str("");
-  app.add_option("--batch-size", flags.batch_size, "Examples in a step, over all replicas")
-      ->check(positive());
-  app.add_option("--learning-rate", flags.learning_rate,
-                 "Adam's first rate, which decays along a cosine")
-      ->check(positive());
+  if (program.trains) add_training_flags(app, program, flags);
   app.add_option("--threads", flags.threads, "Threads; 0 is one for each core");
-  app.add_option("--seed", flags.seed, "Determines the initial weights and the order of the data");
-  app.add_option("--dropout", flags.dropout, "The share of the last features that training drops")
-      ->check(CLI::Range(0.0, 0.99));
+  app.add_option("--seed", flags.seed, "Determines all that is random");
   app.add_option("--devices,--device", flags.devices,
                  "Such as gpu:0 or cpu:0,cpu:1, with a replica on each; by default every GPU, or "
                  "else the CPU")
@@ -169,25 +193,9 @@ int run_program(const Program& program, int argc, char** argv,
              "--trace", trace_path,
              "Write a timeline for Perfetto to this file, and print each op's time and memory")
           ->type_name("FILE");
-  const std::vector<ExtraFlag> common{
-      {"--checkpoint-dir", "Save here every minute, at the end and on Ctrl-C, and resume from here",
-       &flags.checkpoint_dir},
-      {"--checkpoint-every", "Save after this many steps instead", &flags.checkpoint_every},
-      {"--keep-checkpoints", "How many of the last to keep", &flags.keep_checkpoints},
-      {"--new-data", "Resume although the data or its order has changed, and begin the epoch again",
-       &flags.new_data},
-      {"--log-dir", "Write events for TensorBoard here", &flags.log_dir},
-      {"--draw", "Write the model to this file, for Graphviz", &flags.drawing},
-      {"--draw-depth", "Draw the scopes of this depth as boxes", &flags.drawing_depth},
-      {"--summary", "Print a table of the model's variables", &flags.summary}};
-  for (const auto* list : {&common, &program.extra}) {
-    for (const ExtraFlag& flag : *list) add_extra(app, flag);
-  }
+  for (const ExtraFlag& flag : program.extra) add_extra(app, flag);
   try {
     app.parse(argc, argv);
-    // Giving either one replaces the default length, whichever of the two that is.
-    if (steps->empty() && !epochs->empty()) flags.steps = 0;
-    if (epochs->empty() && !steps->empty()) flags.epochs = 0;
     if (precision != "f32") flags.precision = precision == "f16" ? freshet::f16 : freshet::bf16;
     if (trace->empty()) {
       body(flags);

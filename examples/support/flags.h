@@ -11,7 +11,8 @@
 
 namespace examples {
 
-/// Its initial values are the program's defaults.
+/// Its initial values are the program's defaults; a batch size or rate of 0 leaves that to the
+/// program.
 struct Flags {
   std::vector<std::string> data{};
   /// 0 leaves the length of training to the other.
@@ -50,18 +51,21 @@ struct Flags {
   std::int64_t total_steps(double steps_per_epoch) const;
 };
 
-/// A flag of one program's own: a positive number, a switch, a text, one of `choices`, or a list.
+/// A flag of one program's own: a count, a number from 0 up, a switch, a text, one of `choices`, or
+/// a list.
 struct ExtraFlag {
   std::string name;
   std::string help;
-  std::variant<std::int64_t*, bool*, std::string*, std::vector<std::string>*> value;
+  std::variant<std::int64_t*, double*, bool*, std::string*, std::vector<std::string>*> value;
   std::vector<std::string> choices{};
 };
 
 struct Program {
   std::string name;
   std::string description;
-  std::string data_help;
+  /// Otherwise it has only the flags that choose devices and precision.
+  bool trains = true;
+  std::string data_help{};
   bool takes_several_data = false;
   Flags defaults{};
   std::vector<ExtraFlag> extra{};

@@ -1,22 +1,32 @@
-// What the trainers print.
+// What the programs print and write.
 #include "examples/support/report.h"
 
 #include <fmt/format.h>
 #include <freshet/mirrored.h>
 
 #include <cstdio>
+#include <fstream>
 
 namespace examples {
 
-void report(const std::string& line) {
+void write_file(const std::string& path, const std::string& contents) {
+  std::ofstream file(path, std::ios::binary);
+  if (!(file << contents << std::flush))
+    throw freshet::Error(
+        fmt::format("cannot write \"{}\": {}", path, std::generic_category().message(errno)));
+}
+
+void report(const std::string& line) { show(line + "\n"); }
+
+void show(const std::string& text) {
   if (freshet::process_rank() > 0) return;
   std::string shown;
-  for (std::string_view rest = line; !rest.empty();) {
+  for (std::string_view rest = text; !rest.empty();) {
     const std::size_t end = std::min(rest.find_first_of("\n\t"), rest.size());
     shown += freshet::escaped(rest.substr(0, end)).append(rest.substr(end, 1));
     rest.remove_prefix(std::min(end + 1, rest.size()));
   }
-  fmt::print("{}\n", shown);
+  fmt::print("{}", shown);
   std::fflush(stdout);
 }
 

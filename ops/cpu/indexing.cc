@@ -11,8 +11,9 @@ namespace {
 /// The row of the array that row `i` of the gathered array stands for.
 std::int64_t row_of(const KernelContext& c, const Indexed& at, std::int64_t i) {
   const std::int64_t index = visit_integer(
-      at.index_dtype, [&]<class I>(I) -> std::int64_t { return c.input<I>(1)[i % at.count]; });
-  if (index < 0 || index >= at.size) fail(kBadIndex, index, at.positions.of(i % at.count), at.size);
+      at.index_dtype, [&]<class I>(I) -> std::int64_t { return c.input<I>(1)[i % at.period]; });
+  if (index < 0 || index >= at.size)
+    fail(kBadIndex, index, at.positions.of(i % at.period), at.size);
   return (i / at.count * at.size) + index;
 }
 

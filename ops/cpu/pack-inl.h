@@ -146,8 +146,25 @@ HWY_INLINE Pack<T> tanh(Pack<T> a) {
   return where(is_nan(a), a, Pack<T>(hn::Tanh(typename Pack<T>::Tag(), a.v)));
 }
 
+/// In f32, 1 − exp(−x · p(x)), where p is a least-squares fit from 0 to 4, past which erf is 1.
+template <class T>
+HWY_INLINE Pack<T> erf(Pack<T> a) {
+  if constexpr (kIsEmulated || sizeof(T) > 4) {
+    return by_lane(a, [](T x) { return std::erf(x); });
+  } else {
+    using P = Pack<T>;
+    const P x = hn::Min(hn::Abs(a.v), P(4).v);
+    P fit(4.07075912e-05F);
+    for (const T term : {-0.000380998113F, 0.00125173924F, 0.000205726649F, -0.0193217239F,
+                         0.102814414F, 0.636616496F, 1.12837921F})
+      fit = hn::MulAdd(fit.v, x.v, P(term).v);
+    return where(is_nan(a), a, P(hn::CopySign(hn::Expm1(typename P::Tag(), (-x * fit).v), a.v)));
+  }
+}
+
 // clang-format off
 template <class T> Pack<T> pow(Pack<T> a, Pack<T> b) { return by_lane(a, b, [](T x, T y) { return std::pow(x, y); }); }
+template <class T> Pack<T> atan2(Pack<T> a, Pack<T> b) { return by_lane(a, b, [](T y, T x) { return std::atan2(y, x); }); }
 template <class T> Pack<T> modulo(Pack<T> a, Pack<T> b) { return by_lane(a, b, [](T x, T y) { return std::fmod(x, y); }); }
 // clang-format on
 

@@ -114,7 +114,8 @@ void pool_block(const KernelContext& c, const Window& w, bool count_padding, std
     const auto [top, rows] = w.rows.covered(y);
     for (std::int64_t x = 0; x < w.columns.output; ++x, pooled += channels) {
       const auto [left, columns] = w.columns.covered(x);
-      const std::int64_t area = count_padding ? w.rows.window * w.columns.window : rows * columns;
+      const std::int64_t area =
+          count_padding ? w.rows.padded(y) * w.columns.padded(x) : rows * columns;
       const T share = IsMax ? 1 : 1 / static_cast<T>(area);
       for (std::int64_t i = first; i < last; i += Pack<T>::kLanes) {
         const Patch patch{start + (top * row_stride) + (left * channels) + i, rows, columns,

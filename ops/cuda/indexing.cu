@@ -11,6 +11,7 @@ struct Indices {
       : data(c.input<std::byte>(1)),
         dtype(at.index_dtype),
         count(at.count),
+        period(at.period),
         size(at.size),
         positions(at.positions),
         report(c, kBadIndex) {}
@@ -20,8 +21,11 @@ struct Indices {
     Index index = 0;
     if (dtype == DType::i64) {
       index = as<std::int64_t>(data)[i];
+    } else if (dtype == DType::i32) {
+      index = as<std::int32_t>(data)[i];
     } else {
-      index = dtype == DType::i32 ? as<std::int32_t>(data)[i] : as<std::uint8_t>(data)[i];
+      index = as<std::uint8_t>(data)[i];
+      if (dtype == DType::i8 && index > INT8_MAX) index -= UINT8_MAX + 1;
     }
     if (index >= 0 && index < size) return index;
     report(index, positions.of(i), size);
@@ -30,13 +34,14 @@ struct Indices {
   /// Where the array has element `i` of the gathered array, in rows of `inner`; or -1.
   FRESHET_HD Index locate(Index i, Index inner) const {
     const Index row = i / inner;
-    const Index index = (*this)[row % count];
+    const Index index = (*this)[row % period];
     return index < 0 ? -1 : (((row / count * size) + index) * inner) + (i - (row * inner));
   }
 
   Ptr<const std::byte> data;
   DType dtype;
   Index count;
+  Index period;
   Index size;
   Positions positions;
   Reporter report;
@@ -79,7 +84,7 @@ struct ScatterInOrder {
     const Index share = (i / inner) & (shares - 1);
     const Index outer = i / inner / shares;
     for (Index k = 0; k < indices.count; ++k) {
-      const Index index = indices[k];
+      const Index index = indices[((outer * indices.count) + k) % indices.period];
       if (index < 0 || (index & (shares - 1)) != share) continue;
       const T update = updates[(((outer * indices.count) + k) * inner) + column];
       Out& target = out[(((outer * indices.size) + index) * inner) + column];
@@ -111,7 +116,7 @@ void scatter_in_order(const KernelContext& c, const Indexed& at, Index inner, co
 
 template <class T>
 void scatter_add(const KernelContext& c, const Indexed& at, const Tensor& out) {
-  if constexpr (!std::is_same_v<T, std::uint8_t>) {  // for which there is no atomic add
+  if constexpr (sizeof(T) > 1) {  // there is no atomic add for bytes
     if (std::is_integral_v<T> || !is_deterministic(c)) {
       return for_each(c, at.outer * at.count * at.inner,
                       AddAtomically<T>{{c, at}, at.inner, c.input<T>(2), raw<Wide<T>>(out)});

@@ -23,7 +23,7 @@ struct Geometry {
     return (((p.image * w.rows.input * w.columns.input) + position) * w.input_channels) + p.channel;
   }
   FRESHET_HD Index area(Index y, Index x) const {
-    if (count_padding) return w.rows.window * w.columns.window;
+    if (count_padding) return w.rows.padded(y) * w.columns.padded(x);
     return w.rows.covered(y).second * w.columns.covered(x).second;
   }
   /// The first and last windows that cover `position`.

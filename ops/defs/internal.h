@@ -34,6 +34,8 @@ MaybeSharding by_rows(const Splits& s);
 /// Under mixed precision, f32 as the policy's dtype, for a product; or 16 bits as f32, for a sum.
 Value narrowed(const Value& x);
 Value widened(const Value& x);
+/// The same under any policy.
+Value in_f32_if_half(const Value& x);
 /// Each element becomes the sum over all axes but the last of the rows that its replica has.
 /// `like` is only there to say how the batch is split.
 Value shard_sums(const Value& x, const Value& like);
@@ -58,9 +60,19 @@ Value broadcast_to_shape(const Value& x, const Value& shape);
 Value sum_to_shape(const Value& x, const Value& shape);
 /// `x` with two axes exchanged.
 Value swap_axes(const Value& x, int a, int b);
+/// `x` with one axis taken out and put back at another place.
+Value move_axis(const Value& x, int from, int to);
+/// The axes in order, checked and counted from the front. Errors name `user`.
+std::vector<int> axes_of(const Value& x, const Axes& axes, std::string_view user);
+/// `x` in the dtype that its sums have.
+Value summable(const Value& x);
 /// Per channel, the sums of (a - a_center) and of (a - a_center) * (b - b_center).
 Values centered_sums(const Value& a, const Value& a_center, const Value& b, const Value& b_center);
 Value sparse_cross_entropy(const Value& logits, const Value& labels);
+/// f32 values on [0, 1) that follow from a `random_key`.
+Value uniform_from(const Value& key, const Value& shape);
+/// Each row along the last axis over its deviation, or if not `centers` its root mean square.
+Value row_norm(const Value& x, const Value& gamma, const Value& beta, double epsilon, bool centers);
 
 /// The rows of `x` as a list; `length` is a shape whose first size is how many there must be.
 Value unstack_list(const Value& x, const Value& length);

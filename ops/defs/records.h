@@ -36,6 +36,8 @@ inline bool is_convolution(const Node& node) {
          node.primitive == &convolution_record(ConvPass::image);
 }
 
+/// Whether it broadcasts a constant 0.
+bool is_zeros(const Node& node);
 /// Whether it is a sum over some axes; and whether it folds some, but not the last.
 bool is_sum(const Node& node);
 bool reduces_rows(const Node& node);

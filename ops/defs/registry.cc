@@ -7,10 +7,11 @@ const Registry& library_ops() {
   static const Registry all = [] {
     Registry registry;
     for (const auto family :
-         {attention_records, channel_sum_records, convolution_records, elementwise_records,
-          indexing_records, layout_records, list_records, loss_records, matmul_records,
-          norm_records, pooling_records, random_records, reduction_records, shape_records,
-          size_records, softmax_records})
+         {activation_records,  attention_records, channel_sum_records, convolution_records,
+          elementwise_records, indexing_records,  layout_records,      list_records,
+          loss_records,        matmul_records,    norm_records,        order_records,
+          pooling_records,     random_records,    recurrence_records,  reduction_records,
+          row_norm_records,    shape_records,     size_records,        softmax_records})
       registry.add(family());
     return registry;
   }();

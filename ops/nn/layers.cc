@@ -9,7 +9,7 @@ namespace freshet {
 namespace internal {
 
 std::int64_t channels_of(const Value& x, const Check& check) {
-  check(is_float(x.dtype()), "it takes floats, not {}; cast first", x.dtype());
+  check.floats(x);
   check(x.rank() > 0 && x.shape()[-1] >= 0,
         "the last size of its input {} must be known, to size its variables", x.shape());
   return x.shape()[-1];
@@ -38,24 +38,26 @@ using namespace internal;
 
 namespace {
 
-Value convolution(const Value& x, std::int64_t filters, Size2 window, const Conv2dOptions& options,
-                  bool transposed) {
-  const std::string_view kind = transposed ? "conv2d_transpose" : "conv2d";
+/// `convolve(x, kernel, how)` plus a bias.
+template <class How, class Options>
+Value convolution(std::string_view kind, Value (*convolve)(const Arg&, const Arg&, const How&),
+                  const Value& x, std::int64_t filters, const std::vector<std::int64_t>& window,
+                  const Options& options) {
+  const bool transposed = kind == "conv2d_transpose";
   const Check check(x, kind);
   const auto scope = x.graph().layer_scope(kind, options.name);
   const std::int64_t channels = channels_of(x, check);
   const std::int64_t groups = options.groups;
-  check(filters > 0 && window.height > 0 && window.width > 0,
-        "the filters ({}) and the window ({}x{}) must be positive", filters, window.height,
-        window.width);
+  std::string sizes;
+  for (const std::int64_t size : window) sizes += message("{}{}", sizes.empty() ? "" : "x", size);
+  check(filters > 0 && !window.empty() && std::ranges::min(window) > 0,
+        "the filters ({}) and the window ({}) must be positive", filters, sizes);
   check(groups > 0 && channels % groups == 0 && filters % groups == 0,
         "{} channels and {} filters do not divide into {} groups", channels, filters, groups);
-  const Shape shape{window.height, window.width, (transposed ? filters : channels) / groups,
-                    transposed ? channels : filters};
-  const Value kernel = weight(x, "kernel", shape, options.kernel_initializer);
-  const ConvOptions how{options.strides, options.padding, options.dilations, groups};
-  const Value y =
-      transposed ? freshet::conv2d_transpose(x, kernel, how) : freshet::conv2d(x, kernel, how);
+  Shape shape = window;
+  shape.append({(transposed ? filters : channels) / groups, transposed ? channels : filters});
+  const Value y = convolve(x, weight(x, "kernel", shape, options.kernel_initializer),
+                           {options.strides, options.padding, options.dilations, groups});
   return options.bias ? y + weight(x, "bias", {filters}, options.bias_initializer) : y;
 }
 
@@ -71,12 +73,24 @@ Value dense(const Arg& x, std::int64_t units, const DenseOptions& options) {
 }
 
 Value conv2d(const Arg& x, std::int64_t filters, Size2 window, const Conv2dOptions& options) {
-  return convolution(x, filters, window, options, false);
+  return convolution("conv2d", freshet::conv2d, x, filters, {window.height, window.width}, options);
 }
 
 Value conv2d_transpose(const Arg& x, std::int64_t filters, Size2 window,
                        const Conv2dOptions& options) {
-  return convolution(x, filters, window, options, true);
+  return convolution("conv2d_transpose", freshet::conv2d_transpose, x, filters,
+                     {window.height, window.width}, options);
+}
+
+Value conv1d(const Arg& x, std::int64_t filters, const Extents& window,
+             const ConvNdLayerOptions& options) {
+  return convolution("conv1d", freshet::conv1d, x, filters, window, options);
+}
+
+Value conv3d(const Arg& x, std::int64_t filters, const Extents& window,
+             const ConvNdLayerOptions& options) {
+  const Extents sides = window.size() == 1 ? Extents{window[0], window[0], window[0]} : window;
+  return convolution("conv3d", freshet::conv3d, x, filters, sides, options);
 }
 
 Value embedding(const Arg& ids, std::int64_t count, std::int64_t width,
@@ -92,7 +106,7 @@ Value embedding(const Arg& ids, std::int64_t count, std::int64_t width,
 
 Value dropout(const Arg& x, double rate, const Training& training) {
   const Check check(x, "dropout");
-  check(is_float(x.dtype()), "it takes floats, not {}; cast first", x.dtype());
+  check.floats(x);
   check(rate >= 0 && rate < 1, "the rate must be at least 0 and below 1, not {}", rate);
   if (rate == 0) return identity(x);
   const auto drop = [&] {

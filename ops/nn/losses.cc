@@ -50,6 +50,12 @@ const Primitive& sigmoid_cross_entropy_record() {
 
 DType dtype_for_means(const Value& values) { return values.dtype() == f64 ? f64 : f32; }
 
+double smoothing_of(const LossOptions& options, const Check& check) {
+  check(options.label_smoothing >= 0 && options.label_smoothing <= 1,
+        "label_smoothing must be from 0 to 1, not {}", options.label_smoothing);
+  return options.label_smoothing;
+}
+
 Value mean_by(const Value& values, const Value& weights) {
   if (!weights.defined()) return mean(values);
   return divide_no_nan(weighted_sum(values, weights), sum(weights));
@@ -87,30 +93,40 @@ Value sigmoid_cross_entropy(const Arg& logits, const Operand& labels) {
 
 Value weighted_mean(const Arg& values, const Arg& weights) {
   const Check check(values, "weighted_mean");
-  check(is_float(values.dtype()), "it takes floats, not {}; cast first", values.dtype());
+  check.floats(values);
   return mean_by(values, weights_for(values, weights, dtype_for_means(values), check));
 }
 
 Value mean_softmax_cross_entropy(const Arg& logits, const Arg& labels, const LossOptions& options) {
   const Check check(logits, "mean_softmax_cross_entropy");
+  const double smoothing = smoothing_of(options, check);
+  const auto losses = [&](const Value& targets) {
+    Value sharp = softmax_cross_entropy(logits, targets);
+    if (smoothing == 0) return sharp;
+    return (sharp * (1 - smoothing)) - (mean(log_softmax(logits), -1) * smoothing);
+  };
   if (!is_integer(labels.dtype())) {
     check(!options.ignore, "only integer classes can be ignored; give probabilities weights");
-    if (!options.weights.defined()) return mean(softmax_cross_entropy(logits, labels));
+    if (!options.weights.defined()) return mean(losses(labels));
     const Value weights =
         weights_for(sum(logits, -1), options.weights, dtype_for_means(logits), check);
-    const Value kept = select(expand_dims(weights > 0, -1), labels, zeros_like(labels));
-    return mean_by(softmax_cross_entropy(logits, kept), weights);
+    return mean_by(losses(select(expand_dims(weights > 0, -1), labels, zeros_like(labels))),
+                   weights);
   }
   const Weighted kept =
       weighted(labels, options.weights, options.ignore, dtype_for_means(logits), check);
-  return mean_by(softmax_cross_entropy(logits, kept.labels), kept.weights);
+  return mean_by(losses(kept.labels), kept.weights);
 }
 
 Value mean_sigmoid_cross_entropy(const Arg& logits, const Arg& labels, const LossOptions& options) {
   const Check check(logits, "mean_sigmoid_cross_entropy");
+  const double smoothing = smoothing_of(options, check);
   const Weighted kept =
       weighted(labels, options.weights, options.ignore, dtype_for_means(logits), check);
-  return mean_by(sigmoid_cross_entropy(logits, kept.labels), kept.weights);
+  Value losses = sigmoid_cross_entropy(logits, kept.labels);
+  if (smoothing > 0)
+    losses = (losses * (1 - smoothing)) + (sigmoid_cross_entropy(logits, 0.5) * smoothing);
+  return mean_by(losses, kept.weights);
 }
 
 }  // namespace freshet::nn

@@ -70,17 +70,6 @@ const Primitive& batch_norm_record() {
   return record;
 }
 
-/// Of x, gamma and beta.
-const Primitive& layer_norm_record() {
-  static const Primitive record{
-      .name = "layer_norm", .attributes = Norm{}, .decompose = [](const Forward& f) {
-        const Value centered = f.inputs[0] - mean(f.inputs[0], -1, true);
-        const Value inverse = rsqrt(mean(square(centered), -1, true) + f.get<Norm>().epsilon);
-        return Values{(centered * inverse * f.inputs[1]) + f.inputs[2]};
-      }};
-  return record;
-}
-
 /// Writes the statistics that follow from old ones and a batch. Too small a batch changes nothing.
 Op move_statistics(const Statistics& statistics, const Value& old_mean, const Value& old_variance,
                    const Moments& batch, double decay) {
@@ -129,6 +118,36 @@ Value normalize_each_shard(const Value& x, double epsilon) {
   return centered * rsqrt((shard_sums(square(centered), x) / count) + epsilon);
 }
 
+struct Affine {
+  Value gamma;
+  Value beta;
+};
+
+template <class Options>
+Affine declare_affine(const Value& x, const Options& options, bool frozen) {
+  const Shape channels{x.shape()[-1]};
+  const auto parameter = [&](bool present, std::string_view name, const Initializer& initializer,
+                             int otherwise) {
+    if (!present) return full(x.graph(), channels, otherwise, x.dtype());
+    const Value value =
+        x.graph().variable(name, channels, initializer, {.dtype = x.dtype(), .trainable = !frozen});
+    return frozen ? stop_gradient(value) : value;
+  };
+  return {parameter(options.scale, "gamma", options.gamma_initializer, 1),
+          parameter(options.center, "beta", options.beta_initializer, 0)};
+}
+
+/// A layer that normalizes each example by itself, in at least f32.
+Value norm_of_each(const Value& x, std::string_view kind, const nn::LayerNormOptions& options,
+                   const std::function<Value(const Value&, const Affine&)>& normalize) {
+  const Check check(x, kind);
+  const auto scope = x.graph().layer_scope(kind, options.name);
+  channels_of(x, check);
+  check(options.epsilon >= 0, "epsilon cannot be {}", options.epsilon);
+  const Value wide = cast(x, state_dtype(x.dtype()));
+  return cast(normalize(wide, declare_affine(wide, options, false)), x.dtype());
+}
+
 Statistics declare_statistics(const Value& x, const std::string& stream) {
   Graph& graph = x.graph();
   // A stream's first call is usually a reuse of the layer.
@@ -144,21 +163,15 @@ Value nn::batch_norm(const Arg& x, const Training& training, const BatchNormOpti
   const Check check(x, "batch_norm");
   Graph& graph = x.graph();
   const auto scope = graph.layer_scope("batch_norm", options.name);
-  const Shape channels{channels_of(x, check)};
+  channels_of(x, check);
   check(options.decay >= 0 && options.decay <= 1, "the decay must be from 0 to 1, not {}",
         options.decay);
   check(options.epsilon >= 0, "epsilon cannot be {}", options.epsilon);
   const Value wide = cast(x, state_dtype(x.dtype()));
   const bool frozen = options.frozen || is_frozen(graph_of(graph), *graph_of(graph).context.scope);
-  const auto parameter = [&](bool present, std::string_view name, const Initializer& initializer,
-                             int otherwise) {
-    if (!present) return full(graph, channels, otherwise, wide.dtype());
-    const Value value = graph.variable(name, channels, initializer,
-                                       {.dtype = wide.dtype(), .trainable = !options.frozen});
-    return options.frozen ? stop_gradient(value) : value;
-  };
-  const Value gamma = parameter(options.scale, "gamma", options.gamma_initializer, 1);
-  const Value beta = parameter(options.center, "beta", options.beta_initializer, 0);
+  const Affine affine = declare_affine(wide, options, options.frozen);
+  const Value& gamma = affine.gamma;
+  const Value& beta = affine.beta;
   const Statistics statistics = declare_statistics(wide, options.statistics);
 
   const auto from_batch = [&] {
@@ -186,22 +199,34 @@ Value nn::batch_norm(const Arg& x, const Training& training, const BatchNormOpti
 }
 
 Value nn::layer_norm(const Arg& x, const LayerNormOptions& options) {
-  const Check check(x, "layer_norm");
-  const auto scope = x.graph().layer_scope("layer_norm", options.name);
-  const Shape width{channels_of(x, check)};
-  check(options.epsilon >= 0, "epsilon cannot be {}", options.epsilon);
-  const Value wide = cast(x, state_dtype(x.dtype()));
-  const auto declare = [&](std::string_view name, const Initializer& initializer) {
-    return x.graph().variable(name, width, initializer, {.dtype = wide.dtype()}).read();
-  };
-  const Value gamma = options.scale ? declare("gamma", options.gamma_initializer)
-                                    : ones(x.graph(), width, wide.dtype());
-  const Value beta = options.center ? declare("beta", options.beta_initializer)
-                                    : zeros(x.graph(), width, wide.dtype());
-  return cast(apply_one(layer_norm_record(), {wide, gamma, beta}, Norm{options.epsilon}),
-              x.dtype());
+  return norm_of_each(x, "layer_norm", options, [&](const Value& wide, const Affine& affine) {
+    return row_norm(wide, affine.gamma, affine.beta, options.epsilon, true);
+  });
 }
 
-Records internal::norm_records() { return {&batch_norm_record(), &layer_norm_record()}; }
+Value nn::rms_norm(const Arg& x, const RmsNormOptions& options) {
+  const LayerNormOptions all{options.name, options.epsilon, options.scale, false,
+                             options.gamma_initializer};
+  return norm_of_each(x, "rms_norm", all, [&](const Value& wide, const Affine& affine) {
+    return row_norm(wide, affine.gamma, affine.beta, options.epsilon, false);
+  });
+}
+
+Value nn::group_norm(const Arg& x, std::int64_t groups, const LayerNormOptions& options) {
+  return norm_of_each(x, "group_norm", options, [&](const Value& wide, const Affine& affine) {
+    const std::int64_t channels = x.shape()[-1];
+    Check(x, "group_norm")(x.rank() > 1 && groups > 0 && channels % groups == 0,
+                           "the channels of the batch {} do not divide into {} groups", x.shape(),
+                           groups);
+    const Value grouped =
+        reshape(wide, {dim(x, 0, i64), count_along(x, axis_range(1, x.rank() - 1), i64), groups,
+                       channels / groups});
+    const Value unit = (grouped - mean(grouped, {1, 3}, true)) *
+                       rsqrt(variance(grouped, {1, 3}, true) + options.epsilon);
+    return (reshape(unit, dims(x)) * affine.gamma) + affine.beta;
+  });
+}
+
+Records internal::norm_records() { return {&batch_norm_record()}; }
 
 }  // namespace freshet

@@ -1,5 +1,5 @@
 // The safetensors format: the header's length in 8 bytes, a JSON header, and the tensors' bytes.
-#include <freshet/checkpoint.h>
+#include "runtime/io/safetensors.h"
 
 #include <algorithm>
 #include <fstream>
@@ -25,7 +25,7 @@ constexpr const char* kMetadata = "__metadata__";
 const std::map<std::string, Stored>& stored_types() {
   static const std::map<std::string, Stored> types{
       {"F64", {'f', 8}}, {"F32", {'f', 4}}, {"F16", {'f', 2}}, {"BF16", {'B', 2}},
-      {"I64", {'i', 8}}, {"I32", {'i', 4}}, {"I16", {'i', 2}}, {"I8", {'i', 1}},
+      {"I64", {'i', 8}}, {"I32", {'i', 4}}, {"I16", {'i', 2}}, {"I8", {'I', 1}},
       {"U32", {'u', 4}}, {"U16", {'u', 2}}, {"U8", {'u', 1}},  {"BOOL", {'b', 1}}};
   return types;
 }
@@ -195,33 +195,46 @@ Header read_header(std::istream& file, std::uint64_t size) {
 }
 
 /// A want of memory must not count as Damage, or resuming would pass over a good checkpoint.
-TensorFile read_contents(const std::string& path) {
+OpenFile open_contents(const std::string& path) {
   const std::uint64_t size = size_of_file(path);
-  std::ifstream file(path, std::ios::binary);
-  if (!file) fail("{}", std::generic_category().message(errno));
+  const auto file = std::make_shared<std::ifstream>(path, std::ios::binary);
+  if (!*file) fail("{}", std::generic_category().message(errno));
   Header header;
   try {
-    header = read_header(file, size);
+    header = read_header(*file, size);
   } catch (const Error& error) {
     throw Damage(path, error.what());
   }
-  TensorFile result{.metadata = std::move(header.metadata)};
+  OpenFile result{{}, std::move(header.metadata)};
   for (const Entry& entry : header.entries) {
-    result.tensors[entry.name] = entry.stored.decode(entry.shape, [&](std::span<char> bytes) {
-      if (!file.read(bytes.data(), std::ssize(bytes))) throw Damage(path, "it is cut short");
-      if (entry.stored.kind == 'b' &&
-          std::ranges::any_of(bytes, [](unsigned char c) { return c > 1; }))
-        throw Damage(path, message("the tensor \"{}\" has a bool that is neither 0 nor 1",
-                                   excerpt(entry.name)));
-    });
+    const auto read = [path, file, entry, start = file->tellg()] {
+      return entry.stored.decode(entry.shape, [&](std::span<char> bytes) {
+        if (!file->seekg(start + entry.offsets[0]).read(bytes.data(), std::ssize(bytes)))
+          throw Damage(path, "it is cut short");
+        if (entry.stored.kind == 'b' &&
+            std::ranges::any_of(bytes, [](unsigned char c) { return c > 1; }))
+          throw Damage(path, message("the tensor \"{}\" has a bool that is neither 0 nor 1",
+                                     excerpt(entry.name)));
+      });
+    };
+    result.items[entry.name] = {entry.shape, read};
   }
   return result;
 }
 
 }  // namespace
 
+OpenFile internal::open_safetensors(const std::string& path) {
+  return reading(path, [&] { return open_contents(path); });
+}
+
 TensorFile read_safetensors(const std::string& path) {
-  return reading(path, [&] { return read_contents(path); });
+  return reading(path, [&] {
+    const OpenFile file = open_contents(path);
+    TensorFile result{.metadata = file.metadata};
+    for (const auto& [name, item] : file.items) result.tensors[name] = item.read();
+    return result;
+  });
 }
 
 void write_safetensors(const std::string& path, const TensorFile& file) {

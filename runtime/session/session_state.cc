@@ -66,16 +66,21 @@ std::string SessionState::plan_text(const PlanRequest& request, const std::vecto
   return text;
 }
 
-void SessionState::compute_initial_values(std::span<Node* const> variables, const Limits& limits) {
+void SessionState::compute_initial_values(std::span<Node* const> variables, const Limits& limits,
+                                          const Held& given) {
   PlanRequest request;
   for (Node* variable : variables) {
+    if (given.contains(variable->get<VariableInfo>().index * replicas_)) continue;
     request.fetches.push_back({variable});
     request.targets.push_back(variable->get<VariableInfo>().initial.node);
   }
   RandomSteps random(seed_, nullptr);
   const std::shared_ptr<const CompiledPlan> compiled = make_plan(request, {}, limits, initialized_);
   BoundPlan bound(compiled, compiled->symbols.bind({}).value(), {}, threads_);
-  const std::vector<Tensor> first = execute(bound, {}, limits, random);
+  std::vector<Tensor> first = execute(bound, {}, limits, random);
+  for (const auto& [index, tensor] : given) {
+    if (index >= initialized_) first.insert(first.begin() + (index - initialized_), tensor);
+  }
   const std::scoped_lock lock(values_mutex_);
   values_.insert(values_.end(), first.begin(), first.end());
   initialized_ = static_cast<int>(values_.size());
@@ -83,7 +88,7 @@ void SessionState::compute_initial_values(std::span<Node* const> variables, cons
 
 // All the new variables are initialized together, so that one that copies another gets that one's
 // first value and not whatever it holds when the copy is first used.
-void SessionState::initialize(int count, const Limits& limits) {
+void SessionState::initialize(int count, const Limits& limits, const Held& given) {
   if (count <= initialized_) return;
   const auto turn = limits.lock(initializing_, "writes variables");
   if (count <= initialized_) return;
@@ -94,7 +99,8 @@ void SessionState::initialize(int count, const Limits& limits) {
   // If that fails they are tried one by one, to find which are at fault.
   for (std::size_t done = 0, batch = fresh.size(); done < fresh.size();) {
     try {
-      compute_initial_values(std::span(fresh).subspan(done, batch), limits);
+      compute_initial_values(std::span(fresh).subspan(done, batch), limits,
+                             batch == fresh.size() ? given : Held());
     } catch (const Error& error) {
       // These may pass, so they are not held against a variable.
       if (limits.exceeded() != nullptr || is_out_of_memory(error)) throw;
@@ -232,20 +238,21 @@ std::vector<Tensor> SessionState::snapshot(const std::vector<Node*>& variables) 
 
 void SessionState::set(const std::vector<std::pair<const Node*, Tensor>>& values,
                        std::optional<RandomState> random) {
-  std::vector<std::pair<int, Tensor>> held;
+  Held held;
   for (const auto& [variable, value] : values) {
     const int first = variable->get<VariableInfo>().index * replicas_;
-    initialize(first + 1, Limits(kUnlimited));
+
     const std::vector<Tensor> parts =
         is_replicated() ? replication_->share_out(*variable, value) : std::vector{value};
     for (int replica = 0; replica < replicas_; ++replica) {
       Device& device =
           devices_.get(is_replicated() ? replication_->devices()[replica] : *variable->device);
-      held.emplace_back(
+      held.insert_or_assign(
           first + replica,
           copy_to(memory_of_variable(variable->types.front(), device), parts[replica]));
     }
   }
+  if (!held.empty()) initialize(held.rbegin()->first + 1, Limits(kUnlimited), held);
   const std::scoped_lock turn(writing_);
   const std::scoped_lock lock(values_mutex_);
   for (auto& [index, tensor] : held) {

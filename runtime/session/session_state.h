@@ -85,13 +85,17 @@ class SessionState {
   }
 
  private:
+  /// Values that are about to be set, by their place in `values_`. They need no initializer.
+  using Held = std::map<int, Tensor>;
+
   std::shared_ptr<const CompiledPlan> make_plan(const PlanRequest& request,
                                                 const std::vector<Tensor>& feeds,
                                                 const Limits& limits, int initialize_from,
                                                 std::string* text = nullptr);
   /// Makes sure that the first `count` variables have values, or else errors.
-  void initialize(int count, const Limits& limits);
-  void compute_initial_values(std::span<Node* const> variables, const Limits& limits);
+  void initialize(int count, const Limits& limits, const Held& given = {});
+  void compute_initial_values(std::span<Node* const> variables, const Limits& limits,
+                              const Held& given);
   /// The caller holds the values' mutex.
   const Tensor& value_of(int variable) const;
   std::vector<Tensor> execute(BoundPlan& bound, std::vector<Tensor> feeds, const Limits& limits,

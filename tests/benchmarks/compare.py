@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 HERE = Path(__file__).parent
+TRANSFORMERS = ["gpt_step", "gpt_long", "generate_1", "generate_8", "sparse_sgd"]
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,9 @@ def peers_of(workload: str, compiles_v4: bool) -> list[Peer]:
     def torch(name: str, suffix: str = "", always_shown: bool = False) -> Peer:
         return Peer(f"PyTorch, {name}", ("torch_peer.py", workload + suffix, "cpu"), always_shown)
 
+    if workload in TRANSFORMERS:
+        modes = ["eager", "compiled"] if workload.startswith("gpt") else ["eager"]
+        return [Peer(f"PyTorch, {m}", ("transformer_peer.py", workload, m), True) for m in modes]
     is_loop = workload == "scalar_loop"
     tensorflow = [
         Peer("TensorFlow, graph", ("tf_peer.py", workload, "graph"), always_shown=is_loop),
@@ -118,6 +122,7 @@ def use_cores(threads: int) -> None:
 
 def main() -> None:
     workloads = ["inception_small", "inception_v4", "lstm", "lstm_small", "mlp_bn", "scalar_loop"]
+    workloads += TRANSFORMERS
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", type=Path, help="the folder of freshet_bench and dump_step")
     parser.add_argument("--workloads", nargs="+", choices=workloads, default=workloads)

@@ -1,4 +1,5 @@
 // The op table: element-wise ops.
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -96,6 +97,40 @@ void add_unary_rows(Table& t) {
   unary(t, "erf", any, fr::erf,
         [](V v) { return static_cast<double>(1 - std::erfc(static_cast<long double>(v[0]))); });
   unary(t, "sigmoid", any, fr::sigmoid, [](V v) { return (1 + std::tanh(v[0] / 2)) / 2; });
+  unary(t, "ceil", any, fr::ceil, [](V v) { return std::ceil(v[0]); });
+  unary(t, "round", any, fr::round, [](V v) { return std::nearbyint(v[0]); });
+  t.add(
+      "round_halves", {exactly({0.5, 1.5, 2.5, -0.5, -1.5, -2.5, 0.498046875})},
+      [](In x) { return fr::round(x[0]); }, mapped([](V v) { return std::nearbyint(v[0]); }));
+  unary(t, "expm1", any, fr::expm1, [](V v) { return std::expm1(v[0]); });
+  t.add(
+      "expm1_near_zero", {{{9}, -1e-2, 1e-2}}, [](In x) { return fr::expm1(x[0]); },
+      mapped([](V v) { return std::expm1(v[0]); }));
+  t.add(
+      "erf_far_out", {{{500}, -6, 6}}, [](In x) { return fr::erf(x[0]); },
+      mapped([](V v) { return std::erf(v[0]); }));
+  unary(
+      t, "elu", any, [](const fr::Value& x) { return fr::elu(x, 0.5); },
+      [](V v) { return v[0] > 0 ? v[0] : std::expm1(v[0]) / 2; });
+  unary(t, "silu", any, fr::silu, [](V v) { return v[0] * (1 + std::tanh(v[0] / 2)) / 2; });
+  unary(
+      t, "gelu", any, [](const fr::Value& x) { return fr::gelu(x); },
+      [](V v) { return v[0] * std::erfc(-v[0] / std::sqrt(2)) / 2; });
+  unary(
+      t, "gelu_tanh", any, [](const fr::Value& x) { return fr::gelu(x, fr::Gelu::tanh); },
+      [](V v) {
+        return v[0] *
+               (1 +
+                std::tanh(std::sqrt(2 / std::acos(-1)) * (v[0] + (0.044715 * std::pow(v[0], 3))))) /
+               2;
+      });
+  unary(t, "softplus", any, fr::softplus,
+        [](V v) { return v[0] > 700 ? v[0] : std::log(1 + std::exp(v[0])); });
+  unary(t, "hard_swish", {{}, -4, 4}, fr::hard_swish,
+        [](V v) { return v[0] * std::clamp((v[0] / 6) + 0.5, 0.0, 1.0); });
+  t.add(
+      "is_nan", {exactly({0, kInf, kNan})}, [](In x) { return fr::is_nan(x[0]); },
+      mapped([](V v) { return truth(std::isnan(v[0])); }));
   unary(t, "is_finite", any, fr::is_finite, [](V v) { return truth(std::isfinite(v[0])); });
   t.reject(
       "exp_of_integers", {integer({2}, 0, 3)}, [](In x) { return fr::exp(x[0]); },
@@ -114,6 +149,8 @@ void add_binary_rows(Table& t) {
   binary(t, "divide_no_nan", divisible, fr::divide_no_nan,
          [](V v) { return v[1] == 0 ? 0 : v[0] / v[1]; });
   binary(t, "pow", {positive({}), real({})}, fr::pow, [](V v) { return std::pow(v[0], v[1]); });
+  binary(t, "atan2", {positive({}), real({})}, fr::atan2,
+         [](V v) { return std::atan2(v[0], v[1]); });
   binary(t, "maximum", any, fr::maximum,
          [](V v) { return std::isunordered(v[0], v[1]) ? kNan : std::fmax(v[0], v[1]); });
   binary(t, "minimum", any, fr::minimum,

@@ -66,5 +66,9 @@ void add_elementwise_rows(Table& t);
 void add_array_rows(Table& t);
 void add_reduction_rows(Table& t);
 void add_product_rows(Table& t);
+void add_order_rows(Table& t);
+void add_pattern_rows(Table& t);
+void add_volume_rows(Table& t);
+void add_sequence_rows(Table& t);
 
 }  // namespace op_table

@@ -30,7 +30,8 @@ const Table& table() {
   static const Table all = [] {
     Table t;
     for (const auto add :
-         {add_elementwise_rows, add_array_rows, add_reduction_rows, add_product_rows})
+         {add_elementwise_rows, add_array_rows, add_reduction_rows, add_product_rows,
+          add_order_rows, add_pattern_rows, add_volume_rows, add_sequence_rows})
       add(t);
     return t;
   }();

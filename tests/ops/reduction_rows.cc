@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 #include "core/tensor/storage.h"
 #include "ops/defs/internal.h"
@@ -20,6 +21,13 @@ double largest(const Numbers& v) { return v.empty() ? -kInf : std::ranges::max(v
 double least(const Numbers& v) { return v.empty() ? kInf : std::ranges::min(v); }
 double position_of_largest(const Numbers& v) {
   return static_cast<double>(std::ranges::max_element(v) - v.begin());
+}
+
+double squares_about_mean(const Numbers& v) {
+  const double mean = ref::average(v);
+  double total = 0;
+  for (const double x : v) total += (x - mean) * (x - mean);
+  return total;
 }
 
 ref::Function is(const ref::Array& array) {
@@ -51,6 +59,22 @@ void add_fold_rows(Table& t) {
     add("sum_", {v.shape, -1, 2}, fr::sum, ref::total);
     add("sum_i64_", integer(v.shape, -9, 9, fr::i64), fr::sum, ref::total);
     add("sum_u8_", integer(v.shape, 0, 256, fr::u8), fr::sum, ref::total);
+    add("sum_i8_", integer(v.shape, -128, 128, fr::i8), fr::sum, ref::total);
+    add("logsumexp_", real(v.shape), fr::logsumexp, [](const Numbers& x) {
+      double total = 0;
+      for (const double term : x) total += std::exp(term);
+      return std::log(total);
+    });
+    add(
+        "variance_", real(v.shape),
+        [](const fr::Value& x, const fr::Axes& axes, bool keep) {
+          return fr::variance(x, axes, keep);
+        },
+        [](const Numbers& x) { return squares_about_mean(x) / static_cast<double>(x.size()); });
+    if (fr::Shape(v.shape).elements() < 100) {
+      add("prod_", {v.shape, 0.5, 1.5}, fr::prod,
+          [](const Numbers& x) { return std::reduce(x.begin(), x.end(), 1.0, std::multiplies()); });
+    }
     add("mean_", real(v.shape), fr::mean, ref::average);
     add("max_", real(v.shape), fr::max, largest);
     add("min_", real(v.shape), fr::min, least);
@@ -63,6 +87,24 @@ void add_fold_rows(Table& t) {
           "argmax_" + v.name, {real(v.shape)}, [v](In x) { return fr::argmax(x[0], v.axes[0]); },
           [v](Ref x) { return ref::reduce(x[0], {v.axes[0]}, false, position_of_largest); });
     }
+  }
+  t.add(
+      "unbiased_variance", {real({3, 5})}, [](In x) { return fr::variance(x[0], 1, false, 1); },
+      [](Ref x) {
+        return ref::reduce(x[0], {1}, false,
+                           [](const Numbers& v) { return squares_about_mean(v) / 4; });
+      });
+  t.add(
+      "logsumexp_extremes", {exactly({1000, -kInf, 1000})},
+      [](In x) { return fr::logsumexp(x[0]); }, is({{}, {1000 + std::log(2)}}));
+  for (const Input& input : {real({3, 19}), integer({3, 19}, -128, -120, fr::i8)}) {
+    t.add(
+        "argmin", {input}, [](In x) { return fr::argmin(x[0]); },
+        [](Ref x) {
+          return ref::reduce(x[0], {1}, false, [](const Numbers& v) {
+            return static_cast<double>(std::ranges::min_element(v) - v.begin());
+          });
+        });
   }
   t.add(
       "max_of_nan", {exactly({1, kNan, 3})}, [](In x) { return fr::max(x[0]); }, is({{}, {kNan}}));
@@ -151,6 +193,71 @@ void add_softmax_rows(Table& t) {
       "need integer labels of shape [2], not [3]");
 }
 
+ref::Array normalized(const ref::Array& x, const ref::Index& axes, bool centers) {
+  const ref::Array mean = centers ? ref::reduce(x, axes, true, ref::average) : ref::Array{{}, {0}};
+  const ref::Array centered = ref::map({x, mean}, [](V v) { return v[0] - v[1]; });
+  const ref::Array squares =
+      ref::reduce(ref::map({centered}, [](V v) { return v[0] * v[0]; }), axes, true, ref::average);
+  return ref::map({centered, squares}, [](V v) { return v[0] / std::sqrt(v[1] + 0.01); });
+}
+
+void add_example_norm_rows(Table& t) {
+  for (const bool centers : {false, true}) {
+    const Build norm = [centers](In x) {
+      using fr::internal::in_f32_if_half;
+      return fr::cast(fr::internal::row_norm(in_f32_if_half(x[0]), in_f32_if_half(x[1]),
+                                             in_f32_if_half(x[2]), 0.01, centers),
+                      x[0].dtype());
+    };
+    const ref::Function expected = [centers](Ref x) {
+      return ref::map({normalized(x[0], {1}, centers), x[1], x[2]},
+                      [](V v) { return (v[0] * v[1]) + v[2]; });
+    };
+    t.add("row_norm", {real({5, 11}), real({11}), real({11})}, norm, expected);
+    t.add("row_norm_of_many", {real({700, 67}), real({67}), real({67})}, norm, expected);
+  }
+  t.add(
+      "row_norm_gradient", {real({4, 3})},
+      [](In x) {
+        const fr::Value y =
+            fr::nn::layer_norm(fr::reshape(x[0], {fr::dim(x[0], 0), 3}), {.epsilon = 0.01});
+        return fr::gradients(fr::sum(fr::slice(y, 1, {0, 1})), {x[0]})[0];
+      },
+      [](Ref x) {
+        const ref::Array unit = normalized(x[0], {1}, true);
+        const ref::Array squares = ref::reduce(x[0], {1}, true, squares_about_mean);
+        return ref::tabulate({4, 3}, [&](At at) {
+          return ((at[1] == 0 ? 1 : 0) - ((1 + (unit({at[0], 0}) * unit(at))) / 3)) /
+                 std::sqrt((squares(at) / 3) + 0.01);
+        });
+      });
+  t.add(
+      "rms_norm", {real({2, 3, 5})},
+      [](In x) {
+        return fr::nn::rms_norm(fr::reshape(x[0], {fr::dim(x[0], 0), fr::dim(x[0], 1), 5}),
+                                {.epsilon = 0.01});
+      },
+      [](Ref x) { return normalized(x[0], {2}, false); });
+  const auto grouped = [](std::int64_t groups) {
+    return [groups](In x) {
+      return fr::nn::group_norm(fr::reshape(x[0], {fr::dim(x[0], 0), fr::dim(x[0], 1), 6}), groups,
+                                {.epsilon = 0.01});
+    };
+  };
+  t.add("group_norm", {real({3, 4, 6})}, grouped(2), [](Ref x) {
+    return ref::Array{x[0].shape, normalized({{3, 4, 2, 3}, x[0].data}, {1, 3}, true).data};
+  });
+  t.reject("group_norm_groups", {real({3, 4, 6})}, grouped(4), "do not divide into 4 groups");
+  t.add(
+      "label_smoothing", {real({4, 3}), integer({4}, 0, 3)},
+      [](In x) { return fr::nn::mean_softmax_cross_entropy(x[0], x[1], {.label_smoothing = 0.3}); },
+      [](Ref x) {
+        const ref::Array labels = ref::tabulate(
+            {4, 3}, [&](At at) { return std::llround(x[1]({at[0]})) == at[1] ? 0.8 : 0.1; });
+        return ref::Array{{}, {-ref::dot(labels, ref::log_softmax(x[0], 1)) / 4}};
+      });
+}
+
 void add_norm_rows(Table& t) {
   for (const ref::Index& shape : {ref::Index{5, 3}, {2, 3, 2, 18}, {4}, {0, 3}, {9, 21, 20, 19}}) {
     const ref::Index channels{shape.back()};
@@ -188,6 +295,7 @@ void add_norm_rows(Table& t) {
           return ref::map(x, [](V v) { return (1.5 * v[0] / std::sqrt(1.001)) + 0.5; });
         });
   }
+  add_example_norm_rows(t);
   t.add(
       "centered_sums", {real({5, 18}), real({18}), real({5, 18}), real({18})},
       [](In x) { return fr::concat(fr::internal::centered_sums(x[0], x[1], x[2], x[3]), 0); },

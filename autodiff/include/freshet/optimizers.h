@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -58,9 +59,23 @@ struct Gradient {
 };
 using Gradients = std::vector<Gradient>;
 
+/// Some variables that an optimizer treats differently. Where groups overlap, their factors
+/// multiply and the last weight decay holds.
+struct ParameterGroup {
+  /// It is an error if it selects none of a step's variables.
+  std::function<bool(const Variable&)> selects;
+  double rate_factor = 1;
+  std::optional<double> weight_decay{};
+};
+/// Selects those with fewer than two axes.
+bool is_bias_or_norm(const Variable& variable);
+/// Selects those in a scope, which matches as in `Graph::freeze`.
+std::function<bool(const Variable&)> in_scope(std::string pattern);
+
 namespace internal {
 struct Recipe;
-}
+struct Share;
+}  // namespace internal
 
 /// An optimizer keeps its state in variables named "<its name>/<variable>/<slot>", and a schedule's
 /// count in "<its name>/step". Unnamed ones get names of their own, and all the steps built with
@@ -79,17 +94,31 @@ class Optimizer {
   /// layers that the gradients come from.
   Op apply_gradients(const Gradients& gradients, Site site = {});
 
+  /// With `average_decay`: exchanges the variables of the steps built so far with their averages.
+  /// Run it before evaluating or exporting, and again before training goes on.
+  Op swap_averages(Site site = {});
+
  protected:
   explicit Optimizer(internal::Recipe recipe);
 
  private:
+  Op step(std::vector<internal::Share> shares);
+
   std::shared_ptr<const internal::Recipe> recipe_;
   std::weak_ptr<internal::GraphState> graph_;
   std::string scope_;
+  Variables averaged_;
 };
 
 // In all the options, `clip_norm` is a limit on the gradients' global norm, or 0 for none, and
 // `weight_decay` adds that multiple of each variable to its gradient, except in AdamW.
+//
+// With `accumulate` above 1, only the last of that many steps changes the variables and counts.
+// The loss must be a mean. Each step weighs as much as what that is over, such as its unmasked
+// tokens, so the result is that of one large batch.
+//
+// With `average_decay` above 0, average ← decay · average + (1 − decay) · variable after each
+// update, starting from the first.
 
 struct SgdOptions {
   LearningRate learning_rate = 0.01;
@@ -98,6 +127,9 @@ struct SgdOptions {
   double weight_decay = 0;
   double clip_norm = 0;
   std::string name{};
+  std::vector<ParameterGroup> groups{};
+  std::int64_t accumulate = 1;
+  double average_decay = 0;
 };
 /// m ← momentum · m + g; w ← w − rate · m.
 struct Sgd : Optimizer {
@@ -112,6 +144,11 @@ struct AdamOptions {
   double weight_decay = 0;
   double clip_norm = 0;
   std::string name{};
+  std::vector<ParameterGroup> groups{};
+  std::int64_t accumulate = 1;
+  double average_decay = 0;
+  /// Leaves the rows of a table that a step does not look up, and their slots, as they are.
+  bool lazy = false;
 };
 struct Adam : Optimizer {
   explicit Adam(const AdamOptions& options = {}, Site site = {});
@@ -126,6 +163,10 @@ struct AdamWOptions {
   double weight_decay = 0.01;
   double clip_norm = 0;
   std::string name{};
+  std::vector<ParameterGroup> groups{};
+  std::int64_t accumulate = 1;
+  double average_decay = 0;
+  bool lazy = false;
 };
 struct AdamW : Optimizer {
   explicit AdamW(const AdamWOptions& options = {}, Site site = {});
@@ -139,6 +180,9 @@ struct RmsPropOptions {
   double weight_decay = 0;
   double clip_norm = 0;
   std::string name{};
+  std::vector<ParameterGroup> groups{};
+  std::int64_t accumulate = 1;
+  double average_decay = 0;
 };
 /// v ← decay · v + (1 − decay) · g²; m ← momentum · m + g / (√v + epsilon); w ← w − rate · m.
 struct RmsProp : Optimizer {

@@ -119,4 +119,9 @@ class Tensor {
   DType dtype_ = f32;
 };
 
+/// "f32[2, 2] [[1, 2], [3, 4]]". Of a large tensor it shows the three entries at each end of an
+/// axis.
+std::string to_string(const Tensor& tensor);
+std::ostream& operator<<(std::ostream& stream, const Tensor& tensor);
+
 }  // namespace freshet

@@ -17,6 +17,7 @@
 #include <freshet/metrics.h>
 #include <freshet/mirrored.h>
 #include <freshet/nn.h>
+#include <freshet/observe.h>
 #include <freshet/optimizers.h>
 #include <freshet/precision.h>
 #include <freshet/primitive.h>

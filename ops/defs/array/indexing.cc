@@ -15,6 +15,11 @@ namespace {
 Shape gathered(const Signature& s, int axis) {
   require(is_integer(s.dtype(1)), "indices must be integers, not {}", s.inputs[1]);
   Shape shape = s.shape(0).axes(0, axis);
+  if (s.get<Indexing>().batched) {
+    require(compatible(shape, s.shape(1).axes(0, axis)),
+            "the indices {} and the array {} differ along another axis", s.shape(1), s.shape(0));
+    return s.shape(1);
+  }
   shape.append(s.shape(1));
   shape.append(s.shape(0).axes(axis + 1, s.shape(0).rank()));
   return shape;
@@ -37,7 +42,7 @@ MaybeSharding shard_gather(const Splits& s) {
 
 /// Each replica adds its own updates into a partial sum, or has its own part of the array.
 MaybeSharding shard_scatter(const Splits& s) {
-  const auto [axis, adds, positions] = s.get<Indexing>();
+  const auto [axis, adds, positions, batched] = s.get<Indexing>();
   const int split = s.sharding().axis;
   if (split == kPartial) return s.along({kPartial, kWhole, kPartial}, {kPartial});
   if (s.kept == 0)
@@ -54,11 +59,11 @@ MaybeSharding shard_scatter(const Splits& s) {
 /// `Rule`, with each replica told where its indices lie.
 template <ShardingRule Rule>
 MaybeSharding with_positions(const Splits& s) {
-  MaybeSharding chosen = Rule(s);
+  MaybeSharding chosen = s.get<Indexing>().batched ? by_rows(s) : Rule(s);
   if (!chosen || !chosen->inputs[1].is_split()) return chosen;
   chosen->attributes = [own = s.get<Indexing>(), whole = s.shape(1),
                         sharding = chosen->inputs[1]](Shard shard) {
-    return Indexing{own.axis, own.adds, {whole, sharding, shard}};
+    return Indexing{own.axis, own.adds, {whole, sharding, shard}, own.batched};
   };
   return chosen;
 }
@@ -84,10 +89,10 @@ Value wins(const Value& x, const Value& indices, int axis) {
 }
 
 Values scatter_gradient(const Backward& b) {
-  const auto [axis, adds, positions] = b.get<Indexing>();
+  const auto [axis, adds, positions, batched] = b.get<Indexing>();
   const Value& g = b.gradients[0];
   const Value& indices = b.inputs[1];
-  const Value picked = gather(g, indices, axis);
+  const Value picked = apply_one(gather_record(), {g, indices}, Indexing{axis, false, {}, batched});
   if (adds) return {g, {}, picked};
   return {
       scatter(g, indices, zeros_like(picked), axis), {}, select(wins(g, indices, axis), picked, 0)};
@@ -107,14 +112,14 @@ Value apply_scatter(const Value& x, const Operand& indices, const Operand& updat
   return apply_one(scatter_record(), {x, positions, values}, Indexing{axis, adds});
 }
 
+}  // namespace
+
 bool is_zeros(const Node& node) {
   if (node.primitive != &broadcast_record()) return false;
   const Node& source = *node.inputs[0].node;
   return source.role == Role::constant && source.get<Tensor>().size() == 1 &&
          source.get<Tensor>().item<double>() == 0;
 }
-
-}  // namespace
 
 Positions::Positions(const Shape& whole, const Sharding& sharding, Shard shard) {
   const std::int64_t row = sharding.inner * whole.axes(sharding.axis + 1, whole.rank()).elements();
@@ -134,8 +139,10 @@ const Primitive& gather_record() {
           },
       .gradient =
           [](const Backward& b) {
-            return Values{scatter_add(zeros_like(b.inputs[0]), b.inputs[1], b.gradients[0],
-                                      b.get<Indexing>().axis)};
+            const auto& at = b.get<Indexing>();
+            return Values{apply_one(scatter_record(),
+                                    {zeros_like(b.inputs[0]), b.inputs[1], b.gradients[0]},
+                                    Indexing{at.axis, true, {}, at.batched})};
           },
       .split = with_positions<shard_gather>,
       .cpu = cpu::gather,
@@ -166,7 +173,8 @@ Value add_scattered(const Value& total, const Value& part) {
     return {};
   }
   const Values inputs = values_of(graph_of(part), node.inputs);
-  return scatter_add(total, inputs[1], cast(inputs[2], total.dtype()), node.get<Indexing>().axis);
+  return apply_one(scatter_record(), {total, inputs[1], cast(inputs[2], total.dtype())},
+                   node.attributes);
 }
 
 }  // namespace internal
@@ -184,6 +192,36 @@ Value scatter(const Arg& x, const Operand& indices, const Operand& updates, int 
 
 Value scatter_add(const Arg& x, const Operand& indices, const Operand& updates, int axis) {
   return apply_scatter(x, indices, updates, axis, true);
+}
+
+Value take_along_axis(const Arg& x, const Arg& indices, int axis) {
+  const Check check(x, "take_along_axis");
+  axis = check.axis(x.shape(), axis);
+  check(indices.rank() == x.rank(), "the indices {} need as many axes as the array {}",
+        indices.shape(), x.shape());
+  const Value taken =
+      apply_one(gather_record(), {swap_axes(x, axis, -1), swap_axes(indices, axis, -1)},
+                Indexing{x.rank() - 1, false, {}, true});
+  return swap_axes(taken, axis, -1);
+}
+
+Value from_end(const Arg& indices, const Size& size) {
+  Check(indices, "from_end")(is_integer(indices.dtype()), "indices must be integers, not {}",
+                             indices.dtype());
+  const Value wide = cast(indices, i64);
+  return select(wide < 0, wide + size_value(indices.graph(), size, "from_end"), wide);
+}
+
+Value slice_at(const Arg& x, int axis, const Size& start, const Size& count) {
+  return gather(x, range(x.graph(), count, i64) + size_value(x.graph(), start, "slice_at"), axis);
+}
+
+Value update_at(const Arg& x, int axis, const Size& start, const Arg& updates) {
+  Check(x, "update_at")(updates.rank() == x.rank(),
+                        "the updates {} need as many axes as the array {}", updates.shape(),
+                        x.shape());
+  const Value positions = range(x.graph(), dim(updates, axis, i64), i64);
+  return scatter(x, positions + size_value(x.graph(), start, "update_at"), updates, axis);
 }
 
 Records internal::indexing_records() { return {&gather_record(), &scatter_record()}; }

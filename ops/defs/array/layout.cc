@@ -12,7 +12,7 @@ namespace freshet {
 namespace internal {
 namespace {
 
-using Order = std::vector<int>;
+using Permutation = std::vector<int>;
 
 Types infer_transpose(const Signature& s) {
   Shape shape;
@@ -22,7 +22,7 @@ Types infer_transpose(const Signature& s) {
 
 Values transpose_gradient(const Backward& b) {
   const auto& order = b.get<Transpose>().order;
-  Order inverse(order.size());
+  Permutation inverse(order.size());
   for (int i = 0; i < std::ssize(order); ++i) inverse[order[i]] = i;
   return {transpose(b.gradients[0], inverse)};
 }
@@ -239,13 +239,20 @@ Span resolve(const Interval& range, std::int64_t size) {
 }
 
 Value swap_axes(const Value& x, int a, int b) {
-  Order order = axis_range(0, x.rank());
+  Permutation order = axis_range(0, x.rank());
   std::swap(order[x.shape().index(a)], order[x.shape().index(b)]);
   return transpose(x, order);
 }
 
+Value move_axis(const Value& x, int from, int to) {
+  Permutation order = axis_range(0, x.rank());
+  order.erase(order.begin() + x.shape().index(from));
+  order.insert(order.begin() + x.shape().index(to), x.shape().index(from));
+  return transpose(x, order);
+}
+
 std::vector<int> transposed_axes(const Node& node) {
-  return node.primitive == &transpose_record() ? node.get<Transpose>().order : Order();
+  return node.primitive == &transpose_record() ? node.get<Transpose>().order : Permutation();
 }
 
 }  // namespace internal
@@ -254,8 +261,8 @@ using namespace internal;
 
 Value transpose(const Arg& x, const std::vector<int>& order) {
   const Check check(x, "transpose");
-  const Order unchanged = axis_range(0, x.rank());
-  Order axes = order.empty() ? Order(unchanged.rbegin(), unchanged.rend()) : order;
+  const Permutation unchanged = axis_range(0, x.rank());
+  Permutation axes = order.empty() ? Permutation(unchanged.rbegin(), unchanged.rend()) : order;
   for (int& axis : axes) axis = check.axis(x.shape(), axis);
   check(std::ranges::is_permutation(axes, unchanged), "the order must name each axis of {} once",
         x.shape());

@@ -86,17 +86,21 @@ struct Indexing {
   int axis;
   bool adds = false;
   Positions positions{};
-  FRESHET_FIELDS(axis, adds, positions)
+  /// Whether the indices have the array's leading axes too, so that each line has its own.
+  bool batched = false;
+  FRESHET_FIELDS(axis, adds, positions, batched)
 };
 
 /// Input 0 as [outer, size, inner], indexed along the middle by `count` indices in input 1.
+/// Those repeat with that `period`.
 struct Indexed {
   explicit Indexed(const Signature& s) : Indexed(s, s.get<Indexing>().axis) {}
   Indexed(const Signature& s, int axis)
       : outer(s.shape(0).axes(0, axis).elements()),
         size(s.shape(0)[axis]),
         inner(s.shape(0).axes(axis + 1, s.shape(0).rank()).elements()),
-        count(s.shape(1).elements()),
+        count(s.get<Indexing>().batched ? s.shape(1)[-1] : s.shape(1).elements()),
+        period(s.shape(1).elements()),
         row_bytes(inner * size_of(s.dtype(0))),
         index_dtype(s.dtype(1)),
         positions(s.get<Indexing>().positions) {}
@@ -105,6 +109,7 @@ struct Indexed {
   std::int64_t size;
   std::int64_t inner;
   std::int64_t count;
+  std::int64_t period;
   std::size_t row_bytes;
   DType index_dtype;
   Positions positions;

@@ -142,11 +142,10 @@ Value zero_gradient(const Value& like, DType dtype) {
 
 Value add_gradients(const Value& a, const Value& b) {
   if (is_list(a)) return apply_one(list_add_record(), {a, b});
-  const auto wide = [](const Value& x) { return is_half(x.dtype()) ? cast(x, f32) : x; };
-  const Value total = wide(a);
+  const Value total = in_f32_if_half(a);
   // Indexing in a loop then costs a row per iteration, not the whole array.
   const Value sparse = add_scattered(total, b);
-  return sparse.defined() ? sparse : total + wide(b);
+  return sparse.defined() ? sparse : total + in_f32_if_half(b);
 }
 
 Records list_records() {

@@ -24,10 +24,7 @@ struct Distribution {
 
 RandomDraw draw_of(const Signature& s) {
   const auto& [dtype, normal, sharding, shard] = s.get<Distribution>();
-  if (!sharding.is_split()) return {normal};
-  const std::int64_t row =
-      sharding.inner * s.shape(1).axes(sharding.axis + 1, s.shape(1).rank()).elements();
-  return {normal, shard.count * row, sharding.batch * row, shard.first * row};
+  return RandomDraw::of(normal, s.shape(1), sharding, shard);
 }
 
 MaybeSharding shard_random(const Splits& s) {
@@ -72,6 +69,10 @@ std::pair<double, double> fans(const Shape& shape) {
 }
 
 }  // namespace
+
+Value internal::uniform_from(const Value& key, const Value& shape) {
+  return apply_one(random_record(), {key, shape}, Distribution{f32, false});
+}
 
 Value random_uniform(Graph& graph, const Sizes& sizes, DType dtype, Site /*site*/) {
   return draw(graph, sizes, {dtype, false});

@@ -2,6 +2,8 @@
 // work gives the same.
 #pragma once
 
+#include <freshet/primitive.h>
+
 #include <cmath>
 #include <limits>
 #include <numbers>
@@ -26,6 +28,14 @@ FRESHET_HD double normal_from(std::uint64_t bits) {
 }
 
 struct RandomDraw {
+  /// For a replica's `shard` of an array of that shape.
+  static RandomDraw of(bool normal, const Shape& shape, const Sharding& sharding, Shard shard) {
+    if (!sharding.is_split()) return {normal};
+    const std::int64_t row =
+        sharding.inner * shape.axes(sharding.axis + 1, shape.rank()).elements();
+    return {normal, shard.count * row, sharding.batch * row, shard.first * row};
+  }
+
   bool normal;
   /// For a replica's share of an array: it has `run` elements of every `period`, from `start` on.
   /// A period of 0 stands for all of it.

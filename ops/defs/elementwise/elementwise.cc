@@ -247,6 +247,7 @@ Value exp(const Arg& x) { return elementwise(E::exp, {internal::widened(x)}); }
 Value log(const Arg& x) { return elementwise(E::log, {internal::widened(x)}); }
 Value log1p(const Arg& x) { return elementwise(E::log1p, {internal::widened(x)}); }
 Value relu(const Arg& x) { return elementwise(E::relu, {x}); }
+Value atan2(const Operand& y, const Operand& x) { return elementwise(E::atan2, {y, x}); }
 
 #define FRESHET_OP(...)
 #define FRESHET_FUNCTION(name, ...) \
@@ -254,14 +255,26 @@ Value relu(const Arg& x) { return elementwise(E::relu, {x}); }
 #include "ops/defs/elementwise/elementwise_table.h"
 #undef FRESHET_OP
 
-Value leaky_relu(const Arg& x, double slope) {
-  internal::Check(x, "leaky_relu")(is_float(x.dtype()), "it takes floats, not {}; cast first",
-                                   x.dtype());
-  return select(x > 0, x, x * slope);
-}
 Value square(const Arg& x) { return x * x; }
 Value rsqrt(const Arg& x) { return 1 / sqrt(x); }
 Value is_finite(const Arg& x) { return abs(x) * 0 == 0; }
+Value is_nan(const Arg& x) { return x != Value(x); }
+Value ceil(const Arg& x) { return -floor(-x); }
+
+Value round(const Arg& x) {
+  const Value below = floor(x);
+  const Value rest = x - below;
+  const Value is_odd = floor(below * 0.5) * 2 != below;
+  return select(rest > 0.5 || (rest == 0.5 && is_odd), below + 1, below);
+}
+
+Value expm1(const Arg& x) {
+  const Value wide = internal::widened(x);
+  const Value power = exp(internal::in_f32_if_half(wide));
+  const Value small = tanh(internal::in_f32_if_half(wide) * 0.5) * (power + 1);
+  return cast(select(abs(wide) < 1, small, power - 1), wide.dtype());
+}
+
 Value clip(const Arg& x, const Operand& low, const Operand& high) {
   return minimum(maximum(x, low), high);
 }

@@ -60,8 +60,10 @@ FRESHET_OP(log, 1, floats, log(a), chain_divide(g, a))
 FRESHET_OP(log1p, 1, floats, log1p(a), chain_divide(g, a + 1))
 FRESHET_FUNCTION(sin, FRESHET_LIBM(sin, a), chain(g, cos(a)))
 FRESHET_FUNCTION(cos, FRESHET_LIBM(cos, a), chain(g, -sin(a)))
+FRESHET_OP(atan2, 2, floats, atan2(a, b), chain(g, divide_no_nan(b, a * a + b * b)),
+           chain(g, divide_no_nan(-a, a * a + b * b)))
 FRESHET_FUNCTION(tanh, tanh(a), tanh_gradient(g, y))
-FRESHET_FUNCTION(erf, FRESHET_LIBM(erf, a), chain(g, exp(-(a * a)) * 1.1283791670955126))  // 2 / √π
+FRESHET_FUNCTION(erf, erf(a), chain(g, exp(-(a * a)) * 1.1283791670955126))  // 2 / √π
 FRESHET_FUNCTION(sigmoid, V(1) / (V(1) + exp(-a)), sigmoid_gradient(g, y))
 // NOLINTEND(misc-definitions-in-headers)
 // clang-format on

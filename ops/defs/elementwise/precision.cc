@@ -19,6 +19,8 @@ Value internal::widened(const Value& x) {
   return x.defined() && graph_of(x).context.precision != f32 ? reconciled(x, f32) : x;
 }
 
+Value internal::in_f32_if_half(const Value& x) { return is_half(x.dtype()) ? cast(x, f32) : x; }
+
 ScopeGuard mixed_precision(Graph& graph, DType dtype, const LossScaling& scaling, Site /*site*/) {
   GraphState& state = graph_of(graph);
   const Check check(state, "mixed_precision");

@@ -10,6 +10,8 @@
 
 namespace freshet::internal::scalar {
 
+using std::atan2;
+using std::erf;
 using std::exp;
 using std::floor;
 using std::log;

@@ -13,7 +13,7 @@ namespace {
 constexpr std::int64_t kLimit = 1 << 24;
 
 Slide slide(std::int64_t input, std::int64_t window, const ConvOptions& options,
-            std::int64_t Size2::* axis) {
+            std::int64_t Size2::* axis, bool rounds_up) {
   const Padding& padding = options.padding;
   Slide s{input,
           window,
@@ -38,17 +38,20 @@ Slide slide(std::int64_t input, std::int64_t window, const ConvOptions& options,
     return s;
   }
   const std::int64_t padded = s.before + input + s.after;
-  require(padded >= reach, "a window that spans {} does not fit in a size of {}, padded to {}",
-          reach, input, padded);
-  s.output = ((padded - reach) / s.stride) + 1;
+  const std::int64_t room = padded - reach + (rounds_up ? s.stride - 1 : 0);
+  require(room >= 0, "a window that spans {} does not fit in a size of {}, padded to {}", reach,
+          input, padded);
+  s.output = (room / s.stride) + 1;
+  if (rounds_up && (s.output - 1) * s.stride >= s.before + input) --s.output;
   return s;
 }
 
-Window window_over(const Shape& image, Size2 size, const ConvOptions& options) {
+Window window_over(const Shape& image, Size2 size, const ConvOptions& options,
+                   bool rounds_up = false) {
   require(image.rank() == 4, "it takes images of [batch, height, width, channels], not {}", image);
   return {image[0],
-          slide(image[1], size.height, options, &Size2::height),
-          slide(image[2], size.width, options, &Size2::width),
+          slide(image[1], size.height, options, &Size2::height, rounds_up),
+          slide(image[2], size.width, options, &Size2::width, rounds_up),
           image[3],
           image[3],
           options.groups};
@@ -77,7 +80,7 @@ Window pooling_window(const Shape& image, const Pool& pool) {
           size.width);
   const Size2 strides{options.strides.height == 0 ? size.height : options.strides.height,
                       options.strides.width == 0 ? size.width : options.strides.width};
-  const Window window = window_over(image, size, {strides, options.padding});
+  const Window window = window_over(image, size, {strides, options.padding}, options.ceil_mode);
   for (const Slide& s : {window.rows, window.columns}) {
     require(std::max(s.before, s.after) < s.window && (s.input != 0 || s.output == 0),
             "a window of {} would cover nothing but padding ({}, {})", s.window, s.before, s.after);

@@ -21,6 +21,11 @@ struct Slide {
     const std::int64_t first = start > 0 ? start : 0;
     return {first, (start + window < input ? start + window : input) - first};
   }
+  /// How many positions it has with the padding.
+  constexpr std::int64_t padded(std::int64_t position) const {
+    const std::int64_t left = before + input + after - (position * stride);
+    return window < left ? window : left;
+  }
 };
 
 struct Window {

@@ -17,6 +17,12 @@ struct Softmax {
   FRESHET_FIELDS(logarithm)
 };
 
+struct RowNorm {
+  double epsilon;
+  bool centers;
+  FRESHET_FIELDS(epsilon, centers)
+};
+
 /// What folding nothing gives.
 template <class T>
 constexpr T identity_of(Fold fold) {

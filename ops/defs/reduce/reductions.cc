@@ -117,15 +117,6 @@ const Primitive& argmax_record() {
   return record;
 }
 
-std::vector<int> axes_of(const Value& x, const Axes& axes, std::string_view name) {
-  const Check check(x, name);
-  std::vector<int> list = axes.list.value_or(axis_range(0, x.rank()));
-  for (int& axis : list) axis = check.axis(x.shape(), axis);
-  std::ranges::sort(list);
-  check(std::ranges::adjacent_find(list) == list.end(), "an axis is named twice");
-  return list;
-}
-
 Value fold(Fold fold, std::string_view name, const Value& x, const Axes& axes, KeepDims keep_dims) {
   return apply_one(reduce_record(), {x}, Reduce{fold, axes_of(x, axes, name), keep_dims.value});
 }
@@ -159,6 +150,17 @@ const Primitive& sum_to_record() {
   return record;
 }
 
+std::vector<int> axes_of(const Value& x, const Axes& axes, std::string_view user) {
+  const Check check(x, user);
+  std::vector<int> list = axes.list.value_or(axis_range(0, x.rank()));
+  for (int& axis : list) axis = check.axis(x.shape(), axis);
+  std::ranges::sort(list);
+  check(std::ranges::adjacent_find(list) == list.end(), "an axis is named twice");
+  return list;
+}
+
+Value summable(const Value& x) { return size_of(x.dtype()) == 1 ? cast(x, i64) : widened(x); }
+
 bool is_sum(const Node& node) {
   return node.primitive == &reduce_record() && node.get<Reduce>().fold == Fold::sum;
 }
@@ -178,8 +180,7 @@ Value sum_to_shape(const Value& x, const Value& shape) {
 using namespace internal;
 
 Value sum(const Arg& x, const Axes& axes, KeepDims keep_dims) {
-  const bool is_narrow = x.dtype() == u8 || x.dtype() == boolean;
-  return fold(Fold::sum, "sum", is_narrow ? cast(x, i64) : widened(x), axes, keep_dims);
+  return fold(Fold::sum, "sum", summable(x), axes, keep_dims);
 }
 Value max(const Arg& x, const Axes& axes, KeepDims keep_dims) {
   return fold(Fold::max, "max", x, axes, keep_dims);
@@ -189,10 +190,29 @@ Value min(const Arg& x, const Axes& axes, KeepDims keep_dims) {
 }
 
 Value mean(const Arg& x, const Axes& axes, KeepDims keep_dims) {
-  Check(x, "mean")(is_float(x.dtype()), "it takes floats, not {}; cast first", x.dtype());
+  Check(x, "mean").floats(x);
   const DType wide = is_half(x.dtype()) ? f32 : x.dtype();  // a sum or count can overflow f16
   return cast(sum(cast(x, wide), axes, keep_dims) / count_along(x, axes_of(x, axes, "mean"), wide),
               graph_of(x).context.precision == f32 ? x.dtype() : wide);
+}
+
+Value variance(const Arg& x, const Axes& axes, KeepDims keep_dims, double correction) {
+  Check(x, "variance").floats(x);
+  const Value wide = in_f32_if_half(x);
+  const Value count = count_along(x, axes_of(x, axes, "variance"), wide.dtype());
+  const Value squares = sum(square(wide - mean(wide, axes, true)), axes, keep_dims);
+  return cast(squares / maximum(count - correction, 0), widened(x).dtype());
+}
+
+Value logsumexp(const Arg& x, const Axes& axes, KeepDims keep_dims) {
+  Check(x, "logsumexp").floats(x);
+  const Value wide = in_f32_if_half(x);
+  const auto shift = [&](KeepDims keep) {
+    const Value top = stop_gradient(max(wide, axes, keep));
+    return select(is_finite(top), top, 0);
+  };
+  return cast(log(sum(exp(wide - shift(true)), axes, keep_dims)) + shift(keep_dims),
+              widened(x).dtype());
 }
 
 Value any(const Arg& x, const Axes& axes, KeepDims keep_dims) {
@@ -205,6 +225,12 @@ Value all(const Arg& x, const Axes& axes, KeepDims keep_dims) {
 
 Value argmax(const Arg& x, int axis) {
   return apply_one(argmax_record(), {x}, Along{Check(x, "argmax").axis(x.shape(), axis)});
+}
+
+Value argmin(const Arg& x, int axis) {
+  Check(x, "argmin")(x.dtype() != boolean, "it takes numbers, not bool; cast first");
+  // Negating the lowest integer would overflow.
+  return argmax(is_float(x.dtype()) ? -x : -1 - cast(x, i64), axis);
 }
 
 Records internal::reduction_records() {

@@ -26,7 +26,7 @@ Values softmax_gradient(const Backward& b) {
 
 Values decompose_softmax(const Forward& f) {
   const DType dtype = f.inputs[0].dtype();
-  const Value x = is_half(dtype) ? cast(f.inputs[0], f32) : f.inputs[0];
+  const Value x = in_f32_if_half(f.inputs[0]);
   const Value shifted = x - stop_gradient(max(x, -1, true));
   const Value total = sum(exp(shifted), -1, true);
   return {cast(f.get<Softmax>().logarithm ? shifted - log(total) : exp(shifted) / total, dtype)};

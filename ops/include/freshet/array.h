@@ -51,6 +51,11 @@ Value squeeze(const Arg& x, int axis);
 /// Joins the axes from `first` on into one.
 Value flatten(const Arg& x, int first = 1);
 Value broadcast_to(const Arg& x, const Sizes& sizes);
+/// `x` repeated along each axis, that many times.
+Value tile(const Arg& x, const Sizes& repeats);
+/// Zeros above, or below, a diagonal of the last two axes: 0 is the main one, and 1 the next up.
+Value tril(const Arg& x, const Size& diagonal = 0);
+Value triu(const Arg& x, const Size& diagonal = 0);
 /// Axis i of the result is axis `order[i]` of `x`; by default they are reversed.
 Value transpose(const Arg& x, const std::vector<int>& order = {});
 
@@ -88,6 +93,9 @@ struct Widths : std::vector<std::pair<Size, Size>> {
   Widths(const std::vector<std::pair<T, T>>& widths) : Base(widths.begin(), widths.end()) {}
 };
 Value pad(const Arg& x, const Widths& widths, double value = 0);
+/// What goes on past the ends of 1 2 3: 2 1 2 and so on; 3 3 3; or 1 2 3.
+enum class Border : std::uint8_t { reflect, edge, wrap };
+Value pad(const Arg& x, const Widths& widths, Border border);
 
 /// The entries of `x` at `indices` along an axis, which `indices`' shape replaces.
 /// Here and below, an index outside [0, size) is an error.
@@ -96,5 +104,13 @@ Value gather(const Arg& x, const Operand& indices, int axis = 0);
 Value scatter(const Arg& x, const Operand& indices, const Operand& updates, int axis = 0);
 /// `x` with `updates` added to those entries.
 Value scatter_add(const Arg& x, const Operand& indices, const Operand& updates, int axis = 0);
+/// For each line along the axis, the elements at that line's own indices. Other sizes must match.
+Value take_along_axis(const Arg& x, const Arg& indices, int axis = -1);
+/// `indices` as i64, with negative ones counted from the end of an axis of that size.
+Value from_end(const Arg& indices, const Size& size);
+/// `count` entries from `start` on. Unlike a Range's, their number is known if `count` is.
+Value slice_at(const Arg& x, int axis, const Size& start, const Size& count);
+/// `x` with `updates` written from `start` on; in place, if nothing else needs `x`.
+Value update_at(const Arg& x, int axis, const Size& start, const Arg& updates);
 
 }  // namespace freshet

@@ -43,6 +43,21 @@ Value conv2d(const Arg& x, std::int64_t filters, Size2 window, const Conv2dOptio
 Value conv2d_transpose(const Arg& x, std::int64_t filters, Size2 window,
                        const Conv2dOptions& options = {});
 
+struct ConvNdLayerOptions {
+  std::string name{};
+  Extents strides = 1;
+  Margins padding = Padding::same;
+  Extents dilations = 1;
+  std::int64_t groups = 1;
+  bool bias = true;
+  Initializer kernel_initializer = init::glorot_uniform();
+  Initializer bias_initializer = init::zeros();
+};
+Value conv1d(const Arg& x, std::int64_t filters, const Extents& window,
+             const ConvNdLayerOptions& options = {});
+Value conv3d(const Arg& x, std::int64_t filters, const Extents& window,
+             const ConvNdLayerOptions& options = {});
+
 struct EmbeddingOptions {
   std::string name{};
   Initializer initializer = init::normal();
@@ -97,6 +112,17 @@ struct LayerNormOptions {
 
 /// Normalizes each row along the last axis. For 16-bit inputs it computes in f32.
 Value layer_norm(const Arg& x, const LayerNormOptions& options = {});
+/// The same over each example's groups of adjacent channels, with all the axes between.
+Value group_norm(const Arg& x, std::int64_t groups, const LayerNormOptions& options = {});
+
+struct RmsNormOptions {
+  std::string name{};
+  double epsilon = 1e-6;
+  bool scale = true;
+  Initializer gamma_initializer = init::ones();
+};
+/// Divides each row by its root mean square, and multiplies by "gamma".
+Value rms_norm(const Arg& x, const RmsNormOptions& options = {});
 
 /// One step of a recurrent layer, or all of them.
 struct Recurrent {
@@ -135,12 +161,63 @@ Recurrent dynamic_rnn(const Cell& cell, const Arg& inputs, const Values& initial
 
 struct AttentionOptions {
   /// Bools that say which keys each query sees: [..., queries, keys], with 1 for any size to
-  /// repeat. A query that sees none gives zeros.
+  /// repeat. A query that sees none gives zeros, and what it does not see may hold anything.
   Value mask{};
+  /// Whether a query also sees no key after itself, where the last query is at the last key.
+  bool causal = false;
+  /// The rate at which training drops weights.
+  double dropout = 0;
+  Training training = true;
+  /// In place of 1 / √width.
+  std::optional<double> scale{};
 };
 /// `softmax(queries · keysᵀ / √width) · values`, where each is [..., count, width].
 Value attention(const Arg& queries, const Arg& keys, const Arg& values,
                 const AttentionOptions& options = {});
+
+/// For `rotary`: each integer position times width / 2 frequencies, from 1 down toward 1 / base.
+Value rotary_angles(const Arg& positions, std::int64_t width, double base = 10000);
+/// Turns elements i and i + width / 2 of each head of [batch, count, heads, width] by angle i of
+/// `angles`, which is [batch or 1, count, width / 2].
+Value rotary(const Arg& x, const Arg& angles);
+
+/// The keys and values that a layer has been given so far. Carry the last three through a loop, and
+/// each step writes its own in place. Going past the capacity is an error.
+struct KeyValueCache {
+  Size capacity;
+  /// [batch, capacity, key heads, width] each, and how many are filled. All are empty at first.
+  Value keys{};
+  Value values{};
+  Value length{};
+};
+
+struct HeadOptions {
+  std::int64_t heads = 1;
+  /// By default as many; else each serves a group of adjacent heads.
+  std::optional<std::int64_t> key_heads{};
+  /// Bools, [batch, keys], that are false for padding. With a cache, keys are its whole capacity.
+  Value present{};
+  /// Rotary angles for the queries and their keys.
+  Value angles{};
+  /// If given, the keys and values are appended to it, and the queries attend to all of it.
+  KeyValueCache* cache = nullptr;
+  /// Its mask is [batch, heads, queries, keys].
+  AttentionOptions attention{};
+};
+/// Attention in each head, of arrays that are [batch, count, heads · width], as the result is.
+Value attend_heads(const Arg& queries, const Arg& keys, const Arg& values,
+                   const HeadOptions& options);
+
+struct MultiHeadOptions {
+  std::string name{};
+  /// What the keys and values are computed from, if not `x`.
+  Value context{};
+  bool bias = true;
+  Initializer kernel_initializer = init::glorot_uniform();
+};
+/// `attend_heads` between the dense layers "q_proj", "k_proj", "v_proj" and "out_proj".
+Value multi_head_attention(const Arg& x, const HeadOptions& heads,
+                           const MultiHeadOptions& options = {});
 
 /// The loss of each example, over the last axis of `logits`. `labels` are integer classes without
 /// that axis, or probabilities with it. A label outside its range is an error.
@@ -158,11 +235,23 @@ struct LossOptions {
   Value weights{};
   /// A label that counts for nothing, such as that of padding.
   std::optional<std::int64_t> ignore{};
+  /// The share of each label that is spread evenly over all the classes.
+  double label_smoothing = 0;
 };
 /// The weighted means of those losses.
 Value mean_softmax_cross_entropy(const Arg& logits, const Arg& labels,
                                  const LossOptions& options = {});
 Value mean_sigmoid_cross_entropy(const Arg& logits, const Arg& labels,
                                  const LossOptions& options = {});
+
+struct CtcOptions {
+  /// Integers, [batch]: how many of each example's steps and labels count, if not all.
+  Value lengths{};
+  Value label_lengths{};
+  std::int64_t blank = 0;
+};
+/// For each example, −log of the chance that `logits`, [batch, time, classes], spell its `labels`,
+/// [batch, count], once repeats and then blanks are dropped. It is infinite if they cannot.
+Value ctc_loss(const Arg& logits, const Arg& labels, const CtcOptions& options = {});
 
 }  // namespace freshet::nn

@@ -1,4 +1,4 @@
-// Convolution, pooling and resizing of NHWC images.
+// Convolution, pooling and resizing of images, sequences and volumes, with channels last.
 #pragma once
 
 #include <freshet/array.h>
@@ -63,11 +63,59 @@ struct PoolOptions {
   Padding padding = Padding::valid;
   /// Whether an average counts padding as zeros, instead of leaving it out.
   bool count_padding = false;
-  FRESHET_FIELDS(strides, padding, count_padding)
+  /// Whether a last window may hang over the end, as long as it starts before that.
+  bool ceil_mode = false;
+  FRESHET_FIELDS(strides, padding, count_padding, ceil_mode)
 };
 
 Value max_pool(const Arg& x, Size2 window, const PoolOptions& options = {});
 Value avg_pool(const Arg& x, Size2 window, const PoolOptions& options = {});
+
+/// A number for each axis between the batch and the channels; one number gives all.
+struct Extents : std::vector<std::int64_t> {
+  Extents(std::int64_t all) : std::vector<std::int64_t>{all} {}
+  Extents(std::initializer_list<std::int64_t> each) : std::vector<std::int64_t>(each) {}
+  Extents(std::vector<std::int64_t> each) : std::vector<std::int64_t>(std::move(each)) {}
+};
+
+/// Padding for those axes: `Padding::same` or `valid`, a width for every side, or each side's own.
+struct Margins {
+  Margins(const Padding& padding);
+  Margins(std::int64_t all) : before(all), after(all) {}
+  Margins(Extents first, Extents last) : before(std::move(first)), after(std::move(last)) {}
+
+  Extents before;
+  Extents after;
+  bool automatic = false;
+};
+
+struct ConvNdOptions {
+  Extents strides = 1;
+  Margins padding = Padding::same;
+  Extents dilations = 1;
+  std::int64_t groups = 1;
+};
+/// Of [batch, length, channels]; `filter` is [length, input channels / groups, output channels].
+Value conv1d(const Arg& x, const Arg& filter, const ConvNdOptions& options = {});
+/// Of [batch, depth, height, width, channels]; `filter` is [depth, height, width, inputs, outputs].
+Value conv3d(const Arg& x, const Arg& filter, const ConvNdOptions& options = {});
+
+/// As PoolOptions.
+struct PoolNdOptions {
+  Extents strides = 0;
+  Margins padding = Padding::valid;
+  bool count_padding = false;
+  bool ceil_mode = false;
+};
+Value max_pool1d(const Arg& x, const Extents& window, const PoolNdOptions& options = {});
+Value avg_pool1d(const Arg& x, const Extents& window, const PoolNdOptions& options = {});
+Value max_pool3d(const Arg& x, const Extents& window, const PoolNdOptions& options = {});
+Value avg_pool3d(const Arg& x, const Extents& window, const PoolNdOptions& options = {});
+
+/// Pools each axis between the batch and the channels to its size in `sizes`. Going from n to m,
+/// window i reaches from floor(i · n / m) up to ceil((i + 1) · n / m).
+Value adaptive_max_pool(const Arg& x, const Sizes& sizes);
+Value adaptive_avg_pool(const Arg& x, const Sizes& sizes);
 
 /// A Size2 whose sizes may be computed.
 struct ImageSize {
@@ -79,7 +127,9 @@ struct ImageSize {
   Size width;
 };
 
-/// Bilinear resampling to a height and width, with pixel centres aligned and no antialiasing.
-Value resize(const Arg& x, const ImageSize& size);
+/// `nearest` invents no values, and takes any dtype.
+enum class Resampling : std::uint8_t { bilinear, nearest };
+/// To a height and width, with pixel centres aligned and no antialiasing.
+Value resize(const Arg& x, const ImageSize& size, Resampling resampling = Resampling::bilinear);
 
 }  // namespace freshet

@@ -17,6 +17,7 @@ std::optional<DType> Stored::dtype() const {
   if (kind == 'i' && std::has_single_bit(size) && size <= 8) return size == 8 ? i64 : i32;
   if (kind == 'u' && std::has_single_bit(size) && size <= 4)
     return size == 1 ? u8 : size == 2 ? i32 : i64;
+  if (kind == 'I' && size == 1) return i8;
   if (kind == 'B' && size == 2) return bf16;
   return kind == 'b' && size == 1 ? std::optional(boolean) : std::nullopt;
 }

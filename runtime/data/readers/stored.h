@@ -9,7 +9,8 @@
 
 namespace freshet::internal {
 
-/// An element type in NumPy's terms: a kind of 'f', 'i', 'u' or 'b', or 'B' for bfloat16.
+/// An element type in NumPy's terms: a kind of 'f', 'i', 'u' or 'b', or 'B' for bfloat16,
+/// or 'I' for a signed byte that stays one.
 struct Stored {
   char kind;
   std::size_t size;

@@ -15,7 +15,7 @@ struct TensorFile {
   std::map<std::string, std::string> metadata{};
 };
 
-/// 8- and 16-bit integers other than u8 become i32, and u32 becomes i64.
+/// 16-bit integers become i32, and u32 becomes i64.
 TensorFile read_safetensors(const std::string& path);
 /// The path holds either what it held before or all of the new file, whenever the process ends.
 void write_safetensors(const std::string& path, const TensorFile& file);
@@ -85,8 +85,8 @@ struct ImportReport {
   std::string text() const;
 };
 
-/// Sets a model's weights and statistics from a PyTorch state dict or a checkpoint, in safetensors.
-/// It is an error if none matches.
+/// Sets a model's weights and statistics from a PyTorch state dict or a checkpoint, in safetensors,
+/// or from a folder that transformers saved. It is an error if none matches.
 ImportReport import_weights(Session& session, const std::string& path,
                             const ImportOptions& options = {});
 
@@ -94,6 +94,7 @@ struct ExportOptions {
   /// As in ImportOptions.
   std::function<std::string(const std::string& key)> rename{};
   std::optional<bool> channels_first{};
+  std::vector<std::string> exclude{};
 };
 
 /// Writes all of a model's state, without that of optimizers and metrics, with PyTorch's keys and

@@ -2,6 +2,7 @@
 #include "runtime/io/torch/torch_layout.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "core/tensor/storage.h"
 #include "runtime/data/readers/stored.h"
@@ -41,10 +42,13 @@ std::vector<std::string> cell_keys(const GraphState& graph, const std::string& n
 
 /// PyTorch has a kernel's output channels first, and then its input channels.
 Tensor relaid(const Weight& weight, const Tensor& tensor, bool to_torch) {
-  if (weight.leaf != "kernel") return tensor;
-  if (tensor.shape().rank() == 2) return permuted(tensor, {1, 0});
-  if (tensor.shape().rank() != 4) return tensor;
-  return permuted(tensor, to_torch ? std::vector{3, 2, 0, 1} : std::vector{2, 3, 1, 0});
+  const int rank = tensor.shape().rank();
+  if (weight.leaf != "kernel" || rank < 2 || rank > 5) return tensor;
+  std::vector<int> order(rank - 2);
+  std::iota(order.begin(), order.end(), to_torch ? 0 : 2);
+  order.insert(to_torch ? order.begin() : order.end(),
+               {to_torch ? rank - 1 : 1, to_torch ? rank - 2 : 0});
+  return permuted(tensor, order);
 }
 
 Tensor reordered(const Tensor& tensor, int axis, const FeatureOrder& order, bool to_torch) {

@@ -4,7 +4,7 @@
 #include "core/build/scopes.h"
 #include "core/ir/liveness.h"
 #include "runtime/data/readers/file.h"
-#include "runtime/io/checksums.h"
+#include "runtime/io/torch/state_dict.h"
 #include "runtime/io/torch/torch_layout.h"
 
 namespace freshet {
@@ -18,19 +18,19 @@ std::string module_of(const std::string& key) { return key.substr(0, key.rfind('
 class Importer {
  public:
   Importer(const std::string& path, const ImportOptions& options)
-      : file_(read_safetensors(path)),
-        is_own_(reading(path, [&] { return verify_checkpoint(path, file_); })),
-        options_(options) {}
+      : file_(path), is_own_(file_.is_checkpoint()), options_(options) {}
 
   /// In Freshet's layout. Only a weight that is `wanted` makes its layer's other keys count as
   /// extra.
   std::optional<Tensor> find(const Weight& weight, bool wanted) {
     const auto take = [&](const std::string& usual) -> std::optional<Tensor> {
-      const auto found = file_.tensors.find(options_.rename ? options_.rename(usual) : usual);
-      if (found == file_.tensors.end()) return {};
-      used_.insert(found->first);
-      if (wanted && !is_own_) modules_.insert(module_of(found->first));
-      return found->second;
+      const auto key = file_.key_for(options_.rename ? options_.rename(usual) : usual);
+      if (!key) return {};
+      used_.insert(*key);
+      if (wanted && !is_own_) modules_.insert(module_of(*key));
+      const Tensor tensor = file_.items().at(*key).read();
+      return weight.leaf == "kernel" && file_.has_inputs_first(*key) ? permuted(tensor, {1, 0})
+                                                                     : tensor;
     };
     if (wanted && !is_own_) weight.require_clear_order();
     return is_own_ ? take(weight.info().name) : weight.from_torch(take);
@@ -38,7 +38,7 @@ class Importer {
 
   std::vector<std::string> unused() const {
     std::vector<std::string> keys;
-    for (const auto& [key, tensor] : file_.tensors) {
+    for (const auto& [key, item] : file_.items()) {
       if (!used_.contains(key) && !key.ends_with("num_batches_tracked")) keys.push_back(key);
     }
     return keys;
@@ -52,7 +52,7 @@ class Importer {
   }
 
  private:
-  TensorFile file_;
+  StateDict file_;
   bool is_own_;
   const ImportOptions& options_;
   std::set<std::string> used_;
@@ -71,6 +71,17 @@ bool is_needed(const GraphState& graph, const VariableInfo& info) {
 bool in_any(const std::string& name, const std::vector<std::string>& scopes) {
   return std::ranges::any_of(scopes,
                              [&](const std::string& scope) { return matches_scope(name, scope); });
+}
+
+void require_scopes(SessionState& state, const std::vector<Weight>& weights,
+                    const std::vector<std::string>& scopes, const std::string& refusal) {
+  for (const std::string& scope : scopes) {
+    require(std::ranges::any_of(
+                weights,
+                [&](const Weight& weight) { return matches_scope(weight.info().name, scope); }),
+            "{}: the model has no weights in \"{}\"; {}", refusal, scope,
+            near_names(state.graph(), scope));
+  }
 }
 
 }  // namespace
@@ -92,15 +103,8 @@ ImportReport import_weights(Session& session, const std::string& path,
                             const ImportOptions& options) {
   SessionState& state = SessionAccess::state(session);
   const std::vector<Weight> weights = weights_of(state, options.channels_first);
-  for (const auto* scopes : {&options.include, &options.exclude}) {
-    for (const std::string& scope : *scopes) {
-      require(std::ranges::any_of(
-                  weights,
-                  [&](const Weight& weight) { return matches_scope(weight.info().name, scope); }),
-              "cannot import \"{}\": the model has no weights in \"{}\"; {}", path, scope,
-              near_names(state.graph(), scope));
-    }
-  }
+  for (const auto* scopes : {&options.include, &options.exclude})
+    require_scopes(state, weights, *scopes, message("cannot import \"{}\"", path));
   Importer importer(path, options);
   ImportReport report;
   std::vector<std::pair<const Node*, Tensor>> values;
@@ -141,7 +145,10 @@ ImportReport import_weights(Session& session, const std::string& path,
 
 void export_weights(Session& session, const std::string& path, const ExportOptions& options) {
   SessionState& state = SessionAccess::state(session);
-  const std::vector<Weight> weights = weights_of(state, options.channels_first);
+  std::vector<Weight> weights = weights_of(state, options.channels_first);
+  require_scopes(state, weights, options.exclude, message("cannot write \"{}\"", path));
+  std::erase_if(weights,
+                [&](const Weight& weight) { return in_any(weight.info().name, options.exclude); });
   std::vector<Node*> variables;
   std::ranges::transform(weights, std::back_inserter(variables), &Weight::variable);
   const std::vector<Tensor> values = state.snapshot(variables);

@@ -23,7 +23,7 @@ class SmallTables {
   void visit(Node& node) {
     if (!node.controls.empty()) return;
     if (is_product(node)) through_product(node);
-    if (node.primitive == &scatter_record()) through_scatter(node);
+    if (node.primitive == &scatter_record() && !node.get<Indexing>().batched) through_scatter(node);
   }
 
  private:
@@ -78,7 +78,8 @@ class SmallTables {
     const Node* lookup = source_of(product.inputs[0], product);
     const auto options = product.get<Matmul>();
     if (lookup == nullptr || !lookup->controls.empty() || lookup->primitive != &gather_record() ||
-        lookup->get<Indexing>().axis != 0 || !repeats_rows(*lookup) ||
+        lookup->get<Indexing>().axis != 0 || lookup->get<Indexing>().batched ||
+        !repeats_rows(*lookup) ||
         (options.transpose_a && (options.transpose_b || options.gradient != GradientIn::second)))
       return;
     editor_.stand_in_for(*lookup);  // whichever of the two meets a bad index first
@@ -95,7 +96,7 @@ class SmallTables {
   }
 
   void through_scatter(Node& scatter) {
-    const auto [axis, adds, positions] = scatter.get<Indexing>();
+    const auto [axis, adds, positions, batched] = scatter.get<Indexing>();
     if (axis != 0 || !adds || !repeats_rows(scatter)) return;
     const Node* product = source_of(scatter.inputs[2], scatter);
     if (product == nullptr || !is_product(*product) || !product->controls.empty() ||
