@@ -45,6 +45,10 @@ Kernel reduce(Fold fold, const Type& input, const Shape& result);
 Kernel chained(Kernel product, GradientIn gradient, const Signature& s, Kernel exact = {});
 
 Kernel matmul(const Signature& s);
+Kernel strided_matmul(const Signature& s);
+/// Whether it is a few rows times a large transposed matrix, which packing would not speed up.
+bool is_thin(const Signature& s);
+Kernel thin_matmul();
 /// An f32 matrix in the form that `packed_matmul` takes as its third input, and that form's size.
 /// The attribute of all three is the product's.
 Kernel pack_matrix(const Signature& s);

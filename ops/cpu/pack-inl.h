@@ -124,6 +124,29 @@ HWY_INLINE Pack<T> exp(Pack<T> a) {
   return where(a <= overflow, P(hn::Exp(typename P::Tag(), a.v)), a + P(P::kInfinity));
 }
 
+/// `exp` for what is at most about 0, as a softmax's terms are, in half the time. In f32 it is
+/// 2ⁿ · p(r), for a = n · ln 2 + r, and 0 where that would be subnormal.
+template <class T>
+HWY_INLINE Pack<T> exp_below_one(Pack<T> a) {
+  if constexpr (kIsEmulated || sizeof(T) > 4) {
+    return exp(a);
+  } else {
+    using P = Pack<T>;
+    const typename P::Tag tag;
+    // Adding this leaves n plus the exponent's bias in the lowest bits.
+    const P rounder(0x1.8p23F + 127);
+    const P biased = hn::MulAdd(a.v, P(1.44269504F).v, rounder.v);
+    const P n = biased - rounder;
+    const auto r = hn::MulAdd(n.v, P(2.12194440e-4F).v, hn::MulAdd(n.v, P(-0.693359375F).v, a.v));
+    P fit(0.00137510915F);
+    for (const T term : {0.00836900906F, 0.0416695474F, 0.166665177F, 0.499999885F, 1.0F, 1.0F})
+      fit = hn::MulAdd(fit.v, r, P(term).v);
+    const P power = hn::BitCast(
+        tag, hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<typename P::Tag>(), biased.v)));
+    return hn::IfThenZeroElse(a < P(-87.3F), (fit * power).v);
+  }
+}
+
 template <class T>
 HWY_INLINE Pack<T> log(Pack<T> a) {
   using P = Pack<T>;

@@ -75,7 +75,7 @@ HWY_INLINE T sum_of_exponentials(const T* in, std::int64_t count, T top, T* out)
   using P = Pack<T>;
   P total(0);
   for (std::int64_t i = 0; i < count; i += P::kLanes) {
-    const P term = exp(P::load(in + i, count - i, -P::kInfinity) - P(top));
+    const P term = exp_below_one(P::load(in + i, count - i, -P::kInfinity) - P(top));
     if (out != nullptr) term.store(out + i, count - i);
     total = total + term;
   }

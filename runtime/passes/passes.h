@@ -60,5 +60,6 @@ void fuse(Editor& editor);
 void choose_winograd(Editor& editor);
 void split_rows(Editor& editor);
 void pack_weights(Editor& editor);
+void strided_products(Editor& editor);
 
 }  // namespace freshet::internal

@@ -13,6 +13,7 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 from torch import Tensor
 
 PROMPTS = ["The river rose in the night, and by morning", "Why?", "In 1969, two people landed on"]
@@ -47,7 +48,10 @@ class Checks:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
         tokenizer.pad_token = tokenizer.eos_token
         text = TEXT.read_text() + ODD_TEXT
-        expected = torch.tensor(tokenizer(text).input_ids)
+        # AutoTokenizer leaves out steps of the file that its own class for the model does not have.
+        file = Path(folder) / "tokenizer.json"
+        exact = Tokenizer.from_file(str(file)) if file.exists() else tokenizer.backend_tokenizer
+        expected = torch.tensor(exact.encode(text).ids)
         self.equal(f"{name}, tokenizing", self.freshet("tokenize", folder, text), expected)
         ids = expected[:200].reshape(2, 100)
         self.close(name, self.freshet("logits", folder, ids=ids), model(ids).logits)

@@ -55,6 +55,26 @@ void add_matmul_rows(Table& t) {
         [](Ref x) { return ref::Array{{}, {ref::dot(x[0], x[1])}}; });
   t.add("matmul_by_vector", {real({3, 4}), real({4})}, product,
         [](Ref x) { return ref::Array{{3}, ref::matmul(x[0], {{4, 1}, x[1].data}).data}; });
+  for (const std::int64_t rows : {1, 6}) {
+    t.add(
+        "matmul_thin", {real({rows, 259}), real({263, 259})},
+        [](In x) { return fr::matmul(x[0], x[1], {.transpose_b = true}); },
+        [](Ref x) { return ref::matmul(x[0], flipped(x[1], true)); });
+  }
+  for (const ref::Index& shape : {ref::Index{2, 3, 2, 4}, {1, 1, 3, 2}}) {
+    t.add(
+        "matmul_of_heads", {real(shape), real({1, 5, shape[2], shape[3]})},
+        [](In x) {
+          return fr::transpose(
+              fr::matmul(fr::transpose(x[0], {0, 2, 1, 3}), fr::transpose(x[1], {0, 2, 3, 1})),
+              {2, 0, 1, 3});
+        },
+        [](Ref x) {
+          return ref::permute(
+              ref::matmul(ref::permute(x[0], {0, 2, 1, 3}), ref::permute(x[1], {0, 2, 3, 1})),
+              {2, 0, 1, 3});
+        });
+  }
   t.reject("matmul_inner", {real({32, 128}), real({256, 10})}, product,
            "cannot multiply [32, 128] by [256, 10]: the inner sizes 128 and 256 differ");
   t.reject("matmul_batches", {real({2, 1, 1}), real({3, 1, 1})}, product,

@@ -1,5 +1,7 @@
 // Attention in tiles, forward and backward. A block of queries is transposed so that it lies along
 // the vectors' lanes; a softmax then needs no sum across lanes, and keys and values no transposing.
+#include <bit>
+
 #include "core/tensor/shapes.h"
 #include "ops/cpu/products/attention_tiles.h"
 #include "ops/cpu/products/gemm.h"
@@ -19,13 +21,14 @@ using Index = std::int64_t;
 using enum Attending::Input;
 
 constexpr Index kTileKeys = 96;
-constexpr Index kLongBlock = 64;
+constexpr Index kLongBlock = 128;
 /// Fewer queries than this would leave most lanes idle.
 constexpr Index kFewQueries = 3;
 
 /// Short blocks waste less beside a causal mask's diagonal.
 Index block_of(const Heads& heads) {
-  return heads.queries > 8 * kLongBlock ? kLongBlock : kLongBlock / 2;
+  return std::clamp<Index>(static_cast<Index>(std::bit_floor<std::uint64_t>(heads.queries / 8)),
+                           kLongBlock / 4, kLongBlock);
 }
 
 /// A matrix in a thread's scratch memory, whose rows are whole vectors.
@@ -162,10 +165,10 @@ class Tiles {
     P highest = P::load(top);
     for (Index j = 0; j < tile_.keys; ++j) highest = hn::Max(P::load(scores_[j] + i).v, highest.v);
     const P shift = where(highest == P(Sight::kHidden), P(0), highest);
-    const P fade = exp(P::load(top) - shift);
+    const P fade = exp_below_one(P::load(top) - shift);
     P sum(0);
     for (Index j = 0; j < tile_.keys; ++j) {
-      const P weight = exp(P::load(scores_[j] + i) - shift);
+      const P weight = exp_below_one(P::load(scores_[j] + i) - shift);
       sum = sum + weight;
       (drops_ ? weight * P::load(factors_[j] + i) : weight).store(scores_[j] + i);
     }
@@ -218,7 +221,7 @@ class Tiles {
     for (Index j = 0; j < tile_.keys; ++j) {
       const P score = P::load(scores_[j] + i);
       const P weight =
-          where(hn::Or(score == hidden, log_sum == hidden), P(0), exp(score - log_sum));
+          where(hn::Or(score == hidden, log_sum == hidden), P(0), exp_below_one(score - log_sum));
       const P factor = drops_ ? P::load(factors_[j] + i) : P(1);
       const P slope = weight * ((P::load(slopes_[j] + i) * factor) - mean) * P(h_.scale);
       where(weight == P(0), weight, slope).store(slopes_[j] + i);
@@ -274,7 +277,7 @@ void attend_singly(const KernelContext& c, const Heads& h, Index head, Index que
   }
   P sum(0);
   for (Index j = 0; j < end; j += P::kLanes) {
-    const P weight = exp(P::load(weights + j, end - j, Sight::kHidden) - P(top));
+    const P weight = exp_below_one(P::load(weights + j, end - j, Sight::kHidden) - P(top));
     weight.store(weights + j, end - j);
     sum = sum + weight;
   }

@@ -59,17 +59,27 @@ HWY_INLINE void multiply_tile(const Strip& strip, const float* panel, Index firs
   std::array right = left;
   const Index step = strip.step;
   const Index b_step = strip.b_step;
-  const Index end = strip.depth * step;
+
+  (hwy::Prefetch(strip.out[R] + first), ...);
   for (const Segment& segment : strip.segments) {
     const std::array a{segment.rows[R]...};
     const float* b = panel + segment.start;
-    for (Index k = 0; k != end; k += step, b += b_step) {
+#pragma GCC unroll 4
+    for (Index left_over = strip.depth, k = 0; left_over > 0; --left_over, k += step, b += b_step) {
       const P b0 = P::load(b);
       const P b1 = Vectors == 2 ? P::load(b + P::kLanes) : b0;
       ((left[R] = hn::MulAdd(P(a[R][k]).v, b0.v, left[R].v),
         right[R] = Vectors == 2 ? P(hn::MulAdd(P(a[R][k]).v, b1.v, right[R].v)) : right[R]),
        ...);
     }
+  }
+  if (Vectors == 2 && strip.rows == sizeof...(R) && columns >= kPanel) {
+    const std::array out{strip.out[R] + first...};
+    if (strip.adds)
+      ((left[R] = left[R] + P::load(out[R]), right[R] = right[R] + P::load(out[R] + P::kLanes)),
+       ...);
+    ((left[R].store(out[R]), right[R].store(out[R] + P::kLanes)), ...);
+    return;
   }
   struct Store {
     HWY_INLINE static void put(P sum, float* out, Index count, bool adds) {
@@ -339,8 +349,16 @@ void multiply(const KernelContext& c, const Patches& patches, const float* sourc
 // The transposed product takes this many rows of both at a time, and copies this many columns of
 // the patches together. Rows that are short enough are not copied.
 constexpr Index kChunk = 128;
-constexpr Index kBand = 48;
+constexpr Index kBand = 96;
 constexpr Index kShortRow = 192;
+
+/// Rows that lie far apart are more than the hardware foresees.
+constexpr Index kRowsAhead = 8;
+
+HWY_INLINE void prefetch(const float* row, Index first, Index count) {
+  constexpr Index kLine = 16;
+  for (Index i = 0; i < count && row != nullptr; i += kLine) hwy::Prefetch(row + first + i);
+}
 
 /// Copies columns `first` to `last` of `count` rows of the patches.
 void copy_band(const Patches& patches, const float* source, const Windows<kChunk>& windows,
@@ -353,7 +371,7 @@ void copy_band(const Patches& patches, const float* source, const Windows<kChunk
     for (Index row = 0; row < count && length == 1; ++row)
       band[row * kBand] = pixels[row] != nullptr ? pixels[row][channel] : 0;
     for (Index row = 0; row < count && length > 1; ++row) {
-      if (pixels[row] != nullptr) hwy::Prefetch(pixels[row] + channel + length + P::kLanes);
+      prefetch(pixels[std::min(row + kRowsAhead, count - 1)], channel, length);
       for (Index i = 0; i < length; i += P::kLanes) {
         (pixels[row] != nullptr ? P::load(pixels[row] + channel + i, length - i) : P(0))
             .store(band + (row * kBand) + i, length - i);

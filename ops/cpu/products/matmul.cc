@@ -97,6 +97,32 @@ Kernel by_panels(const Product& p) {
   };
 }
 
+/// `strides` are those of both operands and the result, along the axes of `out`.
+Kernel by_blocks(const Signature& s, const Product& sizes, const Shape& out,
+                 const std::vector<Strides>& strides) {
+  const std::int64_t batch = out.elements() / (sizes.m * sizes.n);
+  const std::int64_t work = sizes.m * sizes.n * std::min(sizes.k, kSplitWork);
+  const std::int64_t longer = std::max(sizes.m, sizes.n);
+  const std::int64_t wanted =
+      std::clamp<std::int64_t>(work / kSplitWork, 1, ceil_div(s.threads, batch));
+  const std::int64_t size = ceil_div(longer, wanted * kBlockUnit) * kBlockUnit;
+  const std::int64_t blocks = ceil_div(longer, size);
+
+  const Walk walk(out.axes(0, out.rank() - 2), strides);
+  return visit_number(s.dtype(0), [&]<class T>(T) -> Kernel {
+    return [=](const KernelContext& c) {
+      c.parallel_for(batch * blocks, std::max<std::int64_t>(kSplitWork * blocks / (work + 1), 1),
+                     [&](std::int64_t i, std::int64_t last) {
+                       for (; i < last; ++i) {
+                         const Offsets at = walk.offsets_of(i / blocks, 0);
+                         multiply_block(sizes, size, i % blocks, c.input<T>(0) + at[0],
+                                        c.input<T>(1) + at[1], c.output<T>(0) + at[2]);
+                       }
+                     });
+    };
+  });
+}
+
 }  // namespace
 
 std::int64_t packed_size(const Signature& s) {
@@ -124,32 +150,33 @@ Kernel matmul(const Signature& s) {
   const auto [flip_a, flip_b, gradient] = s.get<Matmul>();
   const Shape& out = s.outputs[0].shape;
   const Product sizes{flip_a, flip_b, out[-2], out[-1], s.shape(0)[flip_a ? -2 : -1]};
+  if (is_thin(s)) return thin_matmul();
   if (s.dtype(0) == f32 && out.rank() == 2 && !(flip_a && flip_b) && sizes.k > 0 &&
       sizes.m >= kPackedRows && sizes.n >= kPackedColumns)
     return by_panels(sizes);
-  const std::int64_t batch = out.elements() / (sizes.m * sizes.n);
-  const std::int64_t work = sizes.m * sizes.n * std::min(sizes.k, kSplitWork);
-  const std::int64_t longer = std::max(sizes.m, sizes.n);
-  const std::int64_t wanted =
-      std::clamp<std::int64_t>(work / kSplitWork, 1, ceil_div(s.threads, batch));
-  const std::int64_t size = ceil_div(longer, wanted * kBlockUnit) * kBlockUnit;
-  const std::int64_t blocks = ceil_div(longer, size);
+  return by_blocks(s, sizes, out,
+                   {strides_of(s.shape(0), out.rank()), strides_of(s.shape(1), out.rank()),
+                    strides_of(out, out.rank())});
+}
 
-  const Walk walk(out.axes(0, out.rank() - 2),
-                  {strides_of(s.shape(0), out.rank()), strides_of(s.shape(1), out.rank())});
-  return visit_number(s.dtype(0), [&]<class T>(T) -> Kernel {
-    return [=](const KernelContext& c) {
-      c.parallel_for(batch * blocks, std::max<std::int64_t>(kSplitWork * blocks / (work + 1), 1),
-                     [&](std::int64_t i, std::int64_t last) {
-                       for (; i < last; ++i) {
-                         const Offsets at = walk.offsets_of(i / blocks, 0);
-                         multiply_block(sizes, size, i % blocks, c.input<T>(0) + at[0],
-                                        c.input<T>(1) + at[1],
-                                        c.output<T>(0) + (i / blocks * sizes.m * sizes.n));
-                       }
-                     });
-    };
-  });
+Kernel strided_matmul(const Signature& s) {
+  const auto& how = s.get<StridedMatmul>();
+  const int rank = s.shape(0).rank();
+  std::vector<Strides> strides(3);
+  std::vector<std::int64_t> out(rank);
+  for (int i = 0; i < rank; ++i) {
+    for (const int k : {0, 1}) strides[k][i] = strides_of(s.shape(k), rank)[how.orders[k][i]];
+    strides[2][how.orders[2][i]] = strides_of(s.outputs[0].shape, rank)[i];
+    out[how.orders[2][i]] = s.outputs[0].shape[i];
+  }
+  const auto [flip_a, flip_b, gradient] = how.product;
+  Product sizes{flip_a, flip_b, out[rank - 2], out[rank - 1],
+                how.permuted(0, s.shape(0))[flip_a ? -2 : -1]};
+  // A single row has a stride of 0, which oneDNN would refuse.
+  sizes.a_stride = std::max(sizes.a_stride, strides[0][rank - 2]);
+  sizes.b_stride = std::max(sizes.b_stride, strides[1][rank - 2]);
+  sizes.c_stride = std::max(sizes.c_stride, strides[2][rank - 2]);
+  return chained(by_blocks(s, sizes, out, strides), gradient, s);
 }
 
 }  // namespace freshet::internal::cpu

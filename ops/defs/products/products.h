@@ -17,6 +17,20 @@ struct Matmul {
   FRESHET_FIELDS(transpose_a, transpose_b, gradient)
 };
 
+/// A product with transposes around it, none of which moves a last axis.
+struct StridedMatmul {
+  Matmul product;
+  /// Of the two operands, and of the result.
+  std::array<std::vector<int>, 3> orders;
+  FRESHET_FIELDS(product, orders)
+
+  Shape permuted(std::size_t which, const Shape& shape) const {
+    Shape result;
+    for (const int axis : orders.at(which)) result.push_back(shape[axis]);
+    return result;
+  }
+};
+
 struct Convolving {
   ConvOptions options;
   GradientIn gradient = GradientIn::neither;

@@ -48,6 +48,11 @@ void pack_weights(Editor& editor) {
     if (home == node.frame || type.dtype != f32 || type.shape.rank() != 2 || options.transpose_a ||
         node.inputs[1].type().shape.elements() == 0)
       return;
+    if (editor.symbols.decide(
+            [attributes = node.attributes, inputs = signature_of(node).inputs](const Binding& b) {
+              return cpu::is_thin({attributes, b(inputs)});
+            }))
+      return;
     Value& panels = packed[{node.inputs[1], options.transpose_b, home, node.device}];
     if (!panels.defined()) {
       const ContextGuard before(graph, home);
