@@ -5,6 +5,7 @@ cmake_minimum_required(VERSION 3.22)
 set(code [[
 #include <cmath>
 #include <filesystem>
+#include "examples/models/transformers.h"
 #include "tests/support.h"
 // What a snippet writes goes to a folder of its own.
 struct Snippets : testing::Test {

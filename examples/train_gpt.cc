@@ -51,6 +51,26 @@ fr::data::Dataset windows(const std::vector<std::int32_t>& text, std::int64_t se
       {{inputs, {count, sequence}}, {targets, {count, sequence}}});
 }
 
+/// As many windows, each moved by an amount that changes with the pass, so that no token keeps its
+/// place.
+fr::data::Dataset shifting_windows(const std::vector<std::int32_t>& text, std::int64_t sequence) {
+  const std::int64_t latest = std::ssize(text) - 1 - sequence;
+  if (latest < 0) return windows(text, sequence);
+  std::vector<std::int64_t> starts;
+  for (std::int64_t start = 0; start < latest + sequence; start += sequence)
+    starts.push_back(start);
+  return fr::data::Dataset::from_tensors({starts}).map_with_key(
+      [tokens = fr::Tensor(text), sequence, latest](const fr::data::Element& start,
+                                                    std::uint64_t key) {
+        const std::int64_t at =
+            std::clamp<std::int64_t>(start[0].item<std::int64_t>() -
+                                         static_cast<std::int64_t>(key % sequence) + (sequence / 2),
+                                     0, latest);
+        return fr::data::Element{tokens.rows(at, at + sequence),
+                                 tokens.rows(at + 1, at + 1 + sequence)};
+      });
+}
+
 /// It should fail before training does, and lose no model.
 void prepare_output(const std::string& folder) {
   if (folder.empty() || fr::process_rank() > 0) return;
@@ -102,9 +122,10 @@ void train(examples::Flags flags, const Settings& s) {
     throw fr::Error(
         fmt::format("cannot use \"{}\": the text has {} tokens, and holding out 5% needs {}",
                     flags.data.front(), all.size(), kHeldOutOneIn));
-  const fr::data::Dataset batches = windows({all.begin(), all.end() - held_out}, s.sequence)
-                                        .shuffle(flags.seed)
-                                        .batch(flags.batch_size);
+  const fr::data::Dataset batches =
+      shifting_windows({all.begin(), all.end() - held_out}, s.sequence)
+          .shuffle(flags.seed)
+          .batch(flags.batch_size);
   const auto steps_per_epoch = static_cast<double>(*batches.size());
 
   fr::Graph g;

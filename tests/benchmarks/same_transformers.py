@@ -68,7 +68,9 @@ class Checks:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         batch = tokenizer(PROMPTS, PROMPTS[::-1], padding=True, return_tensors="pt")
         present, segments = batch.attention_mask.bool(), batch.token_type_ids
-        ours = self.freshet("logits", folder, ids=batch.input_ids, present=present, segments=segments)
+        ours = self.freshet(
+            "logits", folder, ids=batch.input_ids, present=present, segments=segments
+        )
         self.close("BERT", ours, load(transformers.AutoModelForMaskedLM, folder)(**batch).logits)
         folder = download("google/vit-base-patch16-224")
         images = torch.nn.functional.interpolate(torch.randn(2, 3, 12, 12), 224, mode="bicubic")

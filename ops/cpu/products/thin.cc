@@ -17,7 +17,8 @@ namespace {
 using P = Pack<float>;
 using Index = std::int64_t;
 
-/// A tile is this many columns of up to four rows. They lie far apart, so that each is a long stream.
+/// A tile is this many columns of up to four rows. They lie far apart, so that each is a long
+/// stream.
 constexpr Index kColumns = 3;
 
 struct Thin {
@@ -27,7 +28,7 @@ struct Thin {
   Index rows;
   Index depth;
   Index columns;
-Index spacing = ceil_div(columns, kColumns);
+  Index spacing = ceil_div(columns, kColumns);
 };
 
 /// Rows and columns past the end repeat the last. It fetches the next tile's columns meanwhile.
@@ -38,18 +39,19 @@ void multiply_tile(const Thin& p, Index row, Index column, std::index_sequence<I
   const std::array a{p.a + (rows[I] * p.depth)...};
   const std::array b{p.b + (columns[I] * p.depth)...};
   const Index ahead = columns.back() + 1 < p.columns ? p.depth : 0;
-std::array sums{(static_cast<void>(I), P(0))...};
+  std::array sums{(static_cast<void>(I), P(0))...};
   const Index depth = p.depth;
   Index k = 0;
   for (; k + P::kLanes <= depth; k += P::kLanes) {
     ((I < kColumns ? hwy::Prefetch(b[I] + ahead + k) : void()), ...);
-((sums[I] = hn::MulAdd(P::load(a[I] + k).v, P::load(b[I] + k).v, sums[I].v)), ...);
+    ((sums[I] = hn::MulAdd(P::load(a[I] + k).v, P::load(b[I] + k).v, sums[I].v)), ...);
   }
   std::array totals{sum_of_lanes(sums[I])...};
-for (std::size_t i = 0; i < totals.size(); ++i) {
-for (Index rest = k; rest < depth; ++rest) totals[i] += a[i][rest] * b[i][rest];
-if (column + (Index(i) % kColumns * p.spacing) < p.columns) p.out[(rows[i] * p.columns) + columns[i]] = totals[i];
-}
+  for (std::size_t i = 0; i < totals.size(); ++i) {
+    for (Index rest = k; rest < depth; ++rest) totals[i] += a[i][rest] * b[i][rest];
+    if (column + (Index(i) % kColumns * p.spacing) < p.columns)
+      p.out[(rows[i] * p.columns) + columns[i]] = totals[i];
+  }
 }
 
 void multiply_thin(const KernelContext& c) {
@@ -60,18 +62,17 @@ void multiply_thin(const KernelContext& c) {
                shape[0],
                c.input_tensor(0).shape()[1],
                shape[1]};
-  c.parallel_for(
-      p.spacing, grain_for(kColumns * p.depth), [&](Index first, Index last) {
-        for (Index column = first; column < last; ++column) {
-          for (Index row = 0; row < p.rows; row += 4) {
-            if (p.rows - row == 1) {
-              multiply_tile(p, row, column, std::make_index_sequence<kColumns>());
-            } else {
-              multiply_tile(p, row, column, std::make_index_sequence<4 * kColumns>());
-            }
-          }
+  c.parallel_for(p.spacing, grain_for(kColumns * p.depth), [&](Index first, Index last) {
+    for (Index column = first; column < last; ++column) {
+      for (Index row = 0; row < p.rows; row += 4) {
+        if (p.rows - row == 1) {
+          multiply_tile(p, row, column, std::make_index_sequence<kColumns>());
+        } else {
+          multiply_tile(p, row, column, std::make_index_sequence<4 * kColumns>());
         }
-      });
+      }
+    }
+  });
 }
 
 }  // namespace
