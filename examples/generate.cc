@@ -6,8 +6,8 @@
 
 #include "examples/models/transformers.h"
 #include "examples/support/flags.h"
+#include "examples/support/pretrained.h"
 #include "examples/support/report.h"
-#include "examples/support/tokenizer.h"
 
 namespace fr = freshet;
 
@@ -36,10 +36,8 @@ std::string take_characters(std::string& bytes) {
 
 void generate(const examples::Flags& flags, const Request& request) {
   if (request.model.empty()) throw fr::Error("give a model's folder with --model");
-  const examples::Decoder decoder(examples::Config::read(request.model));
-  const examples::Tokenizer tokenizer(request.model);
-  decoder.config.require(tokenizer.size() <= decoder.vocabulary,
-                         "its vocab_size is less than its tokenizer's");
+  const auto decoder = examples::Decoder::read(request.model);
+  const examples::Tokenizer tokenizer = examples::tokenizer_for(decoder, request.model);
   std::vector<std::int32_t> prompt = tokenizer.encode(request.prompt);
   if (prompt.empty()) prompt = tokenizer.encode("\n");
   const std::int64_t room = decoder.context - std::ssize(prompt);
@@ -66,7 +64,7 @@ void generate(const examples::Flags& flags, const Request& request) {
   options.strategy = {};
   options.device = flags.devices.empty() ? "" : flags.devices[0];
   fr::Session session(g, options);
-  fr::import_weights(session, request.model);
+  examples::import_decoder(session, g, request.model);
   session.run({text});
   examples::report(pending);
 }
@@ -85,8 +83,11 @@ int main(int argc, char** argv) {
                   &request.tokens},
                  {"--temperature", "Higher is more varied, and 0 takes the likeliest token",
                   &request.sampling.temperature},
-                 {"--top-k", "Draw from this many of the likeliest tokens",
-                  &request.sampling.top_k},
+                 {"--top-k",
+                  "Draw from this many of the likeliest tokens; 0 is all",
+                  &request.sampling.top_k,
+                  {},
+                  true},
                  {"--top-p", "And from the fewest of those whose chances add up to this",
                   &request.sampling.top_p}}},
       argc, argv, [&](const examples::Flags& flags) { generate(flags, request); });

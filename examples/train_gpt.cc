@@ -1,14 +1,15 @@
 // Trains a small GPT on text files, or fine-tunes a pretrained one, fully or with LoRA.
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <numbers>
 
 #include "examples/models/transformers.h"
 #include "examples/support/corpus.h"
 #include "examples/support/flags.h"
+#include "examples/support/pretrained.h"
 #include "examples/support/report.h"
-#include "examples/support/tokenizer.h"
 
 namespace fr = freshet;
 namespace fs = std::filesystem;
@@ -32,8 +33,15 @@ struct Settings {
 };
 
 std::string config_text(const Settings& s) {
-  if (!s.pretrained.empty())
-    return fr::data::to_utf8(fr::data::read_text(s.pretrained + "/config.json"));
+  if (!s.pretrained.empty()) {
+    std::string text = fr::data::to_utf8(fr::data::read_text(s.pretrained + "/config.json"));
+    // Otherwise transformers would round what has been learnt away again.
+    for (const std::string_view narrow : {"\"bfloat16\"", "\"float16\""}) {
+      while (text.find(narrow) != std::string::npos)
+        text.replace(text.find(narrow), narrow.size(), "\"float32\"");
+    }
+    return text;
+  }
   return fmt::format(
       R"({{"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "vocab_size": 257, )"
       R"("bos_token_id": 256, "eos_token_id": 256, "n_positions": {}, "n_layer": {}, "n_embd": {}, "n_head": {}}})",
@@ -75,17 +83,27 @@ fr::data::Dataset shifting_windows(const std::vector<std::int32_t>& text, std::i
 void prepare_output(const std::string& folder) {
   if (folder.empty() || fr::process_rank() > 0) return;
   fs::create_directories(folder);
-  if (!fs::is_empty(folder))
-    throw fr::Error(
-        fmt::format("cannot write \"{}\": it is not empty; give --output a new folder", folder));
+  for (const fs::directory_entry& file : fs::directory_iterator(folder)) {
+    if (fs::is_regular_file(file) && !file.path().filename().string().starts_with("step-"))
+      throw fr::Error(
+          fmt::format("cannot write \"{}\": it is not empty; give --output a new folder", folder));
+  }
+}
+
+/// It tells a checkpoint from those that started from other weights.
+std::string fingerprint(fr::Session& session, const fr::Variables& variables) {
+  std::uint64_t hash = 0;
+  for (const fr::Variable& variable : variables) {
+    const fr::Tensor value =
+        variable.name().starts_with("lora/") ? fr::Tensor() : session.get(variable);
+    for (const std::byte byte : value.bytes()) hash = (hash * 31) + std::to_integer<unsigned>(byte);
+  }
+  return fmt::to_string(hash);
 }
 
 fr::Op training_step(const fr::Value& loss, const examples::Flags& flags, const Settings& s,
-                     std::int64_t steps) {
+                     std::int64_t updates) {
   const double usual = s.pretrained.empty() ? 3e-3 : s.lora > 0 ? 1e-3 : 1e-4;
-  const std::int64_t updates = steps / s.accumulate;
-  if (updates == 0)
-    throw fr::Error("--accumulate is more than the steps, so nothing would be learnt");
   const std::int64_t rising = (updates / 20) + 1;
   const fr::LearningRate falling =
       fr::schedule::cosine(flags.learning_rate > 0 ? flags.learning_rate : usual,
@@ -104,13 +122,11 @@ void train(examples::Flags flags, const Settings& s) {
   const bool is_new = s.pretrained.empty();
   if (is_new && s.lora > 0) throw fr::Error("--lora needs --pretrained");
   if (flags.batch_size == 0) flags.batch_size = is_new ? 16 : 4;
+  const auto decoder = is_new ? examples::Decoder({config_text(s), "--layers, --width and --heads"})
+                              : examples::Decoder::read(s.pretrained);
   const std::string config = config_text(s);
-  const examples::Decoder decoder(
-      {config, is_new ? "--layers, --width and --heads" : s.pretrained + "/config.json"});
-  const examples::Tokenizer tokenizer =
-      is_new ? examples::Tokenizer() : examples::Tokenizer(s.pretrained);
-  decoder.config.require(tokenizer.size() <= decoder.vocabulary,
-                         "its vocab_size is less than its tokenizer's");
+  const auto tokenizer =
+      is_new ? examples::Tokenizer() : examples::tokenizer_for(decoder, s.pretrained);
   decoder.config.require(s.sequence <= decoder.context,
                          "it has fewer positions than --sequence-length");
   prepare_output(s.output);
@@ -139,7 +155,8 @@ void train(examples::Flags flags, const Settings& s) {
       model.inputs[0], {.training = model.training, .dropout = flags.dropout, .lora = lora});
   model.loss = fr::nn::mean_softmax_cross_entropy(logits, model.inputs[1], {.ignore = kPadding});
   flags.show(model.loss);
-  model.train = training_step(model.loss, flags, s, flags.total_steps(steps_per_epoch));
+  const std::int64_t updates = ((flags.total_steps(steps_per_epoch) - 1) / s.accumulate) + 1;
+  model.train = training_step(model.loss, flags, s, updates);
   const std::vector<std::int32_t> prompt = tokenizer.encode(s.prompt.empty() ? "\n" : s.prompt);
   const std::int64_t room = std::min(kSampleTokens, decoder.context - std::ssize(prompt));
   if (room < 1)
@@ -150,14 +167,21 @@ void train(examples::Flags flags, const Settings& s) {
       {.tokens = room, .sampling = {.temperature = 0.8, .top_k = 50}, .lora = lora});
 
   fr::Session session(g, flags.session_options());
-  if (!is_new) fr::import_weights(session, s.pretrained, {.exclude = adapters});
+  if (!is_new) examples::import_decoder(session, g, s.pretrained, adapters);
   examples::report(fmt::format("{} tokens, the last {} held out, {}", all.size(), held_out,
                                examples::describe(session)));
   examples::report_traffic(session, model, batches);
   fr::Trainer trainer(session, model);
-  trainer.fit(batches,
-              flags.fit_options(steps_per_epoch, {"tokens", s.sequence},
-                                {{"config", config}, {"LoRA rank", fmt::to_string(s.lora)}}));
+  fr::FitOptions options = flags.fit_options(
+      steps_per_epoch, {"tokens", s.sequence},
+      {{"config", config},
+       {"LoRA rank", fmt::to_string(s.lora)},
+       {"accumulation", fmt::to_string(s.accumulate)},
+       {"pretrained model", is_new || flags.checkpoint_dir.empty()
+                                ? ""
+                                : fingerprint(session, g.trainable_variables())}});
+  options.steps = updates * s.accumulate;
+  trainer.fit(batches, options);
 
   if (s.lora > 0) session.run({}, {}, {lora.merge(g)});
   if (!s.output.empty())

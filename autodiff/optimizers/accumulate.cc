@@ -2,21 +2,50 @@
 #include <algorithm>
 
 #include "autodiff/optimizers/update.h"
+#include "core/ir/liveness.h"
+#include "ops/defs/records.h"
 #include "ops/nn/weights.h"
 
 namespace freshet::internal {
 
-std::vector<std::pair<Value, Value>> by_counts(const Value& loss) {
+namespace {
+
+/// The rows of the first batch of unknown size that it is computed from, if any.
+Value examples_behind(const Value& value) {
+  GraphState& graph = graph_of(value);
+  const std::vector<bool> used = needed_by(graph, {port_of(value).node}, Edges::data);
+  for (Node* node : graph.root()->nodes) {
+    const int axis =
+        node->role == Role::input && used[node->id] ? node->get<InputInfo>().split_axis : -1;
+    if (axis >= 0 && node->types[0].shape[axis] < 0) return dim(value_of(graph, {node}), axis, i64);
+  }
+  return {};
+}
+
+bool are_equal(const Value& a, const Value& b) {
+  if (!a.defined() || !b.defined()) return a.defined() == b.defined();
+  const Node& first = *port_of(a).node;
+  const Node& second = *port_of(b).node;
+  return port_of(a) == port_of(b) ||
+         (first.primitive == &count_record() && second.primitive == first.primitive &&
+          first.inputs == second.inputs && first.attributes == second.attributes);
+}
+
+}  // namespace
+
+std::vector<std::pair<Value, Value>> by_counts(const Values& losses) {
   std::vector<std::pair<Value, Value>> parts;
-  const auto port = [](const Value& count) { return count.defined() ? port_of(count) : Port(); };
-  for (const Term& term : terms_of(loss)) {
-    const Value own = cast(term.value * term.factor, loss.dtype());
-    const auto part = std::ranges::find(parts, port(term.count),
-                                        [&](const auto& entry) { return port(entry.second); });
-    if (part == parts.end()) {
-      parts.emplace_back(own, term.count);
-    } else {
-      part->first += own;
+  for (const Value& loss : losses) {
+    for (const Term& term : terms_of(loss)) {
+      const Value own = cast(term.value * term.factor, losses[0].dtype());
+      const Value count = term.count.defined() ? term.count : examples_behind(term.value);
+      const auto part = std::ranges::find_if(
+          parts, [&](const auto& entry) { return are_equal(entry.second, count); });
+      if (part == parts.end()) {
+        parts.emplace_back(own, count);
+      } else {
+        part->first += own;
+      }
     }
   }
   return parts;

@@ -83,7 +83,7 @@ std::vector<Share> shares_of(const Value& loss, const Variables& variables, bool
         "summary(graph)");
   std::vector<Share> shares;
   for (const auto& [part, count] :
-       accumulates ? by_counts(loss) : std::vector{std::pair(loss, Value())})
+       accumulates ? by_counts({loss}) : std::vector{std::pair(loss, Value())})
     shares.push_back({gradients_of(part, variables), count});
   std::erase_if(shares, [](const Share& share) { return share.gradients.empty(); });
   check(!shares.empty(),
@@ -196,13 +196,11 @@ Gradients Optimizer::compute_gradients(const Arg& loss, const Variables& variabl
 Op Optimizer::apply_gradients(const Gradients& gradients, Site /*site*/) {
   GraphState& state = graph_of(first_graph(values_in(gradients), "apply_gradients"));
   if (recipe_->accumulate == 1) return step({{gradients}});
-  std::vector<std::pair<Value, Value>> parts;
-  for (const Value& loss : losses_behind(state, used_by(state, values_in(gradients))))
-    std::ranges::copy(by_counts(loss), std::back_inserter(parts));
+  auto parts = by_counts(losses_behind(state, used_by(state, values_in(gradients))));
   std::erase_if(parts, [](const auto& part) { return !part.second.defined(); });
   Check(state, "apply_gradients")(
       parts.size() < 2,
-      "the terms of the loss are means over different things; to accumulate them, use minimize");
+      "the terms of the loss may be means over different things; to accumulate them, use minimize");
   return step({{gradients, parts.empty() ? Value() : parts[0].second}});
 }
 

@@ -90,8 +90,9 @@ struct Share {
   Value count{};
 };
 
-/// One loss for each count that the terms of `loss` are means over, with that count.
-std::vector<std::pair<Value, Value>> by_counts(const Value& loss);
+/// One loss for each count that the terms of `losses` are means over, with that count. A term
+/// whose graph shows none is taken as a mean over its batch.
+std::vector<std::pair<Value, Value>> by_counts(const Values& losses);
 /// Adds the shares to the totals of earlier steps. Every `steps`, it calls `apply` in a branch with
 /// the means, and starts again. It runs `first` in any case.
 Op accumulate(const std::vector<Share>& shares, std::int64_t steps, const Op& first,

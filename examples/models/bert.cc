@@ -47,7 +47,8 @@ Encoded bert(const Config& config, const fr::Value& ids, const TransformerOption
   const fr::Value h =
       layers.norm(layers.activate(layers.head(x, "transform/dense", width)), "transform/LayerNorm");
   const fr::Value scores = layers.unembed(h, words, "decoder", true);
-  return {x, scores + g.variable("bias", {words.shape()[0]}, 0)};
+  return {x, scores + g.variable(config.flag("tie_word_embeddings", true) ? "bias" : "decoder/bias",
+                                 {words.shape()[0]}, 0)};
 }
 
 }  // namespace examples

@@ -52,9 +52,7 @@ void Config::require(bool condition, const std::string& cause) const {
 template <class T>
 T Config::get(const std::string& key, std::optional<T> otherwise, const char* kind) const {
   const auto found = values_.find(key);
-  const auto inner = values_.lower_bound(key + "/");
-  const bool is_nested = inner != values_.end() && inner->first.starts_with(key + "/");
-  if (found == values_.end() && !is_nested) {
+  if (found == values_.end() && keys_in(key).empty()) {
     require(otherwise.has_value(), "it has no \"" + key + "\"");
     return *otherwise;
   }
@@ -71,6 +69,16 @@ std::map<std::string, T> Config::all_in(const std::string& key, const char* kind
        ++at)
     all[at->first.substr(prefix.size())] = get<T>(at->first, {}, kind);
   return all;
+}
+
+std::set<std::string> Config::keys_in(const std::string& key) const {
+  const std::string prefix = key.empty() ? "" : key + "/";
+  std::set<std::string> keys;
+  for (auto at = values_.lower_bound(prefix); at != values_.end() && at->first.starts_with(prefix);
+       ++at)
+    keys.insert(
+        at->first.substr(prefix.size(), at->first.find('/', prefix.size()) - prefix.size()));
+  return keys;
 }
 
 std::int64_t Config::size(const std::string& key, std::optional<std::int64_t> otherwise,

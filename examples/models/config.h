@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <variant>
 
@@ -25,6 +26,8 @@ class Config {
   double number(const std::string& key, std::optional<double> otherwise = {}) const;
   bool flag(const std::string& key, std::optional<bool> otherwise = {}) const;
   std::string text(const std::string& key, std::optional<std::string> otherwise = {}) const;
+  /// The keys in an object or a list; "" is the whole file.
+  std::set<std::string> keys_in(const std::string& key) const;
   /// The values directly in an object or a list, by their own keys; an error unless all are
   /// numbers.
   std::map<std::string, double> numbers_in(const std::string& key) const;

@@ -1,4 +1,5 @@
 // Generating text: the cache, the sampling and the test for the end are all in one loop.
+#include <filesystem>
 #include <limits>
 
 #include "examples/models/transformer_layers.h"
@@ -7,6 +8,19 @@ namespace examples {
 
 namespace fr = freshet;
 
+namespace {
+
+void add_stops(const Config& config, Decoder& decoder) {
+  std::map<std::string, double> ends = config.numbers_in("eos_token_id");
+  if (config.has("eos_token_id")) ends[""] = config.number("eos_token_id");
+  for (const auto& [key, id] : ends) {
+    if (id >= 0 && id < static_cast<double>(decoder.vocabulary))
+      decoder.stops.push_back(static_cast<std::int64_t>(id));
+  }
+}
+
+}  // namespace
+
 Decoder::Decoder(Config given) : config(std::move(given)) {
   const std::string type = config.text("model_type");
   config.require(type == "gpt2" || type == "llama",
@@ -14,12 +28,17 @@ Decoder::Decoder(Config given) : config(std::move(given)) {
   layers = config.size(type == "gpt2" ? "n_layer" : "num_hidden_layers", {}, kMostLayers);
   vocabulary = config.size("vocab_size");
   context = config.size(type == "gpt2" ? "n_positions" : "max_position_embeddings");
-  std::map<std::string, double> ends = config.numbers_in("eos_token_id");
-  if (config.has("eos_token_id")) ends[""] = config.number("eos_token_id");
-  for (const auto& [key, id] : ends) {
-    if (id >= 0 && id < static_cast<double>(vocabulary))
-      stops.push_back(static_cast<std::int64_t>(id));
-  }
+  add_stops(config, *this);
+}
+
+Decoder Decoder::read(const std::string& folder) {
+  if (std::filesystem::is_regular_file(folder))
+    throw fr::Error(
+        fr::escaped("cannot use \"" + folder + "\": give the model's folder, not a file"));
+  Decoder decoder(Config::read(folder + "/config.json"));
+  if (const std::string path = folder + "/generation_config.json"; std::filesystem::exists(path))
+    add_stops(Config::read(path), decoder);
+  return decoder;
 }
 
 fr::Value Decoder::logits(const fr::Value& ids, const TransformerOptions& options) const {

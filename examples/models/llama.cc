@@ -14,13 +14,15 @@ namespace {
 /// Of the rotary angles. A model for long texts slows all or, as Llama 3 does, the slow ones.
 std::vector<double> frequencies(const Config& config, std::int64_t head_width) {
   const std::string rope =
-      config.has("rope_parameters/rope_type") ? "rope_parameters/" : "rope_scaling/";
+      config.keys_in("rope_scaling").empty() ? "rope_parameters/" : "rope_scaling/";
   const std::string kind = config.text(rope + "rope_type", config.text(rope + "type", "default"));
-  const double base =
-      config.number("rope_parameters/rope_theta", config.number("rope_theta", 10000));
+  const double base = config.number(rope + "rope_theta", config.number("rope_theta", 10000));
   const double factor = kind == "default" ? 1 : config.number(rope + "factor");
   config.require(kind == "default" || kind == "linear" || kind == "llama3",
                  "its rope_type \"" + kind + "\" is not supported");
+  config.require(
+      config.number(rope + "partial_rotary_factor", config.number("partial_rotary_factor", 1)) == 1,
+      "partial_rotary_factor is not supported");
   config.require(head_width % 2 == 0 && base > 0 && factor > 0,
                  "its heads' width must be even, and its rope_theta and factor positive");
   std::vector<double> all;

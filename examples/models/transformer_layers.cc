@@ -44,24 +44,22 @@ fr::Value Layers::project(const fr::Value& x, const std::string& name, std::int6
   const auto scope = graph_.scope(name);
   const std::int64_t inputs = x.shape()[-1];
   const bool inputs_first = is_in_block && dialect_.model_type == std::string_view("gpt2");
-  const fr::Variable matrix =
-      weight("weight", inputs_first ? fr::Shape{inputs, units} : fr::Shape{units, inputs});
-  fr::Value y = fr::matmul(x, matrix, {.transpose_b = !inputs_first});
+  const auto shape = [&](std::int64_t from, std::int64_t to) {
+    return inputs_first ? fr::Shape{from, to} : fr::Shape{to, from};
+  };
+  const fr::MatmulOptions how{.transpose_b = !inputs_first};
+  const fr::Variable matrix = weight("weight", shape(inputs, units));
+  fr::Value y = fr::matmul(x, matrix, how);
   if (bias) y += fr::cast(graph_.variable("bias", {units}, 0), y.dtype());
   const auto [rank, alpha] = options_.lora;
   if (rank == 0 || !is_in_block) return y;
-  // Their product is laid out as the matrix is. The one that comes last starts at zero.
+  // Both lie as the matrix does. The one that comes last starts at zero.
   const auto adapters = graph_.scope("/lora/" + matrix.name(), fr::Reuse::automatic);
   const double limit = 1 / std::sqrt(static_cast<double>(inputs));
-  const fr::Initializer drawn = fr::init::uniform(-limit, limit);
-  const fr::Value a =
-      graph_.variable("a", {matrix.shape()[0], rank}, inputs_first ? drawn : fr::init::zeros());
-  const fr::Value b =
-      graph_.variable("b", {rank, matrix.shape()[1]}, inputs_first ? fr::init::zeros() : drawn);
-  const fr::MatmulOptions how{.transpose_b = !inputs_first};
-  return y +
-         fr::matmul(fr::matmul(x, inputs_first ? a : b, how) * (alpha / static_cast<double>(rank)),
-                    inputs_first ? b : a, how);
+  const fr::Value down = graph_.variable(inputs_first ? "down" : "A", shape(inputs, rank),
+                                         fr::init::uniform(-limit, limit));
+  const fr::Value up = graph_.variable(inputs_first ? "up" : "B", shape(rank, units), 0);
+  return y + fr::matmul(fr::matmul(x, down, how) * (alpha / static_cast<double>(rank)), up, how);
 }
 
 fr::Op Lora::merge(fr::Graph& graph) const {
@@ -70,12 +68,14 @@ fr::Op Lora::merge(fr::Graph& graph) const {
   const auto exact = fr::mixed_precision(graph, fr::f32);
   fr::Ops writes;
   for (const auto& [name, matrix] : named) {
-    if (!named.contains("lora/" + name + "/a")) continue;
-    const fr::Variable& a = named.at("lora/" + name + "/a");
-    const fr::Variable& b = named.at("lora/" + name + "/b");
-    writes.emplace_back(matrix.assign_add(fr::matmul(a, b) * (alpha / static_cast<double>(rank))));
-    for (const fr::Variable& adapter : {a, b})
-      writes.emplace_back(adapter.assign(fr::zeros_like(adapter)));
+    const std::string scope = "lora/" + name + "/";
+    const bool inputs_first = named.contains(scope + "up");
+    if (!inputs_first && !named.contains(scope + "B")) continue;
+    const fr::Variable& down = named.at(scope + (inputs_first ? "down" : "A"));
+    const fr::Variable& up = named.at(scope + (inputs_first ? "up" : "B"));
+    const fr::Value change = inputs_first ? fr::matmul(down, up) : fr::matmul(up, down);
+    writes.emplace_back(matrix.assign_add(change * (alpha / static_cast<double>(rank))));
+    writes.emplace_back(up.assign(fr::zeros_like(up)));
   }
   return fr::group(writes);
 }
@@ -128,6 +128,7 @@ fr::nn::HeadOptions Layers::heads_of(std::int64_t layer, bool causal, double dro
       (layer >= std::ssize(options_.caches) || !options_.positions.defined()))
     throw fr::Error(
         "a transformer with caches needs one for each layer, and the tokens' positions");
+  config_.require(config_.flag("is_causal", causal) == causal, "its is_causal is not supported");
   return {.heads = heads,
           .present = options_.present,
           .cache = options_.caches.empty() ? nullptr : &options_.caches[layer],

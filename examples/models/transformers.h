@@ -8,14 +8,14 @@
 
 namespace examples {
 
-/// Low-rank adapters on every matrix of the blocks: weight + alpha / rank · a · b. Their variables
-/// are in the scope "lora".
+/// Low-rank adapters on every matrix of the blocks: each adds alpha / rank times a product of that
+/// rank. Their variables are in the scope "lora".
 struct Lora {
   /// 0 is none.
   std::int64_t rank = 0;
   double alpha = 16;
 
-  /// Adds the adapters into the weights, and zeroes them.
+  /// Moves what the adapters have learnt into the weights. They can then learn more.
   freshet::Op merge(freshet::Graph& graph) const;
 };
 
@@ -46,6 +46,8 @@ freshet::Value llama(const Config& config, const freshet::Value& ids,
 /// Whichever of those a config describes.
 struct Decoder {
   explicit Decoder(Config given);
+  /// From a folder's config.json, with the stops of its generation_config.json too.
+  static Decoder read(const std::string& folder);
   freshet::Value logits(const freshet::Value& ids, const TransformerOptions& options = {}) const;
 
   Config config;

@@ -31,7 +31,9 @@ CLI::Validator positive() {
 
 void add_extra(CLI::App& app, const ExtraFlag& flag) {
   if (auto* const* number = std::get_if<std::int64_t*>(&flag.value)) {
-    CLI::Option* option = app.add_option(flag.name, **number, flag.help)->check(positive());
+    CLI::Option* option =
+        app.add_option(flag.name, **number, flag.help)
+            ->check(flag.may_be_zero ? CLI::Range(0.0, kLargest).description("") : positive());
     if (**number == 0) option->default_str("");
   } else if (auto* const* real = std::get_if<double*>(&flag.value)) {
     app.add_option(flag.name, **real, flag.help)->check(CLI::Range(0.0, kLargest).description(""));

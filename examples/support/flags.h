@@ -58,6 +58,7 @@ struct ExtraFlag {
   std::string help;
   std::variant<std::int64_t*, double*, bool*, std::string*, std::vector<std::string>*> value;
   std::vector<std::string> choices{};
+  bool may_be_zero = false;
 };
 
 struct Program {

@@ -6,6 +6,7 @@
 #include <freshet/data.h>
 #include <pcre2.h>
 
+#include <algorithm>
 #include <cmath>
 #include <filesystem>
 #include <queue>
@@ -101,6 +102,7 @@ Tokenizer::Tokenizer(const std::string& folder) : folder_(folder) {
     throw fr::Error(
         fmt::format("cannot use \"{}\": it has no tokenizer.json, and no vocab.json", folder));
   add_vocabulary(Config::read(root / "vocab.json"), "");
+  read_settings(root);
   if (ids_.contains(kEnd)) add_special(kEnd, ids_.at(kEnd));
   splitters_.push_back(splitter(kWords));
   const std::string path = root / "merges.txt";
@@ -116,6 +118,50 @@ Tokenizer::Tokenizer(const std::string& folder) : folder_(folder) {
           "cannot use \"{}\": line {} is not two tokens that merge into one of vocab.json", path,
           number));
   }
+  if (lacks_merges()) throw fr::Error(fmt::format("cannot use \"{}\": it has no merges", path));
+}
+
+void Tokenizer::read_settings(const std::string& folder) {
+  if (const std::string path = folder + "/added_tokens.json"; fs::exists(path)) {
+    const Config file = Config::read(path);
+    for (const auto& [spelling, id] : file.numbers_in("")) {
+      file.require(!spelling.empty(), "a token is empty");
+      add_special(spelling, id_in(file, id));
+    }
+  }
+  if (!fs::exists(folder + "/tokenizer_config.json")) return;
+  const Config file = Config::read(folder + "/tokenizer_config.json");
+  for (const std::string key : {"add_prefix_space", "add_bos_token", "add_eos_token"})
+    file.require(!file.flag(key, false),
+                 "its " + key + " is not supported without a tokenizer.json");
+  for (const std::string& id : file.keys_in("added_tokens_decoder"))
+    add_token(file, "added_tokens_decoder/" + id + "/", std::strtod(id.c_str(), nullptr));
+}
+
+void Tokenizer::add_token(const Config& file, const std::string& key, double id) {
+  for (const std::string setting : {"lstrip", "rstrip", "single_word"})
+    file.require(!file.flag(key + setting, false),
+                 "added tokens with " + setting + " are not supported");
+  file.require(!file.text(key + "content").empty(), "a token is empty");
+  add_special(file.text(key + "content"), id_in(file, id));
+}
+
+void Tokenizer::add_opening(const Config& file, const std::string& key) {
+  const std::string type = file.text(key + "/type", "ByteLevel");
+  for (const std::string& step : file.keys_in(key + "/processors"))
+    add_opening(file, fmt::format("{}/processors/{}", key, step));
+  if (type == "ByteLevel" || type == "Sequence") return;
+  const std::string first = file.text(key + "/single/0/SpecialToken/id", "");
+  if (specials_.contains(first)) opening_ = {specials_.at(first)};
+  file.require(
+      type == "TemplateProcessing" && file.keys_in(key + "/single").size() == opening_.size() + 1,
+      "its post_processor may only put one token before the text");
+}
+
+bool Tokenizer::lacks_merges() const {
+  return merges_.empty() && std::ranges::any_of(ids_, [&](const auto& entry) {
+           return entry.first.size() > 1 && !specials_.contains(entry.first);
+         });
 }
 
 void Tokenizer::read_json(const Config& file) {
@@ -127,11 +173,8 @@ void Tokenizer::read_json(const Config& file) {
   add_vocabulary(file, "model/vocab");
   takes_words_ = file.flag("model/ignore_merges", false);
   for (int i = 0; file.has(fmt::format("added_tokens/{}/id", i)); ++i) {
-    const std::string key = fmt::format("added_tokens/{}/", i);
-    file.require(!file.flag(key + "lstrip", false) && !file.flag(key + "rstrip", false) &&
-                     !file.text(key + "content").empty(),
-                 "added tokens that are empty or take spaces with them are not supported");
-    add_special(file.text(key + "content"), id_in(file, file.number(key + "id")));
+    add_token(file, fmt::format("added_tokens/{}/", i),
+              file.number(fmt::format("added_tokens/{}/id", i)));
   }
   for (int i = 0;; ++i) {
     const std::string key = fmt::format("model/merges/{}", i);
@@ -142,11 +185,8 @@ void Tokenizer::read_json(const Config& file) {
     file.require(space < pair.size() && add_merge(pair.substr(0, space), pair.substr(space + 1)),
                  fmt::format("its merge {} is not two tokens that make a third", i));
   }
-  for (const std::string step :
-       {"post_processor", "post_processor/processors/0", "post_processor/processors/1"}) {
-    const std::string first = file.text(step + "/single/0/SpecialToken/id", "");
-    if (specials_.contains(first)) opening_ = {specials_.at(first)};
-  }
+  file.require(!lacks_merges(), "it has no merges");
+  add_opening(file, "post_processor");
 }
 
 void Tokenizer::add_splitters(const Config& file, const std::string& key) {
@@ -202,6 +242,8 @@ void Tokenizer::encode_word(std::string_view word, std::vector<std::int32_t>& id
   std::vector<Link> links;
   for (const char byte : word) {
     const auto found = ids_.find(std::string(1, byte));
+    // Some vocabularies lack a few control characters, which their makers' tokenizer drops too.
+    if (found == ids_.end() && static_cast<unsigned char>(byte) < ' ') continue;
     if (found == ids_.end())
       throw fr::Error(fmt::format(
           "cannot tokenize the text: the vocabulary in \"{}\" has no token for the byte {:#04x}",
@@ -276,8 +318,9 @@ void Tokenizer::save(const std::string& folder) const {
     write_file(folder + "/vocab.json", fmt::format("{{{}\"{}\": {}}}\n", entries, kEnd, kBytes));
     return write_file(folder + "/merges.txt", "#version: 0.2\n");
   }
-  for (const char* name : {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
-                           "chat_template.jinja", "vocab.json", "merges.txt"}) {
+  for (const char* name :
+       {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+        "generation_config.json", "chat_template.jinja", "vocab.json", "merges.txt"}) {
     if (fs::exists(fs::path(folder_) / name))
       write_file(fs::path(folder) / name,
                  fr::data::to_utf8(fr::data::read_text(fs::path(folder_) / name)));

@@ -32,6 +32,10 @@ class Tokenizer {
   using Splitter = std::function<std::vector<std::string_view>(std::string_view)>;
 
   void read_json(const Config& file);
+  void read_settings(const std::string& folder);
+  void add_token(const Config& file, const std::string& key, double id);
+  void add_opening(const Config& file, const std::string& key);
+  bool lacks_merges() const;
   void add_splitters(const Config& file, const std::string& key);
   void add_vocabulary(const Config& file, const std::string& key);
   void add_special(const std::string& spelling, std::int32_t id);

@@ -70,9 +70,22 @@ Value attention(const Arg& queries, const Arg& keys, const Arg& values,
           "the mask must be bools with all the axes of the scores {}, not {}; expand_dims adds one",
           queries.shape().with(-1, keys.shape()[-2]), port_of(mask).type());
   }
-  Value spread = values;
-  while (spread.rank() >= 2 && spread.rank() < queries.rank()) spread = expand_dims(spread, 0);
-  return attend_along(queries.rank() - 2, queries, keys, spread, options, check);
+  Values operands{queries, keys, values, options.mask};
+  if (options.mask.defined() && queries.rank() >= 2 && queries.shape()[-2] == 1 &&
+      options.mask.shape()[-2] != 1) {
+    Sizes sizes = dims(queries);
+    sizes[queries.rank() - 2] = dim(options.mask, -2, i64);
+    operands[0] = broadcast_to(queries, sizes);
+  }
+  // The values alone may have fewer or more leading axes than the others.
+  const int rank = std::max(queries.rank(), values.rank());
+  for (Value& x : operands) {
+    while (x.defined() && x.rank() >= 2 && x.rank() < rank && queries.rank() == keys.rank())
+      x = expand_dims(x, 0);
+  }
+  AttentionOptions how = options;
+  how.mask = operands[3];
+  return attend_along(rank - 2, operands[0], operands[1], operands[2], how, check);
 }
 
 Value rotary_angles(const Arg& positions, std::int64_t width, double base) {

@@ -23,11 +23,19 @@ Port source_of(Port port) {
   return port;
 }
 
+/// Whether a gradient would not get from there to its source.
+bool is_stopped(Port port) {
+  for (const Port source = source_of(port); port != source; port = port.node->inputs[0]) {
+    if (port.node->role == Role::stop) return true;
+  }
+  return false;
+}
+
 Port operand(Port port, std::size_t i) { return source_of(port.node->inputs[i]); }
 bool is(Port port, Elementwise op) { return table_op(port.node->primitive) == op; }
 
 std::optional<double> number_in(Port port) {
-  if (port.node->role != Role::constant) return {};
+  if (port.node->role != Role::constant || port.node->get<Tensor>().size() != 1) return {};
   return port.node->get<Tensor>().item<double>();
 }
 
@@ -77,6 +85,7 @@ struct Part {
   double factor;
   Port value;
   Port count;
+  bool is_stopped;
 };
 
 /// If `value` is a mean, or a multiple of one, what that is over.
@@ -99,9 +108,11 @@ Port count_of(Port value, int depth) {
   return inner.node == nullptr && adds_up(total, 0) && adds_up(count, 0) ? count : inner;
 }
 
-void take_apart(Port value, double factor, int depth, std::vector<Part>& parts) {
+void take_apart(Port whole, double factor, bool stopped, int depth, std::vector<Part>& parts) {
+  const Port value = source_of(whole);
+  stopped = stopped || is_stopped(whole);
   const auto take = [&](std::size_t i, double by) {
-    take_apart(operand(value, i), factor * by, depth + 1, parts);
+    take_apart(value.node->inputs[i], factor * by, stopped, depth + 1, parts);
   };
   if (depth < kDeepest) {
     if (is(value, Elementwise::negate)) return take(0, -1);
@@ -115,7 +126,7 @@ void take_apart(Port value, double factor, int depth, std::vector<Part>& parts) 
     if (is(value, Elementwise::divide) && number_in(operand(value, 1)))
       return take(0, 1 / *number_in(operand(value, 1)));
   }
-  parts.push_back({factor, value, count_of(value, 0)});
+  parts.push_back({factor, value, count_of(value, 0), stopped});
 }
 
 }  // namespace
@@ -155,13 +166,17 @@ Value weighted_sum(const Value& values, const Value& weights) {
 std::vector<Term> terms_of(const Value& scalar) {
   GraphState& graph = graph_of(scalar);
   std::vector<Part> parts;
-  take_apart(source_of(port_of(scalar)), 1, 0, parts);
+  take_apart(port_of(scalar), 1, false, 0, parts);
   if (std::ranges::all_of(parts, [](const Part& part) { return part.count.node == nullptr; }))
     return {{1, scalar, {}}};
   std::vector<Term> terms;
   terms.reserve(parts.size());
-  for (const Part& part : parts)
-    terms.push_back({part.factor, value_of(graph, part.value), value_of(graph, part.count)});
+  for (const Part& part : parts) {
+    // Whatever the scalar waits for, such as an assertion, must still run.
+    const Value value = with_dependencies({scalar}, value_of(graph, part.value));
+    terms.push_back(
+        {part.factor, part.is_stopped ? stop_gradient(value) : value, value_of(graph, part.count)});
+  }
   return terms;
 }
 

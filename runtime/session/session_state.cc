@@ -1,6 +1,9 @@
 // The life of one run: plan, initialize, snapshot, execute, commit.
 #include "runtime/session/session_state.h"
 
+#include <algorithm>
+
+#include "core/ir/liveness.h"
 #include "core/tensor/message.h"
 #include "core/tensor/storage.h"
 #include "runtime/plan/place.h"
@@ -11,6 +14,15 @@ namespace {
 /// A spare buffer that no run wants for between one and two such periods is freed.
 constexpr std::uint64_t kRunsPerTrim = 64;
 const RunOptions kUnlimited;
+
+/// Whether the initial value of one of the variables needs a variable.
+bool copies_any(const GraphState& graph, const std::vector<Node*>& variables) {
+  std::vector<Node*> initials;
+  for (const Node* variable : variables)
+    initials.push_back(variable->get<VariableInfo>().initial.node);
+  const std::vector<bool> needed = needed_by(graph, initials, Edges::all);
+  return std::ranges::any_of(graph.variables, [&](const Node* other) { return needed[other->id]; });
+}
 
 }  // namespace
 
@@ -95,12 +107,13 @@ void SessionState::initialize(int count, const Limits& limits, const Held& given
   std::unique_lock building(graph_->mutex);
   const std::vector fresh(graph_->variables.begin() + (initialized_ / replicas_),
                           graph_->variables.end());
+  const bool spares = !given.empty() && !copies_any(*graph_, fresh);
   building.unlock();
   // If that fails they are tried one by one, to find which are at fault.
   for (std::size_t done = 0, batch = fresh.size(); done < fresh.size();) {
     try {
       compute_initial_values(std::span(fresh).subspan(done, batch), limits,
-                             batch == fresh.size() ? given : Held());
+                             spares && batch == fresh.size() ? given : Held());
     } catch (const Error& error) {
       // These may pass, so they are not held against a variable.
       if (limits.exceeded() != nullptr || is_out_of_memory(error)) throw;

@@ -42,14 +42,33 @@ TEST(Accumulation, WeighsGivenGradientsAndSkipsAStepThatOverflows) {
   const fr::Value x = g.input("x", fr::f32, {-1, 1});
   const fr::Variable w = g.variable("w", {1, 1}, 0);
   fr::Sgd sgd({.learning_rate = 1, .accumulate = 2});
-  const fr::Op train =
-      sgd.apply_gradients(fr::Optimizer::compute_gradients(fr::mean(fr::matmul(x, w))));
+  const fr::Value loss = fr::mean(fr::matmul(x, w));
+  fr::Optimizer::compute_gradients(loss);
+  const fr::Op train = sgd.apply_gradients(fr::Optimizer::compute_gradients(loss));
   fr::Session session(g);
   for (const fr::Tensor& batch : {column({1, 3}), column({60000}), column({8})}) {
     EXPECT_TRUE(near(session.get(w), {0}));
     session.run({}, {{x, batch}}, {train});
   }
   EXPECT_TRUE(near(session.get(w), {-4}));
+}
+
+TEST(Accumulation, KeepsWhatTheLossStopsWaitsForOrRecomputes) {
+  fr::Graph g;
+  const fr::Value x = g.input("x", fr::f32, {-1});
+  const fr::Variables w{g.variable("a", {}, 0), g.variable("b", {}, 0), g.variable("c", {}, 0)};
+  const fr::Value hidden =
+      fr::recompute([&](const fr::Value& rows) { return fr::mean(rows * w[2]); }, x);
+  int calls = 0;
+  const fr::Value loss =
+      fr::observe(fr::mean(x * w[0]) + fr::stop_gradient(fr::mean(x * w[1])) + hidden,
+                  [&](const fr::Tensor&) { ++calls; });
+  const fr::Op train = fr::Sgd({.learning_rate = 1, .accumulate = 2}).minimize(loss);
+  fr::Session session(g);
+  for (const fr::Tensor& batch : {floats({1, 3}), floats({8})})
+    session.run({}, {{x, batch}}, {train});
+  EXPECT_TRUE(near(session.run({fr::stack({w[0], w[1], w[2]})})[0], {-4, 0, -4}));
+  EXPECT_EQ(calls, 2);
 }
 
 TEST(ParameterGroups, HaveTheirOwnRatesAndDecays) {

@@ -1,5 +1,5 @@
 // The tokenizer, and train_gpt and generate as a user runs them.
-#include "examples/support/tokenizer.h"
+#include "examples/support/pretrained.h"
 #include "tests/programs.h"
 
 namespace {
@@ -11,7 +11,9 @@ const std::string kVocabulary =
 
 std::string tokenizer_json(const std::string& pre_tokenizer) {
   return R"({"decoder": {"type": "ByteLevel"}, "added_tokens": [{"id": 12, "content": "<s>"}],
-    "post_processor": {"single": [{"SpecialToken": {"id": "<s>"}}]}, "pre_tokenizer": )" +
+    "post_processor": {"type": "TemplateProcessing",
+                       "single": [{"SpecialToken": {"id": "<s>"}}, {"Sequence": {"id": "A"}}]},
+    "pre_tokenizer": )" +
          pre_tokenizer + R"(, "model": {"merges": [["a", "b"], "a a", "Ġ ab", "1 1"], "vocab": )" +
          kVocabulary + "}}";
 }
@@ -24,6 +26,8 @@ TEST(Tokenizer, MergesByRankWithinWords) {
   const std::string text = "aab  ab111é<|endoftext|>aaaaa";
   EXPECT_EQ(plain.encode(text), (Ids{0, 4, 2, 6, 7, 3, 10, 11, 5, 5, 0}));
   EXPECT_EQ(plain.decode(plain.encode(text)), text);
+  folder.write("added_tokens.json", R"({"ba": 20})");
+  EXPECT_EQ(examples::Tokenizer(folder.path()).encode("aba\x04"), (Ids{0, 20}));
   folder.write("tokenizer.json", tokenizer_json(R"({"type": "Sequence", "pretokenizers": [
     {"type": "Digits", "individual_digits": true}, {"type": "ByteLevel"}]})"));
   EXPECT_EQ(examples::Tokenizer(folder.path()).encode("11 ab<s>"), (Ids{12, 3, 3, 6, 12}));
@@ -37,8 +41,12 @@ TEST(Tokenizer, NamesTheFileThatIsWrong) {
   EXPECT_TRUE(fails_with(open, {folder.write("vocab.json", R"({"a": 1, "b": 1})"), "two tokens"}));
   folder.write("vocab.json", kVocabulary);
   EXPECT_TRUE(fails_with(open, {folder.write("merges.txt", "a b\nb a\n"), "line 2"}));
-  folder.write("merges.txt", "");
+  EXPECT_TRUE(fails_with(open, {folder.write("merges.txt", ""), "no merges"}));
+  folder.write("merges.txt", "a b");
   EXPECT_TRUE(fails_with(open, {folder.path(), "the byte 0x7a"}));
+  EXPECT_TRUE(
+      fails_with(open, {folder.write("tokenizer_config.json", R"({"add_prefix_space": true})"),
+                        "add_prefix_space"}));
   EXPECT_TRUE(fails_with(
       open,
       {folder.write("tokenizer.json", tokenizer_json(R"({"type": "Metaspace"})")), "Metaspace"}));
@@ -80,6 +88,40 @@ TEST(TrainGpt, LearnsATextThatGenerateContinuesAndLoraChanges) {
     return fr::read_safetensors(model + "/model.safetensors").tensors.at("transformer.wte.weight");
   };
   EXPECT_TRUE(near(table(second), numbers(table(first)), 0));
+}
+
+TEST(TrainGpt, ResumesOnlyItsOwnModelAndKeepsWhatTheFolderSays) {
+  const TemporaryFolder folder;
+  const std::string root = folder.path();
+  const std::string command =
+      "train_gpt --sequence-length 8 --steps 3 --data " + folder.write("a.txt", repeated("abc\n"));
+  for (const char* seed : {"1", "2"})
+    ASSERT_EQ(
+        run(command + " --layers 2 --width 8 --seed " + seed + " --output " + root + "/" + seed)
+            .status,
+        0);
+  std::string config = contents_of(root + "/1/config.json").insert(1, R"("dtype": "bfloat16", )");
+  for (const char* name : {"1/config.json", "2/config.json"}) folder.write(name, config);
+  const std::string stops = R"({"eos_token_id": [97, 98, 99, 10]})";
+  folder.write("1/generation_config.json", stops);
+  const std::string tune =
+      command + " --accumulate 2 --checkpoint-dir " + root + "/out/saved --pretrained " + root;
+  EXPECT_TRUE(run(tune + "/1").has("step 4/4"));
+  EXPECT_TRUE(refuses(tune + "/2", {"its pretrained model is not"}));
+  ASSERT_EQ(run(tune + "/1 --output " + root + "/out").status, 0);
+  EXPECT_EQ(examples::Config::read(root + "/out").text("dtype"), "float32");
+  EXPECT_EQ(examples::Decoder::read(root + "/out").stops.size(), 5);
+
+  folder.write("2/config.json",
+               config.replace(config.find("\"n_layer\": 2"), 12, "\"n_layer\": 1"));
+  EXPECT_TRUE(refuses("generate --model " + root + "/2", {"no place for", "h.1."}));
+  fr::TensorFile file = fr::read_safetensors(root + "/1/model.safetensors");
+  for (const bool differs : {false, true}) {
+    file.tensors["lm_head.weight"] =
+        differs ? noise({257, 8}) : file.tensors.at("transformer.wte.weight");
+    fr::write_safetensors(root + "/1/model.safetensors", file);
+    EXPECT_EQ(run("generate --top-k 0 --model " + root + "/1").has("tie_word_embeddings"), differs);
+  }
 }
 
 }  // namespace

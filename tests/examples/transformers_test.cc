@@ -168,6 +168,8 @@ TEST(Lora, StartsAsTheModelAndMergesIntoIt) {
     session.run({}, {}, {lora.merge(g)});
     for (const fr::Tensor& merged : session.run(logits))
       EXPECT_TRUE(near(merged, numbers(adapted[1]), 1e-3));
+    const fr::Values slopes = fr::gradients(fr::sum(logits[1]), g.trainable_variables("lora"));
+    EXPECT_GT(session.run({fr::global_norm(slopes)})[0].item<float>(), 0);
   }
 }
 

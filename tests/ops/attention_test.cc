@@ -26,6 +26,17 @@ TEST(Attention, DropsTheSameWeightsEverywhere) {
   EXPECT_EQ(g.variables("attention/k_proj")[0].shape(), fr::Shape({8, 4}));
 }
 
+TEST(Attention, OneQueryMeetsEachRowOfAMaskAndScoresMayPassF16) {
+  for (const fr::SessionOptions& options : {fr::SessionOptions(), kDefinition}) {
+    fr::Graph g;
+    const fr::Value values = fr::cast(g.constant(column({2, 4})), fr::f16);
+    const fr::Value y =
+        fr::nn::attention(fr::full(g, {1, 4}, 300, fr::f16), fr::full(g, {2, 4}, 300, fr::f16),
+                          values, {.mask = fr::tril(fr::ones(g, {2, 2}, fr::boolean))});
+    EXPECT_TRUE(near(fr::Session(g, options).run({y})[0], {2, 3}));
+  }
+}
+
 TEST(Attention, DropoutKeepsTheMean) {
   fr::Graph g;
   const fr::Value ones = fr::ones(g, {200, 2});

@@ -106,6 +106,7 @@ void add_attention_rows(Table& t) {
   t.add("attention_heads",
         {real({2, 3, 2, 4}), real({2, 1, 5, 4}), real({2, 1, 5, 3}), flags({1, 1, 2, 5})}, attend,
         attended);
+  t.add("attention_to_several_values", {real({2, 4}), real({5, 4}), values}, attend, attended);
   t.reject("attention_of_one_query", {real({3, 4}), keys, values}, attend,
            "not [3, 4], [3, 5, 4] and [3, 5, 3]");
   t.reject("attention_mask_axes", {queries, keys, values, flags({2, 5})}, attend,

@@ -90,7 +90,7 @@ void add_convolution_rows(Table& t) {
   t.reject(
       "conv3d_too_deep", {real({1, 2, 2, 2, 1}), real({3, 1, 1, 1, 1})},
       [](In x) { return fr::conv3d(x[0], x[1], {.padding = fr::Padding::valid}); },
-      "is outside [0, 2)");
+      "does not fit in a depth of 2");
 }
 
 void add_pooling_rows(Table& t) {

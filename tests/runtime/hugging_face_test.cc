@@ -46,7 +46,7 @@ TEST_F(HuggingFace, ErrorsNameTheFileAndSetNothing) {
   fr::Session session(g);
   const auto import = [&] { fr::import_weights(session, folder.path()); };
   EXPECT_TRUE(fails_with(import, {folder.path(), "no model.safetensors"}));
-  EXPECT_TRUE(fails_with(import, {index("["), "not a JSON object"}));
+  EXPECT_TRUE(fails_with(import, {index("["), "not valid JSON"}));
   EXPECT_TRUE(fails_with(import, {index(R"({"a": "../one"})"), "its own folder"}));
   index(R"({"a": "one", "b": "three"})");
   EXPECT_TRUE(fails_with(import, {folder.path() + "/three", "No such file"}));

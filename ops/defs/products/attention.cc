@@ -28,9 +28,10 @@ struct Weighing {
         values(lined_up(f.inputs[kValues])) {
     Graph& graph = queries.graph();
     scale = how.scale ? Operand(*how.scale).to_value(graph, dtype) : rsqrt(dim(queries, -1, dtype));
-    // Scaling comes before the product, which could overflow f16.
     queries *= scale;
-    scores = in_f32_if_half(matmul(queries, keys, {.transpose_b = true}));
+    // Scores could overflow f16.
+    const DType wide = dtype == f16 ? f32 : dtype;
+    scores = in_f32_if_half(matmul(cast(queries, wide), cast(keys, wide), {.transpose_b = true}));
     // The values may have leading axes that the others lack.
     Sizes each = dims(values);
     each.back() = each[each.size() - 2] = 1;

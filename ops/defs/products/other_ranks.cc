@@ -78,7 +78,10 @@ Value depth_windows(const Value& x, const Value& filter, const ConvNdOptions& op
       const auto total = at_least(room + reach - depth, 0);
       widths[1] = {total / 2, total - (total / 2)};
     }
-    // A window that does not fit is still taken once, which is an error.
+    if constexpr (std::is_integral_v<decltype(room)>)
+      geometry.check()(room >= 0 || options.padding.automatic,
+                       "a window that spans {} does not fit in a depth of {}", reach, depth);
+    // Of unknown sizes, a window that does not fit is still taken once, which is an error.
     const Value starts = range(graph, (at_least(room, 0) / stride) + 1, i64) * stride;
     return gather(pad(x, widths), expand_dims(starts, 1) + (range(graph, window, i64) * dilation),
                   1);
@@ -133,6 +136,10 @@ Value conv3d(const Arg& x, const Arg& filter, const ConvNdOptions& options) {
                    "it takes a filter of [depth, height, width, inputs, outputs], not {}",
                    filter.shape());
   geometry.check()(options.groups > 0, "there cannot be {} groups", options.groups);
+  geometry.check()(
+      filter.shape()[3] < 0 || compatible(x.shape()[4], filter.shape()[3] * options.groups),
+      "the channels of {} do not fit the filter {} in {} group(s)", x.shape(), filter.shape(),
+      options.groups);
   const Value windows = depth_windows(narrowed(x), filter, options, geometry);
   Sizes grouped = dims(windows);
   grouped.back() = options.groups;

@@ -34,7 +34,12 @@ bool is_there(const fs::path& path) {
 Json entry_of(const std::string& path, const char* key) {
   const std::string text = data::to_utf8(data::read_text(path));
   return reading(path, [&] {
-    Json all = Json::parse(text, nullptr, false);
+    Json all;
+    try {
+      all = Json::parse(text);
+    } catch (const Json::exception& error) {
+      fail("it is not valid JSON: {}", excerpt(error.what()));
+    }
     require(all.is_object(), "it is not a JSON object");
     return std::move(all[key]);
   });
@@ -119,7 +124,7 @@ std::optional<std::string> StateDict::key_for(const std::string& wanted) const {
   if (is_checkpoint_) return {};
   std::optional<std::string> key = spelled(wanted);
   for (const auto& [output, table] : kTies) {
-    if (!key && may_be_tied_ && (wanted == output || wanted == table))
+    if (!key && (may_be_tied_ || wanted.ends_with("bias")) && (wanted == output || wanted == table))
       key = spelled(wanted == output ? table : output);
   }
   return key;
