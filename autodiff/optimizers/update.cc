@@ -58,7 +58,7 @@ void Update::set_weights(const Value& value) {
 
 Value Update::write(const Variable& target, const Value& value) {
   const bool by_rows = is_by_rows(target);
-  Value written = target.assign(by_rows ? write_rows(target, slope_.indices, value) : value);
+  const Value written = target.assign(by_rows ? write_rows(target, slope_.indices, value) : value);
   writes_.emplace_back(written);
   return by_rows ? value : written;
 }

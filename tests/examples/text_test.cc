@@ -92,7 +92,7 @@ TEST(TrainGpt, LearnsATextThatGenerateContinuesAndLoraChanges) {
 
 TEST(TrainGpt, ResumesOnlyItsOwnModelAndKeepsWhatTheFolderSays) {
   const TemporaryFolder folder;
-  const std::string root = folder.path();
+  const std::string& root = folder.path();
   const std::string command =
       "train_gpt --sequence-length 8 --steps 3 --data " + folder.write("a.txt", repeated("abc\n"));
   for (const char* seed : {"1", "2"})

@@ -1,6 +1,7 @@
 // Small transformers with made-up weights, against the transformers library and against themselves.
 #include "examples/models/transformers.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 

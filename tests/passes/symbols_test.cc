@@ -221,6 +221,7 @@ fetch %3
 == cpu: winograd: no change
 == cpu: split_rows: no change
 == cpu: pack_weights: no change
+== cpu: strided_products: no change
 == cpu: rematerialize: no change
 == cpu: fuse, n0 = 5
 %0 = input {name="x", split_axis=0} : f32[n0, 8]
