@@ -7,7 +7,7 @@ FUZZ_SECONDS ?= 600
 FUZZERS ?= safetensors npy idx csv device image
 PEERS ?= $(BUILD)/peers
 
-.PHONY: train test peers compare compare-logits gpu-bundle sanitize fuzz lint format
+.PHONY: train test peers compare compare-logits gpu-bundle sanitize sanitize-quick fuzz lint format
 
 # Without a GPU, it would be a waste to compile the CUDA kernels.
 train:
@@ -48,8 +48,14 @@ gpu-bundle:
 sanitize:
 	@sh cmake/setup.sh build data test
 	set -e; for preset in $(SANITIZERS); do \
-	  cmake --preset $${preset%-quick} $(CMAKE_FLAGS); cmake --build --preset $$preset; ctest --preset $$preset; \
+	  cmake --preset $$preset $(CMAKE_FLAGS); cmake --build --preset $$preset; ctest --preset $$preset; \
 	done
+
+sanitize-quick:
+	@sh cmake/setup.sh build data test
+	$(call configure,)
+	cmake --build $(BUILD) --target asan_tests tsan_tests
+	sh tests/sanitized/run.sh $(BUILD)
 
 fuzz:
 	@sh cmake/setup.sh build fuzz

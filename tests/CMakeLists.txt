@@ -94,6 +94,7 @@ if(FRESHET_INSTALL AND PROJECT_IS_TOP_LEVEL)
   set_tests_properties(package PROPERTIES LABELS package TIMEOUT 900 ENVIRONMENT CUDA_VISIBLE_DEVICES=)
 endif()
 
+add_subdirectory(sanitized)
 add_subdirectory(fuzz)
 
 if(FRESHET_WITH_MPI)
