@@ -47,6 +47,7 @@ Kernel chained(Kernel product, GradientIn gradient, const Signature& s, Kernel e
 Kernel matmul(const Signature& s);
 Kernel strided_matmul(const Signature& s);
 /// Whether it is a few rows times a large transposed matrix, which packing would not speed up.
+/// A gradient is not: its loop mostly keeps the packed matrix in the cache.
 bool is_thin(const Signature& s);
 Kernel thin_matmul();
 /// An f32 matrix in the form that `packed_matmul` takes as its third input, and that form's size.

@@ -88,8 +88,9 @@ bool is_thin(const Signature& s) {
   const auto& how = s.get<Matmul>();
   const Shape& a = s.shape(0);
   const Shape& b = s.shape(1);
-  return s.dtype(0) == f32 && how.transpose_b && !how.transpose_a && a.rank() == 2 &&
-         b.rank() == 2 && a[0] <= 16 && b[1] >= 256 && b.elements() > (1 << 16);
+  return s.dtype(0) == f32 && how.transpose_b && !how.transpose_a &&
+         how.gradient == GradientIn::neither && a.rank() == 2 && b.rank() == 2 && a[0] <= 16 &&
+         b[1] >= 256 && b.elements() > (1 << 16);
 }
 
 Kernel thin_matmul() {
