@@ -83,8 +83,9 @@ struct ScatterInOrder {
     const Index column = i % inner;
     const Index share = (i / inner) & (shares - 1);
     const Index outer = i / inner / shares;
+    const Index first = indices.count < indices.period ? outer * indices.count : 0;
     for (Index k = 0; k < indices.count; ++k) {
-      const Index index = indices[((outer * indices.count) + k) % indices.period];
+      const Index index = indices[first + k];
       if (index < 0 || (index & (shares - 1)) != share) continue;
       const T update = updates[(((outer * indices.count) + k) * inner) + column];
       Out& target = out[(((outer * indices.size) + index) * inner) + column];

@@ -90,6 +90,14 @@ class Tiles {
     }
   }
 
+  /// Makes the room that only `backward` needs.
+  void prepare_backward() {
+    slopes_ = carve(kTileKeys, block_);
+    query_rows_ = carve(block_, h_.width);
+    gradient_columns_ = carve(h_.value_width, block_);
+    gradient_rows_ = carve(block_, h_.value_width);
+  }
+
   /// Adds to the gradients of the keys and values, and sets the block's own.
   void backward(Index head, Index block, const Tensor& of_keys, const Tensor& of_values) {
     start(head, block);
@@ -238,12 +246,12 @@ class Tiles {
   Matrix keys_ = carve(kTileKeys, h_.width);
   Matrix values_ = carve(kTileKeys, h_.value_width);
   Matrix scores_ = carve(kTileKeys, block_);
-  Matrix slopes_ = carve(kTileKeys, block_);
+  Matrix slopes_{};
   Matrix factors_ = carve(drops_ ? kTileKeys : 0, block_);
   Matrix query_columns_ = carve(h_.width, block_);
-  Matrix query_rows_ = carve(block_, h_.width);
-  Matrix gradient_columns_ = carve(h_.value_width, block_);
-  Matrix gradient_rows_ = carve(block_, h_.value_width);
+  Matrix query_rows_{};
+  Matrix gradient_columns_{};
+  Matrix gradient_rows_{};
   /// The block's result or gradient, transposed.
   Matrix sums_ = carve(std::max(h_.width, h_.value_width), block_);
   std::array<float, kLongBlock> log_sums_{};
@@ -330,6 +338,7 @@ void attend_backward(const KernelContext& c, const Heads& h, int threads) {
   }
   c.parallel_for(h.count * parts, grain_of(h, h.count * parts), [&](Index i, Index last) {
     Tiles tiles(c, h);
+    tiles.prepare_backward();
     for (; i < last; ++i) {
       const Index part = i % parts;
       for (Index block = part; block < blocks; block += parts)

@@ -18,7 +18,7 @@ std::string module_of(const std::string& key) { return key.substr(0, key.rfind('
 class Importer {
  public:
   Importer(const std::string& path, const ImportOptions& options)
-      : file_(path), is_own_(file_.is_checkpoint()), options_(options) {}
+      : file_(path), options_(options) {}
 
   /// In Freshet's layout. Only a weight that is `wanted` makes its layer's other keys count as
   /// extra.
@@ -27,13 +27,13 @@ class Importer {
       const auto key = file_.key_for(options_.rename ? options_.rename(usual) : usual);
       if (!key) return {};
       used_.insert(*key);
-      if (wanted && !is_own_) modules_.insert(module_of(*key));
+      if (wanted && !file_.is_checkpoint()) modules_.insert(module_of(*key));
       const Tensor tensor = file_.items().at(*key).read();
       return weight.leaf == "kernel" && file_.has_inputs_first(*key) ? permuted(tensor, {1, 0})
                                                                      : tensor;
     };
-    if (wanted && !is_own_) weight.require_clear_order();
-    return is_own_ ? take(weight.info().name) : weight.from_torch(take);
+    if (wanted && !file_.is_checkpoint()) weight.require_clear_order();
+    return file_.is_checkpoint() ? take(weight.info().name) : weight.from_torch(take);
   }
 
   std::vector<std::string> unused() const {
@@ -53,7 +53,7 @@ class Importer {
 
  private:
   StateDict file_;
-  bool is_own_;
+
   const ImportOptions& options_;
   std::set<std::string> used_;
   std::set<std::string> modules_;

@@ -12,27 +12,27 @@
 namespace freshet::internal {
 namespace {
 
+/// The operands as a plain product would get them.
+Types operands_of(const Signature& s) {
+  const auto& how = s.get<StridedMatmul>();
+  return {{s.dtype(0), how.permuted(0, s.shape(0))}, {s.dtype(1), how.permuted(1, s.shape(1))}};
+}
+
 Types infer_strided(const Signature& s) {
   const auto& how = s.get<StridedMatmul>();
-  const Type plain = matmul_record().infer(
-      {how.product,
-       {{s.dtype(0), how.permuted(0, s.shape(0))}, {s.dtype(1), how.permuted(1, s.shape(1))}}})[0];
+  const Type plain = matmul_record().infer({how.product, operands_of(s)})[0];
   return {{plain.dtype, how.permuted(2, plain.shape)}};
+}
+
+double strided_cost(const Signature& s) {
+  return matmul_record().cost({s.get<StridedMatmul>().product, operands_of(s), s.outputs});
 }
 
 const Primitive& strided_record() {
   static const Primitive record{.name = "strided_matmul",
                                 .infer = infer_strided,
                                 .cpu = cpu::in_f32(cpu::strided_matmul),
-                                .cost =
-                                    [](const Signature& s) {
-                                      const auto& how = s.get<StridedMatmul>();
-                                      const std::int64_t depth = how.permuted(
-                                          0, s.shape(0))[how.product.transpose_a ? -2 : -1];
-                                      return cpu::kNanosecondsPerMultiply *
-                                             static_cast<double>(s.outputs[0].shape.elements()) *
-                                             static_cast<double>(depth);
-                                    },
+                                .cost = strided_cost,
                                 .traits = {.pure = true}};
   return record;
 }
