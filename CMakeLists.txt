@@ -26,6 +26,7 @@ add_compile_options("$<$<NOT:$<CONFIG:Debug,Release,RelWithDebInfo,MinSizeRel>>:
 include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
+include(cmake/onnx.cmake)
 include(cmake/targets.cmake)
 
 add_subdirectory(core)
@@ -38,6 +39,9 @@ add_library(freshet INTERFACE)
 target_link_libraries(freshet INTERFACE freshet_distribute)
 add_library(freshet::freshet ALIAS freshet)
 
+if(FRESHET_WITH_ONNX)
+  add_subdirectory(runtime/io/onnx)
+endif()
 add_subdirectory(tests/testing)
 add_subdirectory(examples/models)
 if(FRESHET_EXAMPLES OR FRESHET_TESTS)

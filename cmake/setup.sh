@@ -10,7 +10,7 @@ newest_tidy() {
 packages=""
 for set in "$@"; do
   case $set in
-    build) packages="$packages g++ cmake ninja-build ccache libtbb-dev libdnnl-dev libhwy-dev libfmt-dev zlib1g-dev libcli11-dev nlohmann-json3-dev libjpeg-dev libpng-dev libutf8proc-dev libpcre2-dev" ;;
+    build) packages="$packages g++ cmake ninja-build ccache libtbb-dev libdnnl-dev libhwy-dev libfmt-dev zlib1g-dev libcli11-dev nlohmann-json3-dev libjpeg-dev libpng-dev libutf8proc-dev libpcre2-dev libonnx-dev libprotobuf-dev" ;;
     data) packages="$packages dataset-fashion-mnist fortunes" ;;
     test) packages="$packages libgtest-dev libbenchmark-dev libopenmpi-dev openmpi-bin valgrind" ;;
     compare) packages="$packages python3-venv python3-dev" ;;

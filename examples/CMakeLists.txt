@@ -11,6 +11,15 @@ target_include_directories(freshet_examples SYSTEM PRIVATE ${FRESHET_PCRE2_INCLU
 # Optimizing the parsers of flags and JSON would take longer than the rest of this folder.
 set_source_files_properties(support/flags.cc support/image_model.cc PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
 
+if(FRESHET_WITH_ONNX)
+  target_link_libraries(freshet_examples PUBLIC freshet::onnx)
+  file(GLOB sources CONFIGURE_DEPENDS command/*.cc)
+  freshet_program(freshet_command ${sources})
+  target_link_libraries(freshet_command PRIVATE freshet_examples)
+  set_target_properties(freshet_command PROPERTIES OUTPUT_NAME freshet)
+  target_compile_options(freshet_command PRIVATE -O0)
+endif()
+
 file(GLOB programs CONFIGURE_DEPENDS *.cc)
 foreach(source ${programs})
   cmake_path(GET source STEM name)

@@ -159,6 +159,35 @@ Statistics declare_statistics(const Value& x, const std::string& stream) {
 
 }  // namespace
 
+Value internal::batch_norm(const Value& x, const NormState& state, const nn::Training& training,
+                           const nn::BatchNormOptions& options) {
+  Graph& graph = x.graph();
+  const Value& gamma = state.gamma;
+  const Value& beta = state.beta;
+  const Statistics statistics{state.mean, state.variance};
+  const auto from_batch = [&] {
+    const Values all = freshet::apply(batch_norm_record(), {x, gamma, beta}, Norm{options.epsilon});
+    const Moments batch{count_per_channel(x), all[1], all[2]};
+    Value y =
+        options.per_replica ? (normalize_each_shard(x, options.epsilon) * gamma) + beta : all[0];
+    const Op update = options.update == nn::NormUpdate::pooled
+                          ? update_pooled(statistics, batch, options.decay)
+                          : move_statistics(statistics, statistics.mean, statistics.variance, batch,
+                                            options.decay);
+    if (options.update == nn::NormUpdate::in_place) {
+      graph_of(graph).unasked_updates.push_back({port_of(update).node, port_of(y).node});
+      return with_dependencies({update}, y);
+    }
+    graph.add_update(update, y);
+    return y;
+  };
+  const auto from_statistics = [&] {
+    const Value scale = gamma / sqrt(statistics.variance + options.epsilon);
+    return ((x - statistics.mean) * scale) + beta;
+  };
+  return by_mode(training, from_batch, from_statistics);
+}
+
 Value nn::batch_norm(const Arg& x, const Training& training, const BatchNormOptions& options) {
   const Check check(x, "batch_norm");
   Graph& graph = x.graph();
@@ -170,32 +199,11 @@ Value nn::batch_norm(const Arg& x, const Training& training, const BatchNormOpti
   const Value wide = cast(x, state_dtype(x.dtype()));
   const bool frozen = options.frozen || is_frozen(graph_of(graph), *graph_of(graph).context.scope);
   const Affine affine = declare_affine(wide, options, options.frozen);
-  const Value& gamma = affine.gamma;
-  const Value& beta = affine.beta;
   const Statistics statistics = declare_statistics(wide, options.statistics);
-
-  const auto from_batch = [&] {
-    const Values all =
-        freshet::apply(batch_norm_record(), {wide, gamma, beta}, Norm{options.epsilon});
-    const Moments batch{count_per_channel(wide), all[1], all[2]};
-    Value y =
-        options.per_replica ? (normalize_each_shard(wide, options.epsilon) * gamma) + beta : all[0];
-    const Op update = options.update == NormUpdate::pooled
-                          ? update_pooled(statistics, batch, options.decay)
-                          : move_statistics(statistics, statistics.mean, statistics.variance, batch,
-                                            options.decay);
-    if (options.update == NormUpdate::in_place) {
-      graph_of(graph).unasked_updates.push_back({port_of(update).node, port_of(y).node});
-      return with_dependencies({update}, y);
-    }
-    graph.add_update(update, y);
-    return y;
-  };
-  const auto from_statistics = [&] {
-    const Value scale = gamma / sqrt(statistics.variance + options.epsilon);
-    return ((wide - statistics.mean) * scale) + beta;
-  };
-  return cast(by_mode(frozen ? false : training, from_batch, from_statistics), x.dtype());
+  return cast(
+      internal::batch_norm(wide, {affine.gamma, affine.beta, statistics.mean, statistics.variance},
+                           frozen ? false : training, options),
+      x.dtype());
 }
 
 Value nn::layer_norm(const Arg& x, const LayerNormOptions& options) {
@@ -212,18 +220,22 @@ Value nn::rms_norm(const Arg& x, const RmsNormOptions& options) {
   });
 }
 
+Value internal::normalize_groups(const Value& x, std::int64_t groups, double epsilon) {
+  const std::int64_t channels = x.shape()[-1];
+  Check(x, "group_norm")(x.rank() > 1 && groups > 0 && (channels < 0 || channels % groups == 0),
+                         "the channels of the batch {} do not divide into {} groups", x.shape(),
+                         groups);
+  const Value grouped =
+      reshape(x, {dim(x, 0, i64), count_along(x, axis_range(1, x.rank() - 1), i64), groups,
+                  channels < 0 ? Size(dim(x, -1, i64) / groups) : channels / groups});
+  const Value unit =
+      (grouped - mean(grouped, {1, 3}, true)) * rsqrt(variance(grouped, {1, 3}, true) + epsilon);
+  return reshape(unit, dims(x));
+}
+
 Value nn::group_norm(const Arg& x, std::int64_t groups, const LayerNormOptions& options) {
   return norm_of_each(x, "group_norm", options, [&](const Value& wide, const Affine& affine) {
-    const std::int64_t channels = x.shape()[-1];
-    Check(x, "group_norm")(x.rank() > 1 && groups > 0 && channels % groups == 0,
-                           "the channels of the batch {} do not divide into {} groups", x.shape(),
-                           groups);
-    const Value grouped =
-        reshape(wide, {dim(x, 0, i64), count_along(x, axis_range(1, x.rank() - 1), i64), groups,
-                       channels / groups});
-    const Value unit = (grouped - mean(grouped, {1, 3}, true)) *
-                       rsqrt(variance(grouped, {1, 3}, true) + options.epsilon);
-    return (reshape(unit, dims(x)) * affine.gamma) + affine.beta;
+    return (normalize_groups(wide, groups, options.epsilon) * affine.gamma) + affine.beta;
   });
 }
 

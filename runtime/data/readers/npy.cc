@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "runtime/data/readers/file.h"
+#include "runtime/io/output_file.h"
 
 namespace freshet::data {
 
@@ -46,6 +47,7 @@ std::string_view entry(std::string_view header, const std::string& key) {
 Stored stored_type(std::string_view text) {
   const std::string_view code =
       text.starts_with('\'') ? text.substr(1, text.find('\'', 1) - 1) : "";
+  if (code.ends_with("V2") && code.size() == 3) return {'B', 2};  // as NumPy saves a bfloat16
   if (code.size() == 3 && std::string_view("<>|=").find(code[0]) != std::string_view::npos &&
       code[1] != 'B') {
     const Stored stored{code[1], static_cast<std::size_t>(code[2] - '0'), code[0] == '>'};
@@ -91,6 +93,22 @@ Tensor npy_in(InputFile file) {
 
 Tensor read_npy(const std::string& path) {
   return reading(path, [&] { return npy_in(InputFile(path)); });
+}
+
+void write_npy(const std::string& path, const Tensor& tensor) {
+  constexpr std::size_t kAlignment = 64;
+  const Tensor stored = tensor.dtype() == bf16 ? tensor.to(f32) : tensor;
+  const DType dtype = stored.dtype();
+  std::string sizes;
+  for (const std::int64_t size : stored.shape()) sizes += message("{}, ", size);
+  std::string header = std::string("\x93NUMPY\x01\0..", 10) +
+                       message("{{'descr': '<{}{}', 'fortran_order': False, 'shape': ({})}}",
+                               to_string(dtype).substr(0, 1), size_of(dtype), sizes);
+  header.resize(((header.size() / kAlignment) + 1) * kAlignment, ' ');
+  header.back() = '\n';
+  header[8] = static_cast<char>(header.size() - 10);
+  header[9] = static_cast<char>((header.size() - 10) >> 8U);
+  replace_file(path, std::array{std::as_bytes(std::span(header)), stored.bytes()});
 }
 
 }  // namespace freshet::data

@@ -21,6 +21,8 @@ Tensor read_idx(const std::string& path);
 
 /// A NumPy .npy file, gzipped or not. 8- and 16-bit integers other than u8 become i32, and u32 i64.
 Tensor read_npy(const std::string& path);
+/// bf16 is written as f32.
+void write_npy(const std::string& path, const Tensor& tensor);
 
 /// The characters of a text file, gzipped or not: UTF-8, or UTF-16 with a byte-order mark.
 /// The mark is dropped, and every kind of line ending becomes "\n".

@@ -5,12 +5,14 @@
 #include <freshet/tensor.h>
 
 #include <optional>
-#include <set>
 #include <variant>
 
 namespace freshet::internal::onnx {
 
 using Ints = std::vector<std::int64_t>;
+
+/// In bytes: what protobuf can parse.
+constexpr std::uint64_t kLargestFile = (std::uint64_t{1} << 31U) - 1;
 
 /// ONNX's number for an element type, and back. It is an error if Freshet has no such type.
 int code_of(DType dtype);
@@ -70,8 +72,8 @@ struct Model {
   std::map<std::string, std::string> metadata{};
   /// By `Operation::op`.
   std::map<std::string, Body> functions{};
-  /// The initializers that the producer marks as parameters, if it marks any.
-  std::set<std::string> parameters{};
+  /// For the initializers that the producer marks as one or the other: a parameter, or a buffer.
+  std::map<std::string, bool> is_parameter{};
 };
 
 Model read_model(const std::string& path);

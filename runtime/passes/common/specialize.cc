@@ -296,7 +296,17 @@ class Specializer final : public Cloner {
         editor_.is_pure(draft) &&
         (first.node->device == draft.device || first.node->role == Role::constant))
       return first;
+    if (undoes_transpose(draft) && first.node->device == draft.device) return first.node->inputs[0];
     return known_.folded(draft);
+  }
+
+  static bool undoes_transpose(const Node& node) {
+    const Node& before = *node.inputs[0].node;
+    const std::vector<int> first = transposed_axes(before);
+    std::vector<int> both = transposed_axes(node);
+    if (first.empty() || both.empty() || !before.controls.empty()) return false;
+    for (int& axis : both) axis = first[axis];
+    return std::ranges::is_sorted(both);
   }
 
   bool is_inlined(const Node& node) const {
