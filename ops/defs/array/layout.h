@@ -18,6 +18,13 @@ struct Transpose {
   FRESHET_FIELDS(order)
 };
 
+/// `open` is the axis that takes whatever is left. A replica is given its `own` shape instead.
+struct Reshape {
+  int open = -1;
+  std::optional<Shape> own{};
+  FRESHET_FIELDS(open, own)
+};
+
 /// A Range of numbers.
 struct Interval {
   std::optional<std::int64_t> begin{};

@@ -1,4 +1,6 @@
 // Random values and initializers.
+#include "ops/defs/array/random.h"
+
 #include <freshet/random.h>
 
 #include <cmath>
@@ -12,15 +14,6 @@ namespace freshet {
 using namespace internal;
 
 namespace {
-
-struct Distribution {
-  DType dtype;
-  bool normal;
-  /// On a replica, which part of the whole array it draws.
-  Sharding sharding{};
-  Shard shard{};
-  FRESHET_FIELDS(dtype, normal, sharding, shard)
-};
 
 RandomDraw draw_of(const Signature& s) {
   const auto& [dtype, normal, sharding, shard] = s.get<Distribution>();

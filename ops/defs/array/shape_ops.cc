@@ -13,13 +13,6 @@ namespace freshet {
 namespace internal {
 namespace {
 
-/// `open` is the axis that takes whatever is left. A replica is given its `own` shape instead.
-struct Reshape {
-  int open = -1;
-  std::optional<Shape> own{};
-  FRESHET_FIELDS(open, own)
-};
-
 Types infer_reshape(const Signature& s) {
   if (const auto& own = s.get<Reshape>().own) return {{s.dtype(0), *own}};
   const int open = s.get<Reshape>().open;

@@ -1,4 +1,6 @@
 // Shapes and sizes as values.
+#include "ops/defs/array/sizes.h"
+
 #include <freshet/math.h>
 
 #include <algorithm>
@@ -36,26 +38,6 @@ const Primitive& shape_of_record() {
       .traits = {.no_gradient = true, .makes_outputs = true, .reads_no_data = true, .pure = true}};
   return record;
 }
-
-struct Count {
-  std::vector<int> axes;
-  DType dtype;
-  FRESHET_FIELDS(axes, dtype)
-};
-
-/// One size of a shape being made: a number, an input's sizes along some axes, or an input's value.
-struct SizeSource {
-  std::int64_t number = 0;
-  int input = -1;
-  std::vector<int> axes{};
-  FRESHET_FIELDS(number, input, axes)
-};
-using SizeSources = std::vector<SizeSource>;
-
-struct MakeShape {
-  SizeSources sizes;
-  FRESHET_FIELDS(sizes)
-};
 
 template <class ValueOf>
 Shape assemble(const SizeSources& sources, const Types& inputs, ValueOf value_of) {

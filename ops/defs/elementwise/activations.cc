@@ -1,4 +1,6 @@
 // Activation functions, composed from the element-wise primitives.
+#include "ops/defs/elementwise/activations.h"
+
 #include <numbers>
 
 #include "ops/defs/elementwise/elementwise.h"
@@ -10,9 +12,6 @@ namespace freshet {
 using namespace internal;
 
 namespace {
-
-enum class Gate : std::uint8_t { sigmoid, normal, cubic };
-constexpr std::string_view names_of(Gate /*any*/) { return "sigmoid normal cubic"; }
 
 // (1 + tanh(u)) / 2 is sigmoid(2u). These are twice the terms of u = √(2 / π) (x + 0.044715 x³).
 constexpr double kLinear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;

@@ -1,4 +1,6 @@
 // Reductions.
+#include "ops/defs/reduce/reductions.h"
+
 #include <algorithm>
 
 #include "core/tensor/elements.h"
@@ -13,13 +15,6 @@ FRESHET_KERNELS(argmax)
 namespace freshet {
 namespace internal {
 namespace {
-
-struct Reduce {
-  Fold fold;
-  std::vector<int> axes;
-  bool keep_dims;
-  FRESHET_FIELDS(fold, axes, keep_dims)
-};
 
 Shape reduced(const Shape& shape, const std::vector<int>& axes, bool keep_dims) {
   Shape result;
