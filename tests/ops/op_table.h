@@ -62,6 +62,9 @@ struct Table {
   void reject(std::string name, std::vector<Input> inputs, Build build, std::string message);
 };
 
+const Table& table();
+fr::Tensor make_tensor(const Input& input, fr::DType float_dtype, unsigned seed);
+
 void add_elementwise_rows(Table& t);
 void add_array_rows(Table& t);
 void add_reduction_rows(Table& t);

@@ -16,47 +16,10 @@
 
 namespace op_table {
 
-void Table::add(std::string name, std::vector<Input> inputs, Build build, ref::Function expected) {
-  rows.push_back({std::move(name), std::move(inputs), std::move(build), std::move(expected)});
-}
-
-void Table::reject(std::string name, std::vector<Input> inputs, Build build, std::string message) {
-  bad_rows.push_back({std::move(name), std::move(inputs), std::move(build), std::move(message)});
-}
-
 namespace {
-
-const Table& table() {
-  static const Table all = [] {
-    Table t;
-    for (const auto add :
-         {add_elementwise_rows, add_array_rows, add_reduction_rows, add_product_rows,
-          add_order_rows, add_pattern_rows, add_volume_rows, add_sequence_rows})
-      add(t);
-    return t;
-  }();
-  return all;
-}
 
 /// When the inputs' sizes become known.
 enum class Known : std::uint8_t { at_build, at_plan, at_run };
-
-fr::Tensor make_tensor(const Input& input, fr::DType float_dtype, unsigned seed) {
-  const fr::Shape shape(input.shape);
-  const fr::DType dtype = input.dtype.value_or(float_dtype);
-  if (!input.values.empty()) return fr::Tensor(input.values).to(dtype);
-  std::mt19937 random(seed);
-  Numbers values(shape.elements());
-  const double spacing = (input.high - input.low) / static_cast<double>(values.size());
-  for (std::size_t i = 0; i < values.size(); ++i) {
-    const double fraction = std::uniform_real_distribution(0.0, 1.0)(random);
-    values[i] = input.dtype
-                    ? std::floor(input.low + (fraction * (input.high - input.low)))
-                    : input.low + ((static_cast<double>(i) + 0.3 + (0.4 * fraction)) * spacing);
-  }
-  std::ranges::shuffle(values, random);
-  return fr::Tensor(values, shape).to(dtype);
-}
 
 ref::Array to_array(const fr::Tensor& tensor) {
   return {{tensor.shape().begin(), tensor.shape().end()}, numbers(tensor)};
