@@ -57,6 +57,8 @@ class Finder {
 
 Value joined(const Values& parts) { return parts.size() == 1 ? parts[0] : concat(parts, 0); }
 
+}  // namespace
+
 /// With no sharding rule, every replica writes all the rows.
 const Primitive& write_rows_record() {
   static const Primitive record = [] {
@@ -69,8 +71,6 @@ const Primitive& write_rows_record() {
   }();
   return record;
 }
-
-}  // namespace
 
 Slope Slope::of(const Value& gradient, std::int64_t fewest) {
   Finder found;

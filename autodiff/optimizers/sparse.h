@@ -1,7 +1,7 @@
 // Gradients of tables that a step only looks rows up in.
 #pragma once
 
-#include <freshet/value.h>
+#include <freshet/primitive.h>
 
 #include <optional>
 
@@ -27,5 +27,6 @@ struct Slope {
 /// `table` with those rows replaced. Something that this needs must have checked the indices, so
 /// that it cannot fail, and can change a variable in place.
 Value write_rows(const Value& table, const Value& indices, const Value& rows);
+const Primitive& write_rows_record();
 
 }  // namespace freshet::internal

@@ -13,5 +13,7 @@ Values differentiate(GraphState& graph, const Values& ys, const Values& seeds, c
 
 /// Its inputs are the values to pass on, and then those that get the gradients.
 const Primitive& custom_gradient_record();
+/// Its attributes in a loaded graph, with a rule that fails.
+Attributes without_rule(std::ptrdiff_t outputs);
 
 }  // namespace freshet::internal

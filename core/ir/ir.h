@@ -195,6 +195,9 @@ enum class Owner : std::uint8_t {
   optimizer_scratch,
   metric,
 };
+constexpr std::string_view names_of(Owner /*any*/) {
+  return "model optimizer optimizer_scratch metric";
+}
 
 struct VariableInfo {
   std::string name;
@@ -225,6 +228,7 @@ struct OptimizerStep {
 };
 
 enum class CellKind : std::uint8_t { lstm, gru };
+constexpr std::string_view names_of(CellKind /*any*/) { return "lstm gru"; }
 
 /// The updates registered under one scope.
 struct UpdateEntry {
@@ -250,6 +254,12 @@ struct BuildContext {
   /// What products and convolutions of f32 values are computed in.
   DType precision = f32;
   Marks marks{};
+};
+
+struct RandomState {
+  std::uint64_t seed;
+  /// The runs that have drawn random bits.
+  std::uint64_t steps;
 };
 
 struct GraphState : std::enable_shared_from_this<GraphState> {
@@ -289,6 +299,8 @@ struct GraphState : std::enable_shared_from_this<GraphState> {
 
   /// What `Value::graph()` returns; it does not own this state.
   Graph self;
+  /// If it was loaded with its weights: where the session that saved it had got to.
+  std::optional<RandomState> random_start;
 };
 
 inline bool is_construct(const Node& node) {

@@ -95,6 +95,8 @@ Tensor converted_if_exact(const Tensor& tensor, DType dtype);
 Tensor make_list(std::vector<Tensor> items);
 /// The items of a list, or null for any other tensor.
 std::vector<Tensor>* list_items(const Tensor& tensor);
+/// The same, or an error: what a branch saves is not there unless it was taken.
+std::vector<Tensor>& items_of(const Tensor& list);
 /// `leaf(a, b)` for two tensors, or for each pair of tensors in two lists of one structure.
 Tensor zip_lists(const Tensor& a, const Tensor& b,
                  const std::function<Tensor(const Tensor&, const Tensor&)>& leaf);

@@ -87,14 +87,23 @@ std::vector<Tensor>* list_items(const Tensor& tensor) {
   return list != nullptr ? &list->items : nullptr;
 }
 
+std::vector<Tensor>& items_of(const Tensor& list) {
+  std::vector<Tensor>* items = list_items(list);
+  require(items != nullptr, "its list was never made");
+  return *items;
+}
+
 Tensor zip_lists(const Tensor& a, const Tensor& b,
                  const std::function<Tensor(const Tensor&, const Tensor&)>& leaf) {
   const std::vector<Tensor>* items = list_items(a);
-  if (items == nullptr) return leaf(a, b);
+  if (items == nullptr) {
+    require(a.size() == 0 || (a.shape() == b.shape() && a.dtype() == b.dtype()), "the lists' items differ");
+    return leaf(a, b);
+  }
   std::vector<Tensor> results;
   results.reserve(items->size());
   for (const Tensor& item : *items)
-    results.push_back(zip_lists(item, list_items(b)->at(results.size()), leaf));
+    results.push_back(zip_lists(item, items_of(b).at(results.size()), leaf));
   return make_list(std::move(results));
 }
 

@@ -10,7 +10,7 @@ namespace freshet::internal::cpu {
 
 Kernel stack(const Signature& s) {
   return [type = s.outputs[0]](const KernelContext& c) {
-    const std::vector<Tensor>& rows = *list_items(c.input_tensor(0));
+    const std::vector<Tensor>& rows = items_of(c.input_tensor(0));
     const Shape shape = stacked_shape(rows, type.shape);
     c.output_tensor(0) = c.allocate(type.dtype, shape);
     c.parallel_for(shape[0], grain_for(shape.with(0, 1).elements()),

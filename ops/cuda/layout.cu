@@ -156,7 +156,7 @@ Kernel strided_copy(const StridedCopies& work, const Signature& s) {
 
 Kernel stack(const Signature& s) {
   return [type = s.outputs[0]](const KernelContext& c) {
-    const std::vector<Tensor>& rows = *list_items(c.input_tensor(0));
+    const std::vector<Tensor>& rows = items_of(c.input_tensor(0));
     const Tensor& out = c.output_tensor(0) =
         c.allocate(type.dtype, stacked_shape(rows, type.shape));
     if (out.size() == 0) return;

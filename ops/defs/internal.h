@@ -17,6 +17,11 @@ namespace freshet::internal {
 /// Checks for shape rules.
 void require_float(const Signature& signature, std::size_t input);
 void require_same_dtype(const Signature& signature, std::size_t a, std::size_t b);
+void require_number(const Signature& signature, std::size_t input);
+/// That input has that dtype, and may have that shape.
+void require_type(const Signature& signature, std::size_t input, const Type& type);
+/// Input 0 has that axis, counted from the front.
+void require_axis(const Signature& signature, int axis);
 
 constexpr int kWhole = Sharding::kWhole;
 constexpr int kPartial = Sharding::kPartial;

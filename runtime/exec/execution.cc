@@ -111,15 +111,19 @@ class Inputs {
   std::vector<const Tensor*> many_;
 };
 
-void take_item(const Instruction& instruction, Activation& activation) {
+void take_item(const Instruction& instruction, const Prepared& prepared, Activation& activation) {
   Tensor& list = activation[instruction.inputs.front()];
   Tensor* item = &list;  // a branch runs once at most, so its list is the item itself
   bool owned = instruction.consumes_list;
   if (activation.block->gate >= 0) {
-    std::vector<Tensor>& items = *list_items(list);
+    std::vector<Tensor>& items = items_of(list);
     const auto i = static_cast<std::size_t>(activation.iteration);
     item = &items.at(instruction.node->get<ItemInfo>().reversed ? items.size() - 1 - i : i);
     owned = owned && is_unique(list);
+  }
+  for (const Type& type : prepared.outputs) {
+    require(item->dtype() == type.dtype && compatible(item->shape(), type.shape),
+            "it takes {} from a branch that was not taken", type);
   }
   activation.slots[instruction.output] = owned ? std::move(*item) : *item;
 }
@@ -226,7 +230,7 @@ void Execution::run_leaf(const Instruction& instruction, Activation& activation)
           landed(activation[instruction.inputs.front()], *instruction.device);
       return;
     case Kind::item:
-      return take_item(instruction, activation);
+      return take_item(instruction, prepared, activation);
     case Kind::carry:
       if (!prepared.outputs.empty())
         check_next_shape(instruction, prepared.outputs.front(), activation);

@@ -80,12 +80,19 @@ bool is_broken(const Node& variable, const Tensor& value) {
                               : has_bad(value.to(f32).data<float>());
 }
 
-TensorFile checkpoint_of(SessionState& session, const std::string& path, const TensorFile& extras) {
-  const std::vector<Node*> variables = lasting_variables(session);
-  TensorFile file = extras;
+TensorFile bare_checkpoint(const std::string& path, TensorFile extras, RandomState random) {
   for (const auto& [key, value] : extras.metadata)
     require(!key.starts_with(kOwnKeys), "cannot save \"{}\": the key \"{}\" is reserved", path,
             key);
+  extras.metadata.insert({{kFormat, kVersion},
+                          {kSeed, std::to_string(random.seed)},
+                          {kRandomSteps, std::to_string(random.steps)}});
+  return extras;
+}
+
+TensorFile checkpoint_of(SessionState& session, const std::string& path, const TensorFile& extras) {
+  const std::vector<Node*> variables = lasting_variables(session);
+  TensorFile file = bare_checkpoint(path, extras, session.random_state());
   const std::vector<Tensor> values = session.snapshot(variables);
   for (std::size_t i = 0; i < values.size(); ++i) {
     const VariableInfo& own = info(variables[i]);
@@ -99,10 +106,6 @@ TensorFile checkpoint_of(SessionState& session, const std::string& path, const T
             own.name);
     if (own.owner == Owner::metric) file.metadata[std::string(kTotal) + own.total] = own.name;
   }
-  const RandomState random = session.random_state();
-  file.metadata.insert({{kFormat, kVersion},
-                        {kSeed, std::to_string(random.seed)},
-                        {kRandomSteps, std::to_string(random.steps)}});
   return file;
 }
 
@@ -146,6 +149,8 @@ std::vector<std::string> runs_of(const TensorFile& file) {
 }
 
 TensorFile without_own_keys(TensorFile file) {
+  if (file.metadata.contains(kGraph))
+    std::erase_if(file.tensors, [](const auto& entry) { return entry.first.starts_with(kGraph); });
   std::erase_if(file.metadata, [](const auto& entry) { return entry.first.starts_with(kOwnKeys); });
   return file;
 }

@@ -303,6 +303,9 @@ class Lowering {
   void lower_item(const Node& node) {
     Instruction& instruction = begin(Kind::item, node);
     instruction.inputs = {out_.read(value(node.inputs.front()))};
+    // A graph from a file may claim that the list's branch was taken when it was not.
+    if (node.frame->kind == Frame::Kind::branch && node.types[0].list_depth == 0)
+      expect(instruction, node.types[0]);
     finish(node, node.types);
   }
 

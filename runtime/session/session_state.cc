@@ -45,6 +45,8 @@ SessionState::SessionState(std::shared_ptr<GraphState> graph, const SessionOptio
   require(options.threads >= 0 && options.threads <= kMaxThreads,
           "a session cannot have {} threads; give 1 to {}, or 0 for one per core", options.threads,
           kMaxThreads);
+  const std::optional<RandomState>& saved = graph_->random_start;
+  if (saved && (options.seed == 0 || options.seed == saved->seed)) set({}, saved);
 }
 
 std::shared_ptr<const CompiledPlan> SessionState::make_plan(const PlanRequest& request,

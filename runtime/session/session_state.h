@@ -7,12 +7,6 @@
 
 namespace freshet::internal {
 
-struct RandomState {
-  std::uint64_t seed;
-  /// The runs that have drawn random bits.
-  std::uint64_t steps;
-};
-
 /// The checkpoints that a session has to do with. They are kept under the graph's mutex.
 struct Lineage {
   /// Whether it has loaded any.

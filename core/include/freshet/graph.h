@@ -49,6 +49,7 @@ enum class Holding : std::uint8_t {
   sync_on_read,  ///< sums of their own, added up when it is read: for counts that many steps add to
   split,         ///< their rows of its first axis: for state that goes with the batch
 };
+constexpr std::string_view names_of(Holding /*any*/) { return "mirrored sync_on_read split"; }
 
 struct InputOptions {
   static constexpr int kFirstUnknown = -1;

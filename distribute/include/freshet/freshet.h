@@ -13,6 +13,7 @@
 #include <freshet/graph.h>
 #include <freshet/images.h>
 #include <freshet/inspect.h>
+#include <freshet/interface.h>
 #include <freshet/math.h>
 #include <freshet/metrics.h>
 #include <freshet/mirrored.h>
@@ -22,6 +23,7 @@
 #include <freshet/precision.h>
 #include <freshet/primitive.h>
 #include <freshet/random.h>
+#include <freshet/saved_graph.h>
 #include <freshet/scan.h>
 #include <freshet/session.h>
 #include <freshet/spatial.h>

@@ -14,8 +14,11 @@ namespace {
 
 Shape gathered(const Signature& s, int axis) {
   require(is_integer(s.dtype(1)), "indices must be integers, not {}", s.inputs[1]);
+  require_axis(s, axis);
   Shape shape = s.shape(0).axes(0, axis);
   if (s.get<Indexing>().batched) {
+    require(s.shape(0).rank() == axis + 1 && s.shape(1).rank() == axis + 1,
+            "each line's own indices go along the last axis");
     require(compatible(shape, s.shape(1).axes(0, axis)),
             "the indices {} and the array {} differ along another axis", s.shape(1), s.shape(0));
     return s.shape(1);

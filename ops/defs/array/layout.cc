@@ -15,6 +15,8 @@ namespace {
 using Permutation = std::vector<int>;
 
 Types infer_transpose(const Signature& s) {
+  require(std::ranges::is_permutation(s.get<Transpose>().order, axis_range(0, s.shape(0).rank())),
+          "the order must name each axis of {} once", s.shape(0));
   Shape shape;
   for (const int axis : s.get<Transpose>().order) shape.push_back(s.shape(0)[axis]);
   return {{s.dtype(0), shape}};
@@ -44,17 +46,29 @@ const Primitive& transpose_record() {
   return record;
 }
 
+/// It refuses a size that no shape can have, so a running total cannot overflow.
+std::int64_t joined_size(std::int64_t a, std::int64_t b) {
+  return a < 0 || b < 0 ? kUnknown : Shape{a + b}[0];
+}
+
 Types infer_split(const Signature& s) {
   const auto& split = s.get<Split>();
+  require_axis(s, split.axis);
+  require(split.count > 0 && std::ranges::all_of(split.sizes, [](auto part) { return part >= 0; }),
+          "it needs one or more sizes, none negative");
   const std::int64_t size = s.shape(0)[split.axis];
   std::vector<std::int64_t> sizes = split.sizes;
-  for (std::size_t i = 1; i < s.inputs.size(); ++i) sizes.push_back(s.shape(i)[split.axis]);
+  for (std::size_t i = 1; i < s.inputs.size(); ++i) {
+    require(s.shape(i).rank() == s.shape(0).rank(), "{} is no part of {}", s.shape(i), s.shape(0));
+    sizes.push_back(s.shape(i)[split.axis]);
+  }
   if (sizes.empty()) sizes.assign(split.count, size < 0 ? kUnknown : size / split.count);
+  require(std::ssize(sizes) == split.count, "it has {} sizes for {} parts", sizes.size(), split.count);
   Types parts;
   std::int64_t total = 0;
   for (const std::int64_t part : sizes) {
     parts.push_back({s.dtype(0), s.shape(0).with(split.axis, part)});
-    total = total < 0 || part < 0 ? kUnknown : total + part;
+    total = joined_size(total, part);
   }
   require(compatible(total, size), "cannot split axis {} of {} into {} parts that add up to {}",
           split.axis, s.shape(0), split.count, total);
@@ -77,6 +91,7 @@ MaybeSharding shard_split(const Splits& s) {
 
 Types infer_concat(const Signature& s) {
   const int axis = s.get<Along>().axis;
+  require_axis(s, axis);
   Shape shape = s.shape(0).with(axis, kUnknown);
   std::int64_t total = 0;
   for (std::size_t i = 0; i < s.inputs.size(); ++i) {
@@ -85,7 +100,7 @@ Types infer_concat(const Signature& s) {
             "cannot join {} and {} along axis {}: another axis differs", s.shape(0), s.shape(i),
             axis);
     shape = refine(shape, s.shape(i)).with(axis, kUnknown);
-    total = total < 0 || s.shape(i)[axis] < 0 ? kUnknown : total + s.shape(i)[axis];
+    total = joined_size(total, s.shape(i)[axis]);
   }
   return {{s.dtype(0), shape.with(axis, total)}};
 }
@@ -264,8 +279,6 @@ Value transpose(const Arg& x, const std::vector<int>& order) {
   const Permutation unchanged = axis_range(0, x.rank());
   Permutation axes = order.empty() ? Permutation(unchanged.rbegin(), unchanged.rend()) : order;
   for (int& axis : axes) axis = check.axis(x.shape(), axis);
-  check(std::ranges::is_permutation(axes, unchanged), "the order must name each axis of {} once",
-        x.shape());
   if (axes == unchanged) return identity(x);
   return apply_one(transpose_record(), {x}, Transpose{axes});
 }

@@ -43,6 +43,7 @@ const Primitive& random_record() {
           [](const Signature& s) {
             const DType dtype = s.get<Distribution>().dtype;
             require(is_float(dtype), "it gives floats, not {}", dtype);
+            require_type(s, 0, {i64});
             return Types{{dtype, s.shape(1)}};
           },
       .split = shard_random,

@@ -72,6 +72,19 @@ Shape assemble(const SizeSources& sources, const Types& inputs, ValueOf value_of
   return shape;
 }
 
+Types infer_make_shape(const Signature& s) {
+  const SizeSources& sources = s.get<MakeShape>().sizes;
+  int inputs = 0;
+  for (const SizeSource& source : sources)
+    require(source.input < 0 ? source.number >= 0 : source.input == inputs++, "each size is a number or the next input");
+  require(inputs == std::ssize(s.inputs), "it takes {} inputs", inputs);
+  return {{DType::none, assemble(sources, s.inputs, [&](int i) {
+             require(is_integer(s.dtype(i)) && s.shape(i).rank() == 0,
+                     "a size must be an integer scalar, not {}", s.inputs[i]);
+             return kUnknown;
+           })}};
+}
+
 /// A size that comes from a split axis is split too, so what is made in that shape is made in
 /// parts.
 MaybeSharding shard_make_shape(const Splits& s) {
@@ -102,7 +115,9 @@ const Primitive& count_record() {
   static const Primitive record{
       .name = "count",
       .attributes = Count{},
-      .infer = [](const Signature& s) { return Types{{s.get<Count>().dtype}}; },
+      .infer = [](const Signature& s) {
+ for (const int axis : s.get<Count>().axes) require_axis(s, axis);
+ return Types{{s.get<Count>().dtype}}; },
       .cpu = [](const Signature& s) -> Kernel {
         const std::int64_t count = product_along(s.shape(0), s.get<Count>().axes);
         const Tensor value = Tensor(count).to(s.get<Count>().dtype);
@@ -120,14 +135,7 @@ const Primitive& make_shape_record() {
   static const Primitive record{
       .name = "make_shape",
       .attributes = MakeShape{},
-      .infer =
-          [](const Signature& s) {
-            return Types{{DType::none, assemble(s.get<MakeShape>().sizes, s.inputs, [&](int i) {
-                            require(is_integer(s.dtype(i)) && s.shape(i).rank() == 0,
-                                    "a size must be an integer scalar, not {}", s.inputs[i]);
-                            return kUnknown;
-                          })}};
-          },
+      .infer = infer_make_shape,
       .split = shard_make_shape,
       .cpu = [](const Signature& s) -> Kernel {
         return [sources = s.get<MakeShape>().sizes, inputs = s.inputs](const KernelContext& c) {

@@ -187,6 +187,19 @@ void require_same_dtype(const Signature& signature, std::size_t a, std::size_t b
           signature.inputs[b]);
 }
 
+void require_number(const Signature& signature, std::size_t input) {
+  require(signature.dtype(input) != boolean, "it takes numbers, not bool; cast first");
+}
+
+void require_type(const Signature& signature, std::size_t input, const Type& type) {
+  require(signature.dtype(input) == type.dtype && compatible(signature.shape(input), type.shape),
+          "its input {} must be {}, not {}", input, type, signature.inputs[input]);
+}
+
+void require_axis(const Signature& signature, int axis) {
+  require(axis >= 0 && axis < signature.shape(0).rank(), "there is no axis {} in the shape {}", axis, signature.shape(0));
+}
+
 Value elementwise(Elementwise op, std::initializer_list<Operand> operands) {
   const Primitive& record = table_records()[static_cast<std::size_t>(op)];
   // Numbers take the dtype of the last Value, which for select is not the condition's.

@@ -104,6 +104,12 @@ Type spread(const Signature& s, std::size_t input, std::int64_t count) {
   return {s.dtype(0), shape};
 }
 
+Types infer_attention(const Signature& s) {
+  const Shape scores = s.get<Attending>().scores(s);
+  return {spread(s, kValues, scores[-2]),
+          {s.dtype(0) == f64 ? f64 : f32, scores.axes(0, scores.rank() - 1)}};
+}
+
 MaybeSharding shard_attention(const Splits& s) {
   const auto& how = s.get<Attending>();
   const int rank = s.shape(0).rank();
@@ -158,6 +164,10 @@ const Primitive& gradient_record() {
                    .infer =
                        [](const Signature& s) {
                          const Shape scores = s.get<Attending>().scores(s);
+                         const Types forward = infer_attention(s);
+require_type(s, kResult, forward[0]);
+require_type(s, kLogSums, forward[1]);
+require_type(s, kGradient, forward[0]);
                          return Types{spread(s, kQueries, scores[-2]), spread(s, kKeys, scores[-1]),
                                       spread(s, kValues, scores[-1])};
                        },
@@ -183,12 +193,7 @@ Values attention_gradient(const Backward& b) {
 const Primitive& attention_record() {
   static const Primitive record = make_record(
       {.name = "attention",
-       .infer =
-           [](const Signature& s) {
-             const Shape scores = s.get<Attending>().scores(s);
-             return Types{spread(s, kValues, scores[-2]),
-                          {s.dtype(0) == f64 ? f64 : f32, scores.axes(0, scores.rank() - 1)}};
-           },
+       .infer = infer_attention,
        .decompose = decompose_attention,
        .gradient = attention_gradient,
        .cpu = cpu::in_f32(cpu::attention)});
@@ -204,6 +209,9 @@ Shape Attending::scores(const Signature& s) const {
   require_float(s, 0);
   require_same_dtype(s, kQueries, kKeys);
   require_same_dtype(s, kQueries, kValues);
+  require_type(s, kMask, {boolean, s.shape(kMask)});
+  require_type(s, kRandomKey, {i64});
+  require(dropout >= 0 && dropout < 1, "the dropout must be at least 0 and below 1, not {}", dropout);
   require(queries.rank() >= 2 && keys.rank() == queries.rank() && values.rank() == queries.rank() &&
               compatible(queries[-1], keys[-1]) && compatible(keys[axis], values[axis]),
           "it takes queries [..., m, width], keys [..., n, width] and values [..., n, any], not "

@@ -15,7 +15,7 @@ Types infer_matmul(const Signature& s) {
   const Shape& a = s.shape(0);
   const Shape& b = s.shape(1);
   require_same_dtype(s, 0, 1);
-  require(s.dtype(0) != boolean, "it takes numbers, not bool; cast first");
+  require_number(s, 0);
   const std::int64_t inner_a = a[flip_a ? -2 : -1];
   const std::int64_t inner_b = b[flip_b ? -1 : -2];
   require(compatible(inner_a, inner_b),

@@ -17,6 +17,7 @@ Primitive make_record(PoolPass pass, Primitive record) {
   record.attributes = Pool{1, {}};
   record.infer = [pass](const Signature& s) {
     require_float(s, 0);
+    if (pass.is_max) require_same_dtype(s, 0, 1);
     const Shape output = pooling_window(s.shape(1), s.get<Pool>()).output();
     require(compatible(s.shape(0), pass.spreads ? output : s.shape(1)),
             "{} does not go with the image {}", s.shape(0), s.shape(1));

@@ -11,6 +11,7 @@ namespace freshet::internal {
 namespace {
 
 Types infer_centered_sums(const Signature& s) {
+  require_float(s, 0);
   const Shape channels{s.shape(0)[-1]};
   for (std::size_t i = 1; i < s.inputs.size(); ++i) {
     require_same_dtype(s, 0, i);
@@ -62,7 +63,10 @@ Kernel shard_sums_kernel(const Signature& s) {
 const Primitive& shard_sums_record() {
   static const Primitive record{
       .name = "shard_sums",
-      .infer = [](const Signature& s) { return Types{s.inputs[0]}; },
+      .infer = [](const Signature& s) {
+ require_float(s, 0);
+ require_axis(s, 0);
+ return Types{s.inputs[0]}; },
       .gradient = [](const Backward& b) { return Values{shard_sums(b.gradients[0], b.inputs[1])}; },
       .split =
           [](const Splits& s) {

@@ -16,8 +16,8 @@ namespace {
 Types infer_argsort(const Signature& s) {
   const std::int64_t size = s.shape(0)[-1];
   const std::int64_t count = s.get<Ranking>().count.value_or(size);
-  require(s.dtype(0) != boolean, "it takes numbers, not bool; cast first");
-  require(size < 0 || count <= size, "cannot take the {} largest of {}", count, size);
+  require_number(s, 0);
+  require(s.get<Ranking>().count.value_or(0) >= 0 && (size < 0 || count <= size), "cannot take the {} largest of {}", count, size);
   return {{i64, s.shape(0).with(-1, count)}};
 }
 

@@ -23,6 +23,13 @@ Value predecessors(const Value& x, const Recurrence& along) {
   return slice(pad(x, widths), along.axis, along.reverse ? Range{1} : Range{0, -1});
 }
 
+Types infer_recurrence(const Signature& s) {
+  require_number(s, 0);
+  require_axis(s, s.get<Recurrence>().axis);
+  require_type(s, s.inputs.size() - 1, s.inputs[0]);
+  return {s.inputs[0]};
+}
+
 Values recurrence_gradient(const Backward& b) {
   const auto along = b.get<Recurrence>();
   const Recurrence back{along.axis, !along.reverse};
@@ -35,7 +42,7 @@ Values recurrence_gradient(const Backward& b) {
 const Primitive& recurrence_record() {
   static const Primitive record{.name = "recurrence",
                                 .attributes = Recurrence{},
-                                .infer = [](const Signature& s) { return Types{s.inputs[0]}; },
+                                .infer = infer_recurrence,
                                 .gradient = recurrence_gradient,
                                 .split =
                                     [](const Splits& s) {

@@ -33,6 +33,8 @@ Shape reduced(const Shape& shape, const std::vector<int>& axes, bool keep_dims) 
 Types infer_reduce(const Signature& s) {
   const auto& [fold, axes, keep_dims] = s.get<Reduce>();
   require(s.dtype(0) != boolean, "it takes numbers, not bool; cast first, or use any or all");
+  for (const int axis : axes) require_axis(s, axis);
+  require(std::ranges::adjacent_find(axes, std::greater_equal()) == axes.end(), "its axes must be in order");
   return {{s.dtype(0), reduced(s.shape(0), axes, keep_dims)}};
 }
 
@@ -102,7 +104,8 @@ const Primitive& argmax_record() {
       .infer =
           [](const Signature& s) {
             const int axis = s.get<Along>().axis;
-            require(s.dtype(0) != boolean, "it takes numbers, not bool; cast first");
+            require_number(s, 0);
+            require_axis(s, axis);
             require(s.shape(0)[axis] != 0, "axis {} of {} is empty", axis, s.shape(0));
             return Types{{i64, reduced(s.shape(0), {axis}, false)}};
           },
@@ -133,6 +136,7 @@ const Primitive& sum_to_record() {
       .name = "sum_to",
       .infer =
           [](const Signature& s) {
+            require_number(s, 0);
             require(compatible(broadcast(s.shape(0), s.shape(1)), s.shape(0)),
                     "cannot sum {} to {}", s.shape(0), s.shape(1));
             return Types{{s.dtype(0), s.shape(1)}};

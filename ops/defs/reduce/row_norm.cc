@@ -26,12 +26,22 @@ Values decompose_gradient(const Forward& f) {
           sum(chain(g, unit), rows), sum(g, rows)};
 }
 
+/// Input 2 is beta, or the result's gradient.
+void check_inputs(const Signature& s, bool is_gradient) {
+  require(s.dtype(0) == f32 || s.dtype(0) == f64, "it takes f32 or f64, not {}", s.inputs[0]);
+  const Type row{s.dtype(0), {s.shape(0)[-1]}};
+  require_type(s, 1, row);
+  require_type(s, 2, is_gradient ? s.inputs[0] : row);
+}
+
 /// From x, gamma and the result's gradient to those of x, gamma and beta.
 const Primitive& gradient_record() {
   static const Primitive record{
       .name = "row_norm_gradient",
       .attributes = RowNorm{},
-      .infer = [](const Signature& s) { return Types{s.inputs[0], s.inputs[1], s.inputs[1]}; },
+      .infer = [](const Signature& s) {
+check_inputs(s, true);
+ return Types{s.inputs[0], s.inputs[1], s.inputs[1]}; },
       .decompose = decompose_gradient,
       .split =
           [](const Splits& s) {
@@ -49,7 +59,9 @@ const Primitive& row_norm_record() {
   static const Primitive record{
       .name = "row_norm",
       .attributes = RowNorm{},
-      .infer = [](const Signature& s) { return Types{s.inputs[0]}; },
+      .infer = [](const Signature& s) {
+check_inputs(s, false);
+ return Types{s.inputs[0]}; },
       .decompose =
           [](const Forward& f) {
             return Values{(normalized(f).first * f.inputs[1]) + f.inputs[2]};

@@ -39,6 +39,7 @@ const Primitive& softmax_record() {
                                 .infer =
                                     [](const Signature& s) {
                                       require_float(s, 0);
+require_axis(s, 0);
                                       return s.inputs;
                                     },
                                 .decompose = decompose_softmax,
@@ -56,6 +57,7 @@ Types infer_cross_entropy(const Signature& s) {
   const Shape examples = s.shape(0).axes(0, s.shape(0).index(-1));
   require(compatible(examples, s.shape(1)), "logits {} need integer labels of shape {}, not {}",
           s.shape(0), examples, s.shape(1));
+  require_type(s, 1, {i64, examples});
   return {{s.dtype(0), refine(examples, s.shape(1))}};
 }
 

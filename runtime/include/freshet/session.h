@@ -70,7 +70,8 @@ struct SessionOptions {
   std::string device{};
   /// The threads that one run may use, the caller's included; 0 is one per core.
   int threads = 0;
-  /// Determines every random value, initial ones included.
+  /// Determines every random value, initial ones included. For a graph that was loaded with its
+  /// weights, 0 or the saved seed goes on from the saved random state.
   std::uint64_t seed = 0;
   /// The least estimated work that is handed to another thread; cheaper nodes run inline.
   std::chrono::nanoseconds task_grain = std::chrono::microseconds(20);
