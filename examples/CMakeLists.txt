@@ -9,10 +9,11 @@ freshet_precompile(freshet_examples <fmt/format.h>)
 target_link_libraries(freshet_examples PUBLIC freshet::models fmt::fmt PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json ${FRESHET_PCRE2_LIBRARY})
 target_include_directories(freshet_examples SYSTEM PRIVATE ${FRESHET_PCRE2_INCLUDE_DIR})
 # Optimizing the parsers of flags and JSON would take longer than the rest of this folder.
-set_source_files_properties(support/flags.cc support/image_model.cc PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(support/flags.cc support/image_model.cc support/onnx_classifier.cc PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
 
 if(FRESHET_WITH_ONNX)
   target_link_libraries(freshet_examples PUBLIC freshet::onnx)
+  set_source_files_properties(support/onnx_classifier.cc PROPERTIES COMPILE_DEFINITIONS FRESHET_WITH_ONNX)
   file(GLOB sources CONFIGURE_DEPENDS command/*.cc)
   freshet_program(freshet_command ${sources})
   target_link_libraries(freshet_command PRIVATE freshet_examples)

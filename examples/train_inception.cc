@@ -17,6 +17,8 @@ struct Own {
   examples::ImageModel model{"small"};
   std::int64_t test_images = 1'000'000;
   std::string pretrained;
+  std::string onnx;
+  std::string pixels = "imagenet";
   std::vector<std::string> frozen;
   std::string exported;
   std::vector<std::string> to_predict;
@@ -46,7 +48,21 @@ void require_writable(const std::string& path) {
   std::filesystem::remove(trial);
 }
 
+/// Layers that have been trained take smaller steps than a new one.
+fr::AdamOptions adam_options(const examples::Flags& flags, const Own& own, std::int64_t steps) {
+  constexpr double kGentler = 0.03;
+  fr::AdamOptions options{.learning_rate = fr::schedule::cosine(flags.learning_rate, steps)};
+  if (own.model.imported)
+    options.groups = {{[](const fr::Variable&) { return true; }, kGentler},
+                      {fr::in_scope(own.model.head()), 1 / kGentler}};
+  return options;
+}
+
 void train(const examples::Flags& flags, Own& own) {
+  const bool exports_onnx = std::filesystem::path(own.exported).extension() == ".onnx";
+  if (!own.onnx.empty() && !own.exported.empty() && !exports_onnx)
+    throw fr::Error("with --onnx, the file to --export must end in .onnx");
+  if (!own.onnx.empty()) own.model.open_onnx(own.onnx, own.pixels);
   if (!own.exported.empty()) require_writable(own.exported);
   const examples::ImageSets sets =
       examples::read_image_sets(flags, own.test_images, !own.pretrained.empty(), own.model);
@@ -62,8 +78,7 @@ void train(const examples::Flags& flags, Own& own) {
   const fr::Value logits = own.model.logits(images, training, flags.dropout);
   const fr::Value loss = fr::mean(fr::nn::softmax_cross_entropy(logits, labels));
   flags.show(loss);
-  const fr::Op update =
-      fr::Adam({.learning_rate = fr::schedule::cosine(flags.learning_rate, steps)}).minimize(loss);
+  const fr::Op update = fr::Adam(adam_options(flags, own, steps)).minimize(loss);
   const fr::Model network{
       {images, labels}, training, loss, update, {fr::metrics::accuracy(labels, logits)}};
 
@@ -82,7 +97,8 @@ void train(const examples::Flags& flags, Own& own) {
       steps_per_epoch, {.unit = "images", .shows_epochs = false}, own.model.metadata());
   if (!flags.log_dir.empty()) options.validation = sets.test;
   trainer.fit(sets.train, options);
-  if (!own.exported.empty()) fr::export_weights(session, own.exported);
+  if (exports_onnx) own.model.export_onnx(session, g, own.exported);
+  if (!exports_onnx && !own.exported.empty()) fr::export_weights(session, own.exported);
   examples::report(fmt::format("testing on {} images", sets.test_images));
   examples::report(
       fmt::format("test accuracy: {:.4f}", trainer.evaluate(sets.test).at("accuracy")));
@@ -112,6 +128,11 @@ void choose_model(const examples::Flags& flags, Own& own) {
                                   own.pretrained, own.model.head(), own.model.name));
     own.model.fit_to_photos(examples::numbered(bias->second.size()));
   }
+  if ((own.model.name == "onnx") == own.onnx.empty())
+    throw fr::Error("--predict takes --onnx if, and only if, the checkpoint was trained with it");
+  if (!own.onnx.empty())
+    own.model.imported = examples::OnnxClassifier::read(
+        own.onnx, own.model.image[0] == own.model.image[1] ? own.model.image_size : 0);
   if (own.labels.empty()) return;
   const std::size_t count = std::exchange(own.model.classes, lines_of(own.labels)).size();
   if (own.model.classes.size() != count)
@@ -155,7 +176,13 @@ int main(int argc, char** argv) {
        {"--pretrained", "Start from these weights: a safetensors file of timm's, or a checkpoint",
         &own.pretrained},
        {"--freeze", "Scopes to leave as they are, such as features or 'Mixed_5*'", &own.frozen},
-       {"--export", "Write the trained weights to this file, for PyTorch", &own.exported},
+       {"--onnx", "Fine-tune the image classifier in this file, with a new last layer", &own.onnx},
+       {"--pixels",
+        "How that wants them: by ImageNet's mean and deviation, from -1 to 1, to 1, or to 255",
+        &own.pixels,
+        {"imagenet", "centered", "unit", "raw"}},
+       {"--export", "Write the result: as ONNX if it ends in .onnx, else as weights for PyTorch",
+        &own.exported},
        {"--predict", "Do not train: classify these images, by --checkpoint-dir or --pretrained",
         &own.to_predict},
        {"--labels", "For --predict: a file with each class's name on a line", &own.labels}});

@@ -57,6 +57,21 @@ file(GLOB sources CONFIGURE_DEPENDS reliability/*.cc)
 freshet_tests(reliability ${sources})
 freshet_tests(heap reliability/heap/heap_test.cc reliability/model.cc)
 
+if(FRESHET_WITH_ONNX)
+  # ONNX's own library reads the tests' models from text.
+  find_library(FRESHET_ONNX_TEXT_LIBRARY onnx REQUIRED)
+  file(GLOB sources CONFIGURE_DEPENDS onnx/*_test.cc)
+  freshet_tests(onnx ${sources} onnx/onnx_text.cc)
+  target_link_libraries(onnx_cases PRIVATE ${FRESHET_ONNX_TEXT_LIBRARY} freshet::onnx_schema)
+  add_dependencies(onnx_tests freshet_command train_inception)
+  # For the comparisons with ONNX Runtime and PyTorch.
+  foreach(name dump_exports dump_import time_import)
+    freshet_program(${name} onnx/${name}.cc)
+    set_target_properties(${name} PROPERTIES EXCLUDE_FROM_ALL ON)
+    target_link_libraries(${name} PRIVATE freshet_test_support)
+  endforeach()
+endif()
+
 # The manual's snippets are compiled and run too.
 file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md)
 set(extract ${PROJECT_SOURCE_DIR}/cmake/extract_snippets.cmake)

@@ -1,6 +1,8 @@
 // Running the example programs as a user would.
 #include "tests/programs.h"
 
+#include "tests/image_files.h"
+
 #include <sys/wait.h>
 
 #include <cstdio>
@@ -71,4 +73,18 @@ testing::AssertionResult refuses(const std::string& arguments,
   if (outcome.status <= 0)
     return testing::AssertionFailure() << "status " << outcome.status << ": " << outcome.output;
   return fails_with([&] { throw fr::Error(outcome.output); }, parts);
+}
+
+std::string write_photos(const TemporaryFolder& folder, const std::string& root,
+                         const std::vector<std::string>& classes) {
+  for (int label = 0; label < std::ssize(classes); ++label) {
+    std::filesystem::create_directories(folder.path() + "/" + root + "/" + classes[label]);
+    for (int i = 0; i < 20; ++i) {
+      folder.write(root + "/" + classes[label] + "/" + std::to_string(i) + ".jpg",
+                   jpeg_file(painted(20 + i, 30, 3, [&](int y, int x, int c) {
+                     return (c == label ? 160 : 30) + ((x * y + i) % 60);
+                   })));
+    }
+  }
+  return folder.path() + "/" + root;
 }

@@ -31,3 +31,6 @@ std::vector<std::pair<std::string, std::string>> small_trainings(const Temporary
 
 /// 8x8 images of horizontal or vertical stripes, as IDX files.
 void write_stripes(const TemporaryFolder& folder, const std::string& part, std::uint32_t count);
+/// A folder of photos under `folder`, in which each class is of one colour.
+std::string write_photos(const TemporaryFolder& folder, const std::string& root,
+                         const std::vector<std::string>& classes);

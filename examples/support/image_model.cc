@@ -31,6 +31,14 @@ const Network& network_for(const std::string& name) {
   return networks.at(name);
 }
 
+/// It starts from zeros, so that the first steps leave the other layers almost as they are.
+fr::Value with_new_head(const ImageModel& model, const fr::Value& images,
+                        const fr::nn::Training& training, double dropout) {
+  return fr::nn::dense(
+      fr::nn::dropout(model.imported->features(images, training), dropout, training),
+      std::ssize(model.classes), {.name = model.head(), .kernel_initializer = fr::init::zeros()});
+}
+
 }  // namespace
 
 std::vector<ExtraFlag> ImageModel::flags() {
@@ -42,14 +50,26 @@ std::vector<ExtraFlag> ImageModel::flags() {
            &image_size}};
 }
 
+void ImageModel::open_onnx(const std::string& path, const std::string& pixels) {
+  imported = OnnxClassifier::read(path, image_size);
+  name = "onnx";
+  image_size = imported->image[0];
+  const Network& like = network_for(pixels == "imagenet" ? "resnet18" : "v4");
+  std::tie(mean, deviation) = std::tie(like.mean, like.deviation);
+  if (pixels == "unit") std::tie(mean, deviation) = std::pair(std::vector{0.F}, std::vector{255.F});
+  if (pixels == "raw" || !is_float(imported->input.dtype))
+    std::tie(mean, deviation) = std::pair(std::vector{0.F}, std::vector{1.F});
+}
+
 void ImageModel::fit_to_photos(std::vector<std::string> class_names) {
+  classes = std::move(class_names);
+  if (imported) return void(image = imported->image.with(2, 3));
   const Network& network = network_for(name);
   if (image_size == 0) image_size = network.size;
   if (image_size < network.smallest)
     throw fr::Error(
         fmt::format("--image-size must be at least {}, not {}", network.smallest, image_size));
   image = {image_size, image_size, 3};
-  classes = std::move(class_names);
   mean = network.mean;
   deviation = network.deviation;
 }
@@ -58,7 +78,7 @@ void ImageModel::fit_to(const ImageData& data, bool pretrained) {
   if (image_size == 0 && !pretrained) image_size = kSmallestImage;
   fit_to_photos(numbered(data.classes));
   image = data.train.images.shape().axes(1, 3);
-  if (pretrained && name != "small") return;
+  if (imported || (pretrained && name != "small")) return;
   mean = {static_cast<float>(data.mean)};
   deviation = {static_cast<float>(data.deviation)};
 }
@@ -91,7 +111,9 @@ ImageModel ImageModel::from(const std::map<std::string, std::string>& metadata) 
           fields.at("deviation")};
 }
 
-std::string ImageModel::head() const { return network_for(name).head; }
+std::string ImageModel::head() const {
+  return imported ? OnnxClassifier::kHead : network_for(name).head;
+}
 
 fr::Value ImageModel::logits(const fr::Value& images, const fr::nn::Training& training,
                              double dropout) const {
@@ -99,11 +121,36 @@ fr::Value ImageModel::logits(const fr::Value& images, const fr::nn::Training& tr
   fr::Value x = fr::cast(images, fr::f32);
   if (image.rank() == 2) x = fr::expand_dims(x, -1);
   if (image.rank() == 2 && name != "small") {
-    x = fr::resize(x, image_size);
+    x = fr::resize(x, {image_size, imported ? imported->image[1] : image_size});
     x = fr::concat({x, x, x}, -1);
   }
-  return network_for(name).build((x - g.constant(mean)) / g.constant(deviation),
-                                 std::ssize(classes), training, dropout);
+  x = (x - g.constant(mean)) / g.constant(deviation);
+  if (!imported) return network_for(name).build(x, std::ssize(classes), training, dropout);
+  if (imported->image[2] == 1) x = fr::mean(x, -1, true);
+  x = fr::cast(imported->channels_first ? fr::transpose(x, {0, 3, 1, 2}) : x,
+               imported->input.dtype);
+  return with_new_head(*this, x, training, dropout);
+}
+
+void ImageModel::export_onnx(fr::Session& session, const fr::Graph& graph,
+                             const std::string& path) const {
+  if (fr::process_rank() > 0) return;
+  fr::Graph g;
+  fr::Shape shape{-1};
+  shape.append(image);
+  const std::string input = imported ? imported->input_name : "images";
+  const fr::Value images = imported ? g.input(input, imported->input.dtype, imported->input.shape)
+                                    : g.input(input, fr::u8, shape);
+  const fr::Value scores =
+      imported ? with_new_head(*this, images, false, 0) : logits(images, false, 0);
+  std::map<std::string, fr::Variable> trained;
+  for (const fr::Variable& variable : graph.variables()) trained[variable.name()] = variable;
+  fr::Session own(g, {.device = "cpu:0"});
+  for (const fr::Variable& variable : g.variables())
+    own.set(variable, session.get(trained.at(variable.name())));
+  write_onnx(
+      own, path,
+      {{{input, images}}, {{imported ? imported->output_name : "logits", scores}}, {}, metadata()});
 }
 
 fr::Tensor ImageModel::load(const std::string& path) const {

@@ -4,6 +4,7 @@
 #include "examples/models/inception.h"
 #include "examples/support/flags.h"
 #include "examples/support/image_data.h"
+#include "examples/support/onnx_classifier.h"
 
 namespace examples {
 
@@ -22,6 +23,11 @@ struct ImageModel {
   std::vector<float> mean{};
   std::vector<float> deviation{};
 
+  /// For the name "onnx".
+  std::optional<OnnxClassifier> imported{};
+
+  /// Takes the network from a file. `pixels` says how it wants them scaled.
+  void open_onnx(const std::string& path, const std::string& pixels);
   /// `--model` and `--image-size`, which set the first two fields.
   std::vector<ExtraFlag> flags();
   /// Pretrained weights need the size and the scaling of pixels that they were trained with.
@@ -36,6 +42,10 @@ struct ImageModel {
   std::string head() const;
   freshet::Value logits(const freshet::Value& images, const freshet::nn::Training& training,
                         double dropout) const;
+  /// Writes what `session` has trained of `graph`. An imported network keeps its input; another
+  /// takes images as they are fed here.
+  void export_onnx(freshet::Session& session, const freshet::Graph& graph,
+                   const std::string& path) const;
   /// A photo as the network is fed it.
   freshet::Tensor load(const std::string& path) const;
 };

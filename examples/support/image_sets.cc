@@ -69,7 +69,7 @@ ImageSets read_image_sets(const Flags& flags, std::int64_t most_tests, bool pret
   const ImageFolder tests = at_most(all_tests, most_tests);
   model.fit_to_photos(train.classes);
   const fr::data::ImageOptions plain{
-      .height = model.image_size, .width = model.image_size, .threads = flags.threads};
+      .height = model.image[0], .width = model.image[1], .threads = flags.threads};
   fr::data::ImageOptions varied = plain;
   varied.augment = varied.shuffle = true;
   varied.seed = flags.seed;

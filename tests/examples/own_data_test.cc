@@ -7,7 +7,6 @@
 #include <random>
 #include <thread>
 
-#include "tests/image_files.h"
 #include "tests/programs.h"
 
 namespace {
@@ -78,21 +77,6 @@ TEST(Trainers, ResumeOnTwoProcessesWhatOneBegan) {
     EXPECT_TRUE(near(figures_of(two, last), figures_of(one, last), 2e-3));
     EXPECT_EQ(fr::Checkpoints(saved + "2").read()->metadata.at("fit.step"), "5");
   }
-}
-
-/// Each class is of one colour.
-std::string write_photos(const TemporaryFolder& folder, const std::string& root,
-                         const std::vector<std::string>& classes) {
-  for (int label = 0; label < std::ssize(classes); ++label) {
-    fs::create_directories(folder.path() + "/" + root + "/" + classes[label]);
-    for (int i = 0; i < 20; ++i) {
-      folder.write(root + "/" + classes[label] + "/" + std::to_string(i) + ".jpg",
-                   jpeg_file(painted(20 + i, 30, 3, [&](int y, int x, int c) {
-                     return (c == label ? 160 : 30) + ((x * y + i) % 60);
-                   })));
-    }
-  }
-  return folder.path() + "/" + root;
 }
 
 TEST(TrainInception, LearnsPhotosPredictsAndFineTunes) {

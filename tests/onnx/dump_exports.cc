@@ -34,7 +34,8 @@ struct Case {
       if (!is_known || shape[axis] != tensors.back().shape()[axis]) shape = shape.with(axis, -1);
     }
     const std::string own = "x" + std::to_string(interface.inputs.size());
-    const Value x = interface.inputs.emplace_back(own, g.input(own, tensors[0].dtype(), shape)).second;
+    const Value x =
+        interface.inputs.emplace_back(own, g.input(own, tensors[0].dtype(), shape)).second;
     runs.resize(tensors.size());
     for (std::size_t i = 0; i < runs.size(); ++i) runs[i].push_back({x, tensors[i]});
     return x;
@@ -67,7 +68,8 @@ struct Case {
       feeds.insert(feeds.end(), fixed.begin(), fixed.end());
       for (std::size_t i = 0; const fr::Tensor& y : session.run(outputs, feeds))
         file.tensors[interface.outputs[i++].first] = y;
-      fr::write_safetensors(folder + "/" + name + "." + std::to_string(run++) + ".safetensors", file);
+      fr::write_safetensors(folder + "/" + name + "." + std::to_string(run++) + ".safetensors",
+                            file);
     }
   }
 
@@ -130,9 +132,10 @@ void dump_classifiers() {
   Case clips("clips");
   const Value frames = clips.input(real({2, 1, 28, 28, 1}), real({3, 2, 28, 28, 1}));
   const Value training = clips.training();
-  clips.dump({fr::mean(fr::map_fn([&](const Value& x) { return inception_small(x, 10, training, 0.2); },
-                                  frames, {.recompute = true}),
-                       0)});
+  clips.dump(
+      {fr::mean(fr::map_fn([&](const Value& x) { return inception_small(x, 10, training, 0.2); },
+                           frames, {.recompute = true}),
+                0)});
 }
 
 void dump_recurrent() {
@@ -175,12 +178,13 @@ void dump_transformers() {
       const auto shared = c.g.scope("", fr::Reuse::automatic);
       const Value prompts = c.input(integer({1, 3}, 0, 11), integer({3, 5}, 0, 11));
       const Value padding = c.input(integer({1, 1}, 0, 1), integer({3, 1}, 0, 4));
-      c.dump({examples::generate(decoder, prompts,
-                                 {.tokens = c.number(most, 7),
-                                  .sampling = {.temperature = 0},
-                                  .present = fr::range(c.g, fr::dim(prompts, 1), fr::i32) >= padding,
-                                  .on_tokens = [](const fr::Tensor&) {}}),
-              decoder.logits(prompts)});
+      c.dump(
+          {examples::generate(decoder, prompts,
+                              {.tokens = c.number(most, 7),
+                               .sampling = {.temperature = 0},
+                               .present = fr::range(c.g, fr::dim(prompts, 1), fr::i32) >= padding,
+                               .on_tokens = [](const fr::Tensor&) {}}),
+           decoder.logits(prompts)});
     }
   }
   Case bert("bert");
@@ -225,7 +229,8 @@ void dump_frames() {
       {"cond", [&](auto& x, auto& n) { return with_gradient(either(x, n > 0), x); }},
       {"cond-in-loop",
        [&](auto& x, auto& n) {
-         return with_gradient(repeated(n, x, [&](auto& y) { return either(y, fr::sum(y) > 0); }), x);
+         return with_gradient(repeated(n, x, [&](auto& y) { return either(y, fr::sum(y) > 0); }),
+                              x);
        }},
       {"cond-of-sizes",
        [&](auto& x, auto& n) {
@@ -265,7 +270,8 @@ void dump_frames() {
 int main(int argc, char** argv) try {
   if (argc != 2) throw fr::Error("usage: dump_exports FOLDER");
   folder = argv[1];
-  for (const auto dump : {dump_frames, dump_recurrent, dump_transformers, dump_classifiers, dump_table})
+  for (const auto dump :
+       {dump_frames, dump_recurrent, dump_transformers, dump_classifiers, dump_table})
     dump();
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
