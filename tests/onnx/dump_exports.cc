@@ -34,7 +34,8 @@ struct Case {
       if (!is_known || shape[axis] != tensors.back().shape()[axis]) shape = shape.with(axis, -1);
     }
     const std::string own = "x" + std::to_string(interface.inputs.size());
-    const Value x = interface.inputs.emplace_back(own, g.input(own, tensors[0].dtype(), shape)).second;
+    const Value x =
+        interface.inputs.emplace_back(own, g.input(own, tensors[0].dtype(), shape)).second;
     runs.resize(tensors.size());
     for (std::size_t i = 0; i < runs.size(); ++i) runs[i].push_back({x, tensors[i]});
     return x;
@@ -66,8 +67,9 @@ struct Case {
         file.tensors[interface.inputs[i].first] = feeds[i].tensor;
       feeds.insert(feeds.end(), fixed.begin(), fixed.end());
       for (std::size_t i = 0; const fr::Tensor& y : session.run(outputs, feeds))
-        file.tensors[interface.outputs[i++].first] = y;
-      fr::write_safetensors(folder + "/" + name + "." + std::to_string(run++) + ".safetensors", file);
+        file.tensors[interface.outputs[i++].first] = y.dtype() == fr::bf16 ? y.to(fr::f32) : y;
+      fr::write_safetensors(folder + "/" + name + "." + std::to_string(run++) + ".safetensors",
+                            file);
     }
   }
 
@@ -78,22 +80,42 @@ struct Case {
   std::vector<fr::Feeds> runs;
 };
 
-void dump_row(const Row& row, const std::string& name, fr::DType dtype, bool is_known,
-              bool differentiates) {
-  Case c(name + "-" + std::string(to_string(dtype)) + (is_known ? "" : "-unknown") +
-         (differentiates ? "-gradient" : ""));
+/// How a row is exported.
+struct Variant {
+  const char* name;
+  fr::DType dtype;
+  bool is_known;
+  /// Whether the inputs come in with their axes in other orders, each in its own.
+  bool is_turned;
+  bool differentiates;
+};
+
+Value add_input(Case& c, Input spec, const Variant& variant) {
+  const auto index = static_cast<int>(c.interface.inputs.size());
+  const auto rank = static_cast<int>(spec.shape.size());
+  const int turn = variant.is_turned && rank > 1 && spec.values.empty() ? (index + 1) % rank : 0;
+  std::vector<int> order(rank);
+  for (int axis = 0; axis < rank; ++axis) order[(axis + turn) % rank] = axis;
+  std::rotate(spec.shape.begin(), spec.shape.begin() + turn, spec.shape.end());
+  return fr::transpose(c.input({make_tensor(spec, variant.dtype, index)}, variant.is_known), order);
+}
+
+void dump_row(const Row& row, const std::string& name, const Variant& variant) {
+  Case c(name + "-" + variant.name);
   Values inputs;
   Values smooth;
   for (const Input& spec : row.inputs) {
-    inputs.push_back(c.input({make_tensor(spec, dtype, inputs.size())}, is_known));
+    inputs.push_back(add_input(c, spec, variant));
     if (!spec.dtype && spec.values.empty()) smooth.push_back(inputs.back());
   }
   Value y = row.build(inputs);
-  if (smooth.empty() && dtype != fr::f32) return;
+  if (smooth.empty() && variant.dtype != fr::f32) return;
   if (y.dtype() == fr::bf16) y = fr::cast(y, fr::f32);  // which NumPy lacks
-  if (!differentiates) return c.dump({y}, dtype == fr::f16 ? kF16 : kF32);
+  if (!variant.differentiates) return c.dump({y}, variant.dtype == fr::f16 ? kF16 : kF32);
   if (smooth.empty() || !is_float(y.dtype())) return;
-  Values gradients = fr::gradients({y}, smooth, {fr::sin(y * 3) + 0.5});
+  const Value wave = fr::sin(fr::range(c.g, fr::dim(fr::flatten(y, 0), 0), fr::f64)) + 0.5;
+  Values gradients =
+      fr::gradients({y}, smooth, {fr::reshape(fr::cast(wave, y.dtype()), fr::dims(y))});
   std::erase_if(gradients, [](const Value& each) { return !each.defined(); });
   if (!gradients.empty()) c.dump(gradients);
 }
@@ -103,11 +125,42 @@ void dump_table() {
     std::string name = "op" + std::to_string(index++) + "-" + row.name;
     std::ranges::replace_if(name, [](char c) { return c == '/' || c == '.' || c == ' '; }, '_');
     if (row.inputs.empty()) continue;
+    for (const Variant& variant : {Variant{"f32", fr::f32, true, false, false},
+                                   {"f32-unknown", fr::f32, false, true, false},
+                                   {"f64", fr::f64, true, true, false},
+                                   {"f16-unknown", fr::f16, false, false, false},
+                                   {"gradient", fr::f32, true, true, true},
+                                   {"gradient-unknown", fr::f32, false, false, true}})
+      dump_row(row, name, variant);
+  }
+}
+
+void dump_layers() {
+  namespace nn = fr::nn;
+  const std::map<std::string, std::function<Value(const Value&)>> layers{
+      {"padded-pool",
+       [](auto& x) { return fr::max_pool(fr::pad(x - 3, {{0, 0}, {1, 1}, {1, 1}, {0, 0}}), 3); }},
+      {"padded-average",
+       [](auto& x) {
+         return fr::avg_pool(fr::pad(x, {{0, 0}, {1, 1}, {1, 1}, {0, 0}}), 3, {.padding = 1});
+       }},
+      {"norms", [](auto& x) { return nn::rms_norm(nn::layer_norm(nn::group_norm(x, 2))); }},
+      {"training-norm", [](auto& x) { return nn::batch_norm(x, true); }},
+      {"resize", [](auto& x) { return fr::resize(x, {fr::dim(x, 1) * 2, 5}); }},
+      {"gru", [](auto& x) {
+         const auto cell = [](const Value& row, const Values& state) {
+           return nn::gru_cell(row, state);
+         };
+         return nn::dynamic_rnn(cell, fr::max(x, 2), {fr::zeros(x.graph(), {fr::dim(x, 0), 3})})
+             .output;
+       }}};
+  for (const auto& [name, layer] : layers) {
     for (const bool is_known : {true, false}) {
-      for (const bool differentiates : {false, true})
-        dump_row(row, name, fr::f32, is_known, differentiates);
+      Case c("layers-" + name + (is_known ? "" : "-unknown"));
+      const Value x = c.input(real({1, 6, 7, 2}),
+                              real(is_known ? ref::Index{1, 6, 7, 2} : ref::Index{3, 9, 4, 2}));
+      c.dump({layer(nn::conv2d(x, 4, 3))});
     }
-    for (const fr::DType dtype : {fr::f64, fr::f16}) dump_row(row, name, dtype, true, false);
   }
 }
 
@@ -126,13 +179,14 @@ void dump_classifiers() {
   Case mixed("inception_small-bf16");
   const auto policy = fr::mixed_precision(mixed.g, fr::bf16);
   const Value images = mixed.input(real({1, 28, 28, 1}), real({2, 28, 28, 1}));
-  mixed.dump({fr::cast(inception_small(images, 10, mixed.training(), 0.2), fr::f32)}, kBf16);
+  mixed.dump({inception_small(images, 10, mixed.training(), 0.2)}, kBf16);
   Case clips("clips");
   const Value frames = clips.input(real({2, 1, 28, 28, 1}), real({3, 2, 28, 28, 1}));
   const Value training = clips.training();
-  clips.dump({fr::mean(fr::map_fn([&](const Value& x) { return inception_small(x, 10, training, 0.2); },
-                                  frames, {.recompute = true}),
-                       0)});
+  clips.dump(
+      {fr::mean(fr::map_fn([&](const Value& x) { return inception_small(x, 10, training, 0.2); },
+                           frames, {.recompute = true}),
+                0)});
 }
 
 void dump_recurrent() {
@@ -144,6 +198,10 @@ void dump_recurrent() {
     const fr::nn::Recurrent all = model.predict(tokens, state);
     c.dump({all.output, all.state[0], all.state[1]});
   }
+  Case mixed("language_model-bf16");
+  const auto policy = fr::mixed_precision(mixed.g, fr::bf16);
+  const Value text = mixed.input(integer({4, 2}, 0, 11), integer({7, 3}, 0, 11));
+  mixed.dump({model.predict(text, model.zero_state(mixed.g, fr::dim(text, 1))).output}, kBf16);
   // So cold that it always draws the likeliest token.
   for (const double temperature : {1.0, 1e-7}) {
     Case c(temperature == 1 ? "sample" : "sample-cold");
@@ -175,12 +233,13 @@ void dump_transformers() {
       const auto shared = c.g.scope("", fr::Reuse::automatic);
       const Value prompts = c.input(integer({1, 3}, 0, 11), integer({3, 5}, 0, 11));
       const Value padding = c.input(integer({1, 1}, 0, 1), integer({3, 1}, 0, 4));
-      c.dump({examples::generate(decoder, prompts,
-                                 {.tokens = c.number(most, 7),
-                                  .sampling = {.temperature = 0},
-                                  .present = fr::range(c.g, fr::dim(prompts, 1), fr::i32) >= padding,
-                                  .on_tokens = [](const fr::Tensor&) {}}),
-              decoder.logits(prompts)});
+      c.dump(
+          {examples::generate(decoder, prompts,
+                              {.tokens = c.number(most, 7),
+                               .sampling = {.temperature = 0},
+                               .present = fr::range(c.g, fr::dim(prompts, 1), fr::i32) >= padding,
+                               .on_tokens = [](const fr::Tensor&) {}}),
+           decoder.logits(prompts)});
     }
   }
   Case bert("bert");
@@ -217,6 +276,12 @@ void dump_frames() {
          const auto inner = [&](const Value& y) { return repeated(n + 1, y + x, fr::sin); };
          return Values{repeated(n, x, inner)};
        }},
+      {"nested-scans",
+       [&](auto& x, auto& /*n*/) {
+         const auto add = [](const Value& total, const Value& y) { return fr::sin(total + y); };
+         const auto inner = [&](const Value& row) { return fr::scan(add, row, fr::sum(row)); };
+         return with_gradient(fr::map_fn(inner, x), x);
+       }},
       {"growing",
        [&](auto& x, auto& n) {
          const auto grow = [](const Value& y) { return fr::concat({y, y * 2}, 1); };
@@ -225,7 +290,8 @@ void dump_frames() {
       {"cond", [&](auto& x, auto& n) { return with_gradient(either(x, n > 0), x); }},
       {"cond-in-loop",
        [&](auto& x, auto& n) {
-         return with_gradient(repeated(n, x, [&](auto& y) { return either(y, fr::sum(y) > 0); }), x);
+         return with_gradient(repeated(n, x, [&](auto& y) { return either(y, fr::sum(y) > 0); }),
+                              x);
        }},
       {"cond-of-sizes",
        [&](auto& x, auto& n) {
@@ -265,7 +331,8 @@ void dump_frames() {
 int main(int argc, char** argv) try {
   if (argc != 2) throw fr::Error("usage: dump_exports FOLDER");
   folder = argv[1];
-  for (const auto dump : {dump_frames, dump_recurrent, dump_transformers, dump_classifiers, dump_table})
+  for (const auto dump :
+       {dump_frames, dump_recurrent, dump_transformers, dump_layers, dump_classifiers, dump_table})
     dump();
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

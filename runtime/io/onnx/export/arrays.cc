@@ -16,6 +16,7 @@ Terms shape_of(const Use& u) { return u.result({}, u[0].sizes); }
 Terms count(const Use& u) {
   const auto& [axes, dtype] = u.get<Count>();
   const std::int64_t size = u.b.product(permuted(u[0].sizes, axes));
+  if (!is_symbol(size)) return {constant_term(Tensor(size).to(dtype))};
   return u.result(u.b.cast(u.b.scalar(size), i64, stored(dtype)), Ints());
 }
 
@@ -140,7 +141,9 @@ Terms pad(const Use& u) {
                   y);
 }
 
-Name indices_of(const Use& u) { return u.b.cast(u.b.plain(u[1]), u[1].dtype, computable(u[1].dtype)); }
+Name indices_of(const Use& u) {
+  return u.b.cast(u.b.plain(u[1]), u[1].dtype, computable(u[1].dtype));
+}
 
 Terms gather(const Use& u) {
   const auto& at = u.get<Indexing>();
@@ -167,6 +170,7 @@ Terms scatter(const Use& u) {
     Ints sizes = u[0].sizes;
     Ints line(sizes.size(), 1);
     sizes[at.axis] = line[at.axis] = b.product(u[1].sizes);
+    if (line[at.axis] == 0) return {u[0]};
     indices = b.op("Expand", {b.reshape(indices, line), b.vector(sizes)});
     if (u[1].rank() != 1) updates = b.reshape(updates, sizes);
   }

@@ -84,7 +84,8 @@ Term Builder::term(Name name, DType dtype, Ints sizes, Layout layout) {
 Name Builder::reshape(const Name& x, const Ints& sizes) {
   Ints open = sizes;
   std::ranges::replace_if(open, is_symbol, kUnknown);
-  const bool is_enough = std::ranges::count(open, kUnknown) <= 1 && std::ranges::count(open, 0) == 0;
+  const bool is_enough =
+      std::ranges::count(open, kUnknown) <= 1 && std::ranges::count(open, 0) == 0;
   if (is_enough) return op("Reshape", {x, constant(open)});
   return op("Reshape", {x, vector(sizes)}, {{"allowzero", 1}});
 }

@@ -76,7 +76,8 @@ class Builder {
   /// Builds in `block` meanwhile.
   ScopeGuard enter(Block& block);
   Name fresh();
-  Names emit(const std::string& op, Names inputs, std::size_t outputs, AttributeMap attributes = {});
+  Names emit(const std::string& op, Names inputs, std::size_t outputs,
+             AttributeMap attributes = {});
   /// The same for a pure operation with one output, which is added only once.
   Name op(const std::string& op, Names inputs, AttributeMap attributes = {});
   /// Stands for what cannot be exported. That is an error only if an output needs it.

@@ -71,21 +71,20 @@ Values centered_sums_of(const Forward& f) {
 
 std::map<std::string, Definition> definitions() {
   using V = const Value&;
-  return {
-      {"not_equal", of_two([](V a, V b) { return !(a == b); })},
-      {"relu", of_two([](V a, V) { return maximum(a, 0); })},
-      {"remainder", of_two([](V a, V b) { return a - (a / b * b); })},
-      {"log1p", of_two(log1p_of)},
-      {"chain", of_two([](V a, V b) { return select(a == 0, a, a * b); })},
-      {"chain_divide", of_two([](V a, V b) { return select(a == 0, a, a / b); })},
-      {"if_positive", of_two([](V a, V b) { return select(b > 0, a, 0); })},
-      {"tanh_gradient", of_two([](V a, V b) { return chain(a, 1 - (b * b)); })},
-      {"sigmoid_gradient", of_two([](V a, V b) { return chain(a, b * (1 - b)); })},
-      {"shard_sums", of_two([](V a, V) { return broadcast_to(channel_sums(a), dims(a)); })},
-      {"select", select_bools},
-      {"unslice", unslice},
-      {"recurrence", recurrence},
-      {"centered_sums", centered_sums_of}};
+  return {{"not_equal", of_two([](V a, V b) { return !(a == b); })},
+          {"relu", of_two([](V a, V) { return maximum(a, 0); })},
+          {"remainder", of_two([](V a, V b) { return a - (a / b * b); })},
+          {"log1p", of_two(log1p_of)},
+          {"chain", of_two([](V a, V b) { return select(a == 0, a, a * b); })},
+          {"chain_divide", of_two([](V a, V b) { return select(a == 0, a, a / b); })},
+          {"if_positive", of_two([](V a, V b) { return select(b > 0, a, 0); })},
+          {"tanh_gradient", of_two([](V a, V b) { return chain(a, 1 - (b * b)); })},
+          {"sigmoid_gradient", of_two([](V a, V b) { return chain(a, b * (1 - b)); })},
+          {"shard_sums", of_two([](V a, V) { return broadcast_to(channel_sums(a), dims(a)); })},
+          {"select", select_bools},
+          {"unslice", unslice},
+          {"recurrence", recurrence},
+          {"centered_sums", centered_sums_of}};
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
 // Element-wise ops, casts and random values.
+#include <algorithm>
 #include <numbers>
 
 #include "ops/defs/array/random.h"
@@ -41,6 +42,21 @@ Terms direct(const Use& u) {
   const bool orders_bools = dtype == boolean && name != "equal" && !name.starts_with("logical");
   if (orders_bools) return mapped(u, kDirect.at(name), i32);
   return mapped(u, kDirect.at(name), name == "erf" ? f32 : computable(dtype));
+}
+
+/// Runtimes trap at the lowest integer over -1.
+Terms divide(const Use& u) {
+  Builder& b = u.b;
+  const DType dtype = u[0].dtype;
+  const bool is_safe =
+      (dtype != i32 && dtype != i64) ||
+      (u[1].tensor && std::ranges::count(u[1].tensor->to_vector<double>(), -1) == 0);
+  if (is_safe) return direct(u);
+  const auto [x, sizes, layout] = b.align(u.inputs);
+  const Name one = b.number(1, dtype);
+  const Name sign = b.op("Where", {b.op("Equal", {x[1], b.number(-1, dtype)}), x[1], one});
+  return u.result(b.op("Mul", {b.op("Div", {x[0], b.op("Mul", {x[1], sign})}), sign}), sizes,
+                  layout);
 }
 
 Terms remainder(const Use& u) {
@@ -118,14 +134,11 @@ Terms random(const Use& u) {
 }  // namespace
 
 Rules elementwise_rules() {
-  Rules rules{{"remainder", remainder},
-              {"select", select},
-              {"atan2", atan2},
-              {"cast", cast},
-              {"gated", gated},
-              {"random", random},
-              {"assert_that", [](const Use& u) { return u.inputs; }}};
-  for (const auto& [name, op] : kDirect) rules[name] = direct;
+  Rules rules{{"divide", divide}, {"remainder", remainder},
+              {"select", select}, {"atan2", atan2},
+              {"cast", cast},     {"gated", gated},
+              {"random", random}, {"assert_that", [](const Use& u) { return u.inputs; }}};
+  for (const auto& [name, op] : kDirect) rules.emplace(name, direct);
   return rules;
 }
 

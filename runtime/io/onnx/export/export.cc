@@ -46,7 +46,7 @@ class Exporter {
 
     Body& body = b_.root.body;
     std::vector<std::string> problems = prune(body);
-    find_state(shared.untaken, problems);
+    find_state(shared.can_run, problems);
     std::string list;
     std::set<std::string> listed;
     for (const std::string& problem : problems) {
@@ -74,7 +74,8 @@ class Exporter {
               describe(*output.node));
     }
     std::vector<Node*> variables = graph_.variables;
-    std::erase_if(variables, [is = needed(Edges::data)](const Node* each) { return !is[each->id]; });
+    std::erase_if(variables,
+                  [is = needed(Edges::data)](const Node* each) { return !is[each->id]; });
     lock.unlock();
     std::map<Port, Term> values;
     for (std::size_t i = 0; const Tensor& tensor : session_.snapshot(variables)) {
@@ -86,10 +87,10 @@ class Exporter {
 
   static void fix(Port input, Tensor tensor, std::map<Port, Term>& values) {
     const Type& type = input.type();
+    const Type given{tensor.dtype(), tensor.shape()};
     if (tensor.shape().rank() == 0) tensor = converted_if_exact(tensor, type.dtype);
     require(tensor.dtype() == type.dtype && compatible(tensor.shape(), type.shape),
-            "{} takes {}, but is fixed as {}", describe(*input.node), type,
-            Type{tensor.dtype(), tensor.shape()});
+            "{} takes {}, but is fixed as {}", describe(*input.node), type, given);
     require(values.emplace(input, constant_term(tensor)).second, "{} is fixed twice",
             describe(*input.node));
   }
@@ -125,13 +126,17 @@ class Exporter {
     const bool is_known = ports_.contains(name) && ports_.at(name) == outputs_[i];
     if (is_known && std::ranges::any_of(body.outputs, has_name)) return;
     if (is_known) return body.outputs.push_back(*std::ranges::find_if(body.inputs, has_name));
-    Name y = b_.cast(b_.plain(x), stored(x.dtype), x.dtype);
-    if (x.tensor || names_.contains(y)) y = b_.emit("Identity", {y}, 1)[0];
-    body.outputs.push_back(declare(name, b_.term(y, x.dtype, x.sizes), outputs_[i]));
+    // Mixed precision leaves no trace in the file.
+    const DType dtype = graph_.cast != nullptr ? stored(x.dtype) : x.dtype;
+    Name y = b_.cast(b_.plain(x), stored(dtype), dtype);
+    if (body.initializers.find(y) != nullptr || names_.contains(y))
+      y = b_.emit("Identity", {y}, 1)[0];
+    body.outputs.push_back(declare(name, b_.term(y, dtype, x.sizes), outputs_[i]));
   }
 
   /// A run that writes a variable which it reads gives what no file with constant weights can.
-  void find_state(const std::set<const Frame*>& untaken, std::vector<std::string>& problems) const {
+  void find_state(const std::map<const Frame*, bool>& can_run,
+                  std::vector<std::string>& problems) const {
     std::set<std::string> read;
     for (const auto& [name, tensor] : b_.root.body.initializers) {
       if (b_.weights.contains(name)) read.insert(b_.weights.at(name));
@@ -140,11 +145,13 @@ class Exporter {
     for (const Node* write : graph_.root()->writes) {
       const std::string& name = write->inputs[1].node->get<VariableInfo>().name;
       const Frame* frame = write->frame;
-      while (frame != nullptr && !untaken.contains(frame)) frame = frame->parent;
+      while (frame != nullptr && (!can_run.contains(frame) || can_run.at(frame)))
+        frame = frame->parent;
       if (!runs[write->id] || !read.contains(name) || frame != nullptr) continue;
-      problems.push_back(message("{}: it writes the variable \"{}\", but an ONNX model has no "
-                                 "state; make that an input and an output, or a loop's variable",
-                                 describe(*write), name));
+      problems.push_back(
+          message("{}: it writes the variable \"{}\", but an ONNX model has no "
+                  "state; make that an input and an output, or a loop's variable",
+                  describe(*write), name));
     }
   }
 

@@ -25,7 +25,8 @@ void prune_results(Operation& operation, const std::set<Name>& used) {
   Names& outputs = operation.outputs;
   edit_subgraphs(operation, [&](Body& body) {
     for (auto i = std::ssize(outputs) - 1; i >= first; --i) {
-      if (!used.contains(outputs[i])) body.outputs.erase(body.outputs.begin() + i + (is_loop ? 1 : 0));
+      if (!used.contains(outputs[i]))
+        body.outputs.erase(body.outputs.begin() + i + (is_loop ? 1 : 0));
     }
   });
   const auto is_unused = [&](const Name& name) { return !used.contains(name); };

@@ -1,8 +1,10 @@
-// Loops as Loop, and branches as If. A loop's list is its items stacked, and a branch's is the item.
+// Loops as Loop, and branches as If. A loop's list is its items stacked, and a branch's is the
+// item.
+#include "core/build/frames.h"
+
 #include <algorithm>
 #include <limits>
 
-#include "core/build/frames.h"
 #include "runtime/io/onnx/export/translator.h"
 
 namespace freshet::internal::onnx::exporting {
@@ -39,11 +41,44 @@ Ints seen_outside(Ints sizes, std::int64_t last) {
   return sizes;
 }
 
+/// The list that `exit` gives, from a Loop's output with `count` items like `x`.
+Term stacked(Builder& b, Term x, std::int64_t count, const Node& exit) {
+  if (std::ranges::count(x.sizes, kUnknown) > 0 && exit.types[0].list_depth > 1) {
+    x.name = b.refusal(message(
+        "{}: a gradient saves values of an inner loop or branch whose sizes may differ from pass "
+        "to pass",
+        describe(*exit.inputs[0].node)));
+  }
+  const bool has_symbols = std::ranges::any_of(x.sizes, is_symbol);
+  x.sizes.insert(x.sizes.begin(), count);
+  for (int& axis : x.layout) ++axis;
+  x.layout.insert(x.layout.begin(), 0);
+  x = b.term(x.name, x.dtype, x.sizes, x.layout);
+  // With no passes, a runtime knows only the sizes that are numbers.
+  if (has_symbols && count <= 0)
+    x.name = b.op("Reshape", {x.name, b.vector(permuted(x.sizes, x.layout))}, {{"allowzero", 1}});
+  if (!exit.get<Collect>().reversed) return x;
+  const Name back = b.constant(Ints{-1});
+  const Name start = b.constant(Ints{std::numeric_limits<std::int64_t>::min()});
+  x.name = b.op("Slice", {x.name, back, start, b.vector({0}), back});
+  return x;
+}
+
+/// The sizes and layout of an If's result, whose symbols up to `outer` are from outside.
+Term merged(const std::optional<Term>& yes, const std::optional<Term>& no, std::int64_t outer) {
+  Term y = yes ? *yes : *no;
+  y.sizes = seen_outside(y.sizes, outer);
+  if (!no) return y;
+  if (std::ranges::is_sorted(y.layout)) y.layout = no->layout;
+  for (int axis = 0; axis < y.rank(); ++axis) {
+    if (no->sizes[axis] != y.sizes[axis]) y.sizes[axis] = kUnknown;
+  }
+  return y;
+}
+
 Attribute subgraph(Block& block) { return std::make_shared<const Body>(std::move(block.body)); }
 
-bool is_counted(const Node& loop) {
-  return loop.inputs[0].type().dtype != boolean;
-}
+bool is_counted(const Node& loop) { return loop.inputs[0].type().dtype != boolean; }
 
 }  // namespace
 
@@ -78,6 +113,7 @@ Term Translator::item(const Node& node) {
 Translator::Loop Translator::loop_body(const Node& owner, const std::vector<Node*>& carried,
                                        const Terms& initial) {
   const Frame& frame = *owner.get<Construct>().frames[0];
+  const std::int64_t outer = b_.last_symbol();
   Loop made;
   const ScopeGuard inside = b_.enter(made.block);
   const Term pass = b_.term(passes_[&frame] = b_.fresh(), i64, {});
@@ -93,14 +129,19 @@ Translator::Loop Translator::loop_body(const Node& owner, const std::vector<Node
   shared_.repeats = repeated;
   translate(frame, frame.body_start, frame.nodes.size());
 
-  for (const Node* variable : carried) made.next.push_back(values.at(variable->inputs[1]));
+  // The symbols from inside that a variable which keeps its shape shows to equal outer sizes.
+  std::map<std::int64_t, std::int64_t> kept;
+  for (std::size_t i = 0; i < carried.size(); ++i) {
+    const Term& next = made.next.emplace_back(values.at(carried[i]->inputs[1]));
+    for (int axis = 0; axis < next.rank(); ++axis) {
+      if (next.sizes[axis] < outer && initial[i].sizes[axis] != kUnknown)
+        kept[next.sizes[axis]] = initial[i].sizes[axis];
+    }
+  }
   for (const Node* exit : exits_of(owner)) {
     if (exit->role != Role::collect) continue;
     Term& x = made.items.emplace_back(packed(b_, values.at(exit->inputs[1])));
-    for (std::size_t i = 0; i < carried.size(); ++i) {
-      if (carried[i]->inputs[1] == exit->inputs[1] && !carried[i]->get<CarriedInfo>().changes_shape)
-        x.sizes = initial[i].sizes;
-    }
+    for (std::int64_t& size : x.sizes) size = kept.contains(size) ? kept.at(size) : size;
   }
   if (!is_counted(owner)) {
     for (std::size_t i = 0; i < carried.size(); ++i) values[{carried[i]}] = made.next[i];
@@ -108,7 +149,8 @@ Translator::Loop Translator::loop_body(const Node& owner, const std::vector<Node
     goes_on = values.at(owner.inputs[0]);
   }
   give(b_, made.block, goes_on, {});
-  for (std::size_t i = 0; i < carried.size(); ++i) give(b_, made.block, made.next[i], initial[i].layout);
+  for (std::size_t i = 0; i < carried.size(); ++i)
+    give(b_, made.block, made.next[i], initial[i].layout);
   for (const Term& x : made.items) give(b_, made.block, x, x.layout);
   give(b_, made.block, pass, {});  // a list that tells how many there were
   return made;
@@ -155,35 +197,17 @@ void Translator::loop(Node& owner) {
       values[{exit}] = b_.term(outputs[i], initial[i].dtype, initial[i].sizes, initial[i].layout);
       continue;
     }
-    const Term& x = made.items[lists];
-    Name name = outputs[carried.size() + lists++];
-    Ints sizes = seen_outside(x.sizes, outer);
-    const bool is_uneven = std::ranges::count(sizes, kUnknown) > 0 && exit->types[0].list_depth > 1;
-    if (is_uneven) {
-      name = b_.refusal(message("{}: a gradient saves values of an inner loop or branch whose sizes "
-                                "may differ from pass to pass",
-                                describe(owner)));
-    }
-    const bool has_symbols = std::ranges::any_of(sizes, is_symbol);
-    sizes.insert(sizes.begin(), count);
-    Layout layout{0};
-    for (const int axis : x.layout) layout.push_back(axis + 1);
-    Term& list = values[{exit}] = b_.term(name, x.dtype, sizes, layout);
-    // With no passes, a runtime knows only the sizes that are numbers.
-    if (has_symbols && count <= 0) {
-      list.name =
-          b_.op("Reshape", {name, b_.vector(permuted(list.sizes, layout))}, {{"allowzero", 1}});
-    }
-    if (!exit->get<Collect>().reversed) continue;
-    const Name back = b_.constant(Ints{-1});
-    const Name start = b_.constant(Ints{std::numeric_limits<std::int64_t>::min()});
-    list.name = b_.op("Slice", {list.name, back, start, b_.vector({0}), back});
+    Term item = made.items[lists];
+    item.name = outputs[carried.size() + lists++];
+    item.sizes = seen_outside(item.sizes, outer);
+    values[{exit}] = stacked(b_, item, count, *exit);
   }
 }
 
 void Translator::inline_branch(const Node& owner, std::size_t side) {
   const std::vector<Frame*>& frames = owner.get<Construct>().frames;
-  shared_.untaken.insert(frames[1 - side]);
+  shared_.can_run.emplace(frames[1 - side], false);
+  shared_.can_run[frames[side]] = true;
   translate(*frames[side]);
   for (Node* exit : exits_of(owner)) {
     const Port port = leaving_value(*exit, frames[side], side);
@@ -209,6 +233,7 @@ void Translator::branch(const Node& owner) {
   std::vector<std::array<std::optional<Term>, 2>> given(exits.size());
   for (const std::size_t side : {0, 1}) {
     const ScopeGuard inside = b_.enter(blocks.at(side));
+    shared_.can_run[frames[side]] = true;
     translate(*frames[side]);
     for (std::size_t i = 0; i < exits.size(); ++i) {
       const Port port = leaving_value(*exits[i], frames[side], side);
@@ -218,12 +243,7 @@ void Translator::branch(const Node& owner) {
   b_.scope = *owner.scope;
   Terms results;
   for (const auto& [yes, no] : given) {
-    Term& y = results.emplace_back(yes ? *yes : *no);
-    y.sizes = seen_outside(y.sizes, outer);
-    if (yes && no && std::ranges::is_sorted(y.layout)) y.layout = no->layout;
-    for (int axis = 0; axis < y.rank() && no; ++axis) {
-      if (no->sizes[axis] != y.sizes[axis]) y.sizes[axis] = kUnknown;
-    }
+    const Term& y = results.emplace_back(merged(yes, no, outer));
     Ints empty = y.sizes;
     std::ranges::replace(empty, kUnknown, 0);
     for (std::size_t side = 0; const std::optional<Term>& x : {yes, no}) {

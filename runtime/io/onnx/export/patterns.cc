@@ -17,7 +17,8 @@ bool is_per_channel(const Term& parameter, const Term& x) {
 
 Terms biased_convolution(Builder& b, const Node& sum, const std::map<Port, Term>& values) {
   const Node& node = *sum.inputs[0].node;
-  if (node.primitive != &convolution_record(ConvPass::forward) || node.frame != sum.frame) return {};
+  if (node.primitive != &convolution_record(ConvPass::forward) || node.frame != sum.frame)
+    return {};
   const Use use{
       b, node, {values.at(node.inputs[0]), values.at(node.inputs[1]), values.at(sum.inputs[1])}};
   return is_per_channel(use[2], use[1]) ? convolution(use) : Terms();

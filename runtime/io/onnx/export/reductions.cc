@@ -2,6 +2,7 @@
 #include "ops/defs/reduce/reductions.h"
 
 #include <algorithm>
+#include <cmath>
 #include <ranges>
 
 #include "ops/defs/array/layout.h"
@@ -20,6 +21,9 @@ Name narrowed(const Use& u, const Name& y) {
   return u.b.cast(y, computable(u[0].dtype), stored(u[0].dtype));
 }
 
+/// 1 for each NaN. In Freshet those win, but runtimes may pass over them.
+Name nans(Builder& b, const Name& x) { return b.cast(b.op("IsNaN", {x}), boolean, u8); }
+
 Terms reduce(const Use& u) {
   const auto& [fold, axes, keep_dims] = u.get<Reduce>();
   if (axes.empty()) return {u[0]};
@@ -35,7 +39,10 @@ Terms reduce(const Use& u) {
   };
   const Name x = u.b.as_is(u[0]);
   if (fold == Fold::sum) return u.result(narrowed(u, apply("ReduceSum", widened(u, x))), y);
-  return u.result(apply(fold == Fold::max ? "ReduceMax" : "ReduceMin", x), y);
+  const Name extreme = apply(fold == Fold::max ? "ReduceMax" : "ReduceMin", x);
+  if (!is_float(y.dtype)) return u.result(extreme, y);
+  const Name has_nan = u.b.cast(apply("ReduceMax", nans(u.b, x)), u8, boolean);
+  return u.result(u.b.op("Where", {has_nan, u.b.number(std::nan(""), y.dtype), extreme}), y);
 }
 
 Terms sum_to(const Use& u) {
@@ -52,15 +59,23 @@ Terms sum_to(const Use& u) {
   }
   const Name ones = b.op("NonZero", {b.op("Equal", {b.vector(sizes), b.scalar(1)})});
   const Name axes = is_decided ? b.constant(summed) : b.op("Squeeze", {ones, b.vector({0})});
-  const Name sums = b.op("ReduceSum", {widened(u, b.plain(x)), axes}, {{"noop_with_empty_axes", 1}});
+  const Name sums =
+      b.op("ReduceSum", {widened(u, b.plain(x)), axes}, {{"noop_with_empty_axes", 1}});
   return u.result(b.reshape(narrowed(u, sums), u[1].sizes), u[1].sizes);
 }
 
 Terms argmax(const Use& u) {
   const int axis = u.get<Along>().axis;
-  return u.result(u.b.op("ArgMax", {widened(u, u.b.as_is(u[0]))},
-                         {{"axis", u[0].position(axis)}, {"keepdims", 0}}),
-                  u[0].without(axis));
+  Builder& b = u.b;
+  const AttributeMap along{{"axis", u[0].position(axis)}, {"keepdims", 0}};
+  const Name x = widened(u, b.as_is(u[0]));
+  Name y = b.op("ArgMax", {x}, along);
+  if (is_float(u[0].dtype)) {
+    const Name has_nan =
+        b.op("ReduceMax", {nans(b, x), b.vector({u[0].position(axis)})}, {{"keepdims", 0}});
+    y = b.op("Where", {b.cast(has_nan, u8, boolean), b.op("ArgMax", {nans(b, x)}, along), y});
+  }
+  return u.result(y, u[0].without(axis));
 }
 
 /// TopK puts equal elements in the order of their positions too.
@@ -68,6 +83,7 @@ Terms argsort(const Use& u) {
   const auto& [descending, count] = u.get<Ranking>();
   Term y = u[0];
   y.sizes.back() = count.value_or(y.sizes.back());
+  if (y.sizes.back() == 0) return u.result(u.b.full(y.sizes, 0, i64), y.sizes);
   return u.result(
       u.b.emit("TopK", {widened(u, u.b.as_is(u[0])), u.b.vector({y.sizes.back()})}, 2,
                {{"axis", y.position(y.rank() - 1)}, {"largest", descending ? 1 : 0}})[1],
@@ -122,10 +138,10 @@ Terms matmul(const Use& u) {
     // What meets only zeros, such as attention's padding, may hold anything.
     const std::size_t mask = gradient == GradientIn::first ? 0 : 1;
     const Name zero = b.number(0, left.dtype);
-    const Name totals = b.op("ReduceL1", {factors[mask], b.constant(Ints{mask == 0 ? -2 : -1})},
-                             {{"keepdims", 0}});
-    const Name is_unused = b.op(
-        "Equal", {b.op("Unsqueeze", {totals, b.constant(Ints{mask == 0 ? -1 : -2})}), zero});
+    const Name totals =
+        b.op("ReduceL1", {factors[mask], b.constant(Ints{mask == 0 ? -2 : -1})}, {{"keepdims", 0}});
+    const Name is_unused =
+        b.op("Equal", {b.op("Unsqueeze", {totals, b.constant(Ints{mask == 0 ? -1 : -2})}), zero});
     factors[1 - mask] = b.op("Where", {is_unused, zero, factors[1 - mask]});
   }
   return u.result(narrowed(u, b.op("MatMul", factors)), sizes);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "autodiff/reverse/reverse.h"
 #include "core/build/builder.h"
 #include "core/build/inference.h"
 #include "core/device/cpu/thread_pool.h"
@@ -21,6 +22,20 @@ bool is_librarys(const Primitive& primitive) {
   const auto& all = library_ops().by_name();
   const auto found = all.find(primitive.name);
   return found != all.end() && found->second == &primitive;
+}
+
+/// Whether it only tells autodiff or mirroring something about its first inputs.
+bool passes_on(const Node& node) {
+  return node.primitive == &custom_gradient_record() ||
+         (!node.marks.is_users && node.primitive->name == "as_batch");
+}
+
+/// `x` with the numbers that its type has.
+Term refined(Term x, const Type& type) {
+  for (int axis = 0; axis < type.shape.rank() && type.list_depth == 0; ++axis) {
+    if (type.shape[axis] >= 0) x.sizes[axis] = type.shape[axis];
+  }
+  return x;
 }
 
 Tensor evaluate(const Node& node, const Signature& signature, const std::vector<Tensor>& inputs,
@@ -57,7 +72,7 @@ Translator::Translator(Translation& shared, const GraphState& graph, const Ports
 Terms Translator::run() {
   translate(graph_.frames.front());
   Terms terms;
-  for (const Port output : outputs_) terms.push_back(values.at(output));
+  for (const Port output : outputs_) terms.push_back(refined(values.at(output), output.type()));
   return terms;
 }
 
@@ -82,8 +97,9 @@ Terms Translator::translated(const Node& node) {
     case Role::constant:
       return {constant_term(node.get<Tensor>())};
     case Role::input:
-      return refused(node, "the outputs need it, so list it in the interface or give it a value in "
-                           "the option `fixed`");
+      return refused(node,
+                     "the outputs need it, so list it in the interface or give it a value in "
+                     "the option `fixed`");
     case Role::random_key:
       return refused(node, "its random bits would have to be drawn again");
     case Role::item:
@@ -96,7 +112,9 @@ Terms Translator::translated(const Node& node) {
 Terms Translator::kernel(const Node& node) {
   const Primitive& primitive = *node.primitive;
   Use use{b_, node, {}};
-  for (const Port input : node.inputs) use.inputs.push_back(values.at(input));
+  for (const Port input : node.inputs)
+    use.inputs.push_back(refined(values.at(input), input.type()));
+  if (passes_on(node)) return {use.inputs.begin(), use.inputs.begin() + std::ssize(node.types)};
   Signature signature = signature_of(node);
   const auto is_list = [](const Type& type) { return type.list_depth > 0; };
   if (std::ranges::any_of(signature.inputs, is_list) || is_list(node.types[0])) {
@@ -125,20 +143,17 @@ Terms Translator::kernel(const Node& node) {
     return refused(node, "ONNX has no such op, and its record has no `decompose`");
   if (terms.empty())
     terms = inlined(definition != nullptr ? *definition : primitive, node, use.inputs, signature);
-  for (std::size_t i = 0; i < terms.size(); ++i) {
-    for (int axis = 0; const std::int64_t size : signature.outputs[i].shape) {
-      if (size >= 0) terms[i].sizes[axis] = size;
-      ++axis;
-    }
-  }
+  for (std::size_t i = 0; i < terms.size(); ++i) terms[i] = refined(terms[i], signature.outputs[i]);
   return terms;
 }
 
 std::optional<Tensor> Translator::folded(const Node& node, const Terms& inputs,
                                          const Signature& signature) {
   const Type& type = signature.outputs[0];
-  if (!node.primitive->traits.pure || node.primitive->decompose || signature.outputs.size() > 1 ||
-      type.dtype == DType::none || !type.shape.known() || type.shape.elements() > kLargestFolded)
+  if (signature.outputs.size() > 1 || type.dtype == DType::none || !type.shape.known()) return {};
+  if (type.shape.elements() == 0) return Tensor(type.dtype, type.shape);
+  if (!node.primitive->traits.pure || node.primitive->decompose ||
+      type.shape.elements() > kLargestFolded)
     return {};
   std::vector<Tensor> tensors;
   for (const Term& x : inputs) {
@@ -174,7 +189,7 @@ Terms Translator::inlined(const Primitive& composite, const Node& node, const Te
   for (std::size_t i = 0; i < inputs.size(); ++i) inner.values[{definition.inputs[i]}] = inputs[i];
   Terms terms = inner.run();
   // The definition's frames are about to go, and others may take their addresses.
-  for (const Frame& frame : definition.graph->frames) shared_.untaken.erase(&frame);
+  for (const Frame& frame : definition.graph->frames) shared_.can_run.erase(&frame);
   return terms;
 }
 

@@ -13,8 +13,8 @@ struct Translation {
   Builder& builder;
   /// Computes what is constant.
   Device& host;
-  /// The sides of branches that can never be taken.
-  std::set<const Frame*> untaken{};
+  /// For each side of a branch that has been met: whether it can be taken.
+  std::map<const Frame*, bool> can_run{};
   /// The random keys that have been drawn from.
   std::set<Name> spent_keys{};
   /// Whether these nodes have been written before, in the same pass of their loop.

@@ -18,7 +18,8 @@ Name operand(const Use& u, std::size_t i, const Layout& layout) {
   return u.b.cast(u.b.in(u[i], layout), stored(u[i].dtype), f32);
 }
 
-Terms result(const Use& u, const Name& y, const Ints& sizes, const Layout& layout = kChannelsFirst) {
+Terms result(const Use& u, const Name& y, const Ints& sizes,
+             const Layout& layout = kChannelsFirst) {
   return u.result(u.b.cast(y, f32, stored(u[0].dtype)), sizes, layout);
 }
 
@@ -32,22 +33,23 @@ struct Sliding {
     const Ints dilations = both(options.dilations);
     for (const int i : {0, 1}) {
       reach[i] = b.size("Add", b.size("Mul", b.size("Sub", window[i], 1), dilations[i]), 1);
-      if (options.padding.automatic) {
-        const std::int64_t total = b.size("Sub", reach[i], last_stride(b, image[1 + i], strides[i]));
+      if (options.padding.automatic && reach[i] != 1) {
+        const std::int64_t total =
+            b.size("Sub", reach[i], last_stride(b, image[1 + i], strides[i]));
         pads[i] = b.size("Div", total, 2);
         pads[2 + i] = b.size("Sub", total, pads[i]);
       }
       const bool keeps_size =
           strides[i] == 1 && (options.padding.automatic || pads[i] + pads[2 + i] + 1 == reach[i]);
       if (!keeps_size) output[1 + i] = kUnknown;
-      if (reach[i] == 1 && options.padding.automatic) pads[i] = pads[2 + i] = 0;
     }
   }
 
   /// How much of a size lies under its last stride.
   static std::int64_t last_stride(Builder& b, std::int64_t size, std::int64_t stride) {
     if (stride == 1) return 1;
-    return b.size("Sub", size, b.size("Mul", b.size("Div", b.size("Sub", size, 1), stride), stride));
+    return b.size("Sub", size,
+                  b.size("Mul", b.size("Div", b.size("Sub", size, 1), stride), stride));
   }
   bool is_fixed() const { return std::ranges::none_of(pads, is_symbol); }
   /// `x` with the padding, which the window then needs no more.
@@ -91,9 +93,8 @@ Terms transposed_convolution(const Use& u) {
   for (const int i : {0, 1}) {
     const std::int64_t whole =
         b.size("Add", b.size("Mul", b.size("Sub", u[0].sizes[1 + i], 1), strides[i]), s.reach[i]);
-    image[1 + i] = options.padding.automatic
-                       ? b.size("Mul", u[0].sizes[1 + i], strides[i])
-                       : b.size("Sub", whole, s.pads[i] + s.pads[2 + i]);
+    image[1 + i] = options.padding.automatic ? b.size("Mul", u[0].sizes[1 + i], strides[i])
+                                             : b.size("Sub", whole, s.pads[i] + s.pads[2 + i]);
     if (options.padding.automatic) extra[i] = b.size("Sub", strides[i], s.reach[i]);
   }
   AttributeMap attributes = attributes_of(options, filter);
@@ -104,7 +105,8 @@ Terms transposed_convolution(const Use& u) {
   }
   if (u.inputs.size() > 2) image = u[2].sizes;
   attributes["output_padding"] = Ints{strides[0] - 1, strides[1] - 1};
-  return result(u, cropped(b, b.op("ConvTranspose", inputs, attributes), s.pads, {image[1], image[2]}),
+  return result(u,
+                cropped(b, b.op("ConvTranspose", inputs, attributes), s.pads, {image[1], image[2]}),
                 image);
 }
 
@@ -161,8 +163,9 @@ Name chosen(const Use& u, const Pooling& p) {
   const Name all = b.op("Range", {b.scalar(0), b.scalar(b.product(u[1].sizes)), b.scalar(1)});
   const Name places = b.op("Pad", {b.reshape(all, permuted(u[1].sizes, kChannelsFirst)),
                                    b.vector(p.pads), "", b.vector({2, 3})});
-  return b.op("Gather", {b.reshape(places, {kUnknown}),
-                         b.emit("MaxPool", {p.padded(b, image, kLowest)}, 2, p.attributes(true))[1]});
+  return b.op("Gather",
+              {b.reshape(places, {kUnknown}),
+               b.emit("MaxPool", {p.padded(b, image, kLowest)}, 2, p.attributes(true))[1]});
 }
 
 Terms max_pool(const Use& u) {
@@ -217,13 +220,13 @@ Terms avg_pool_gradient(const Use& u) {
                 {b.size("Mul", image[0], image[3]), 1, u[0].sizes[1], u[0].sizes[2]});
   const Name filter =
       b.full({1, 1, p.reach[0], p.reach[1]}, 1 / static_cast<double>(b.product(p.reach)), f32);
-  const Name spread = b.op(
-      "ConvTranspose", {shares, filter},
-      {{"strides", p.strides}, {"output_padding", Ints{p.strides[0] - 1, p.strides[1] - 1}}});
-  return result(u,
-                b.reshape(cropped(b, spread, p.pads, {image[1], image[2]}),
-                          permuted(image, kChannelsFirst)),
-                image);
+  const Name spread =
+      b.op("ConvTranspose", {shares, filter},
+           {{"strides", p.strides}, {"output_padding", Ints{p.strides[0] - 1, p.strides[1] - 1}}});
+  return result(
+      u,
+      b.reshape(cropped(b, spread, p.pads, {image[1], image[2]}), permuted(image, kChannelsFirst)),
+      image);
 }
 
 }  // namespace
