@@ -1,6 +1,8 @@
 // The types of an op's outputs.
 #include "core/build/inference.h"
 
+#include <algorithm>
+
 #include "core/build/builder.h"
 #include "core/build/frames.h"
 #include "core/tensor/shapes.h"
@@ -41,6 +43,18 @@ Decomposition::Decomposition(const Primitive& composite, const Signature& signat
         std::tie(like->scope, like->device, like->source);
     node.marks.is_gradient = like->marks.is_gradient;
   }
+}
+
+Decomposition decomposed(const Node& node, const Primitive& composite, const Signature& signature) {
+  return as_node(node, [&] {
+    Decomposition made(composite, signature, node.marks.policy, &node);
+    const auto fits = [](Port output, const Type& type) {
+      return output.type().dtype == type.dtype && compatible(output.type().shape, type.shape);
+    };
+    require(std::ranges::equal(made.outputs, signature.outputs, fits),
+            "its decomposition does not give the types that its shape rule says");
+    return made;
+  });
 }
 
 Types infer(const Primitive& primitive, const Signature& signature, Policy policy) {

@@ -19,6 +19,9 @@ struct Decomposition {
   Ports outputs;
 };
 
+/// What `composite` makes of that node; an error unless it gives the signature's outputs.
+Decomposition decomposed(const Node& node, const Primitive& composite, const Signature& signature);
+
 /// It throws if the inputs do not fit.
 Types infer(const Primitive& primitive, const Signature& signature, Policy policy = {});
 /// The same for a node's kernel with those attributes and inputs. They must fit the signature's

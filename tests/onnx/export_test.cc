@@ -88,7 +88,7 @@ TEST_F(OnnxExport, KeepsALoopWithNoTransposeInIt) {
 TEST_F(OnnxExport, InlinesOnlyTheBranchesThatAreDecided) {
   const Value rate = g.input("rate", fr::f32, {});
   const Value other = g.input("other", fr::f32, {-1, 3});
-  const Value y = fr::cond(rate > 0.5, [&] { return other; }, [&] { return fr::exp(x); });
+  const Value y = fr::cond(rate > 0.5, [&] { return other + 1; }, [&] { return fr::exp(x); });
   const fr::Interface interface{{{"x", x}, {"rate", rate}}, {{"y", y}}};
   const onnx::Body body = exported(interface, {{rate, 0}}).graph;
   EXPECT_EQ(body.inputs.size(), 1);

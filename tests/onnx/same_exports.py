@@ -33,7 +33,9 @@ def check_sizes(session: Any, arrays: dict[str, Any]) -> None:
     symbols: dict[str, int] = {}
     for value in session.get_inputs() + session.get_outputs():
         for declared, size in zip(value.shape, arrays[value.name].shape, strict=True):
-            if size != (symbols.setdefault(declared, size) if isinstance(declared, str) else declared):
+            if size != (
+                symbols.setdefault(declared, size) if isinstance(declared, str) else declared
+            ):
                 raise ValueError(f"{value.name} is {arrays[value.name].shape}, not {value.shape}")
 
 

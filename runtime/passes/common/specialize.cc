@@ -310,15 +310,7 @@ class Specializer final : public Cloner {
   }
 
   void inline_composite(const Node& node, const Ports& inputs, std::vector<Node*> controls) {
-    const Decomposition definition = as_node(node, [&] {
-      Decomposition made(*node.primitive, signature_of(node), node.marks.policy, &node);
-      const auto fits = [](Port output, const Type& type) {
-        return output.type().dtype == type.dtype && compatible(output.type().shape, type.shape);
-      };
-      require(std::ranges::equal(made.outputs, node.types, fits),
-              "its decomposition does not give the types that its shape rule says");
-      return made;
-    });
+    const Decomposition definition = decomposed(node, *node.primitive, signature_of(node));
     const ScopeGuard nested = enter_decomposition();
     const GraphState& graph = *definition.graph;
     Specializer inner(editor_, known_, graph,

@@ -175,15 +175,7 @@ std::optional<Tensor> Translator::folded(const Node& node, const Terms& inputs,
 
 Terms Translator::inlined(const Primitive& composite, const Node& node, const Terms& inputs,
                           const Signature& signature) {
-  const Decomposition definition = as_node(node, [&] {
-    Decomposition made(composite, signature, node.marks.policy, &node);
-    const auto fits = [](Port output, const Type& type) {
-      return output.type().dtype == type.dtype && compatible(output.type().shape, type.shape);
-    };
-    require(std::ranges::equal(made.outputs, signature.outputs, fits),
-            "its decomposition does not give the types that its shape rule says");
-    return made;
-  });
+  const Decomposition definition = decomposed(node, composite, signature);
   const ScopeGuard nested = enter_decomposition();
   Translator inner(shared_, *definition.graph, definition.outputs);
   for (std::size_t i = 0; i < inputs.size(); ++i) inner.values[{definition.inputs[i]}] = inputs[i];
