@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <set>
 
 namespace freshet::internal::onnx::exporting {
 namespace {
