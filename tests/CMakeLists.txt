@@ -70,6 +70,8 @@ if(FRESHET_WITH_ONNX)
     set_target_properties(${name} PROPERTIES EXCLUDE_FROM_ALL ON)
     target_link_libraries(${name} PRIVATE freshet_test_support)
   endforeach()
+  target_sources(dump_exports PRIVATE
+    "$<FILTER:$<TARGET_OBJECTS:ops_cases>,EXCLUDE,_test[.]cc>")
 endif()
 
 # The manual's snippets are compiled and run too.
