@@ -4,7 +4,7 @@ CMAKE_FLAGS ?=
 COMPARE_FLAGS ?=
 SANITIZERS ?= asan tsan
 FUZZ_SECONDS ?= 600
-FUZZERS ?= safetensors npy idx csv device image
+FUZZERS ?= safetensors npy idx csv device image graph
 PEERS ?= $(BUILD)/peers
 
 .PHONY: train test peers compare compare-logits gpu-bundle sanitize sanitize-quick fuzz lint format

@@ -9,7 +9,7 @@ cd "$1"
 seconds=$2
 shift 2
 mkdir -p corpus
-(cd corpus && bash "$here/seeds.sh")
+(cd corpus && bash "$here/seeds.sh" && ../graph_seeds graph)
 
 # Writing a safetensors file waits for the disk, so the scratch files go to memory if they can.
 TMPDIR=$(mktemp -d -p /dev/shm 2>/dev/null || mktemp -d)
@@ -19,7 +19,9 @@ trap 'rm -rf "$TMPDIR"' EXIT
 for name in "$@"; do
   dictionary=""
   [ ! -f "$here/$name.dict" ] || dictionary="-dict=$here/$name.dict"
-  "./fuzz_$name" "corpus/$name" ${dictionary:+"$dictionary"} -max_total_time="$seconds" -max_len=4096 \
+  longest=4096
+  [ "$name" != graph ] || longest=16384
+  "./fuzz_$name" "corpus/$name" ${dictionary:+"$dictionary"} -max_total_time="$seconds" -max_len=$longest \
     -len_control=20 -timeout=5 -malloc_limit_mb=32 -artifact_prefix="$name-" >"$name.log" 2>&1 || {
     tail -n 60 "$name.log"
     exit 1

@@ -7,9 +7,11 @@
 
 namespace freshet {
 
-/// Writes a graph, whose variables start from their initializers.
+/// Writes a graph, whose variables start from their initializers. It is an error if the outputs or
+/// targets need an input that is not named, or an op that holds a function, such as `observe`.
 void save_graph(const Graph& graph, const std::string& path, const Interface& interface);
-/// Writes a session's graph with its variables' values and its random state.
+/// Writes a session's graph with its variables' values and its random state. The file is a
+/// checkpoint too. Under mpirun every process calls this, and the first writes.
 void save_graph(Session& session, const std::string& path, const Interface& interface);
 
 struct LoadOptions {
@@ -17,7 +19,8 @@ struct LoadOptions {
   std::vector<const Primitive*> ops{};
 };
 
-/// Fills an empty graph.
+/// Fills a new graph that has no session yet, or on any error leaves it as it is. If the file has
+/// weights, every session of the graph starts from those and from the saved random state.
 Interface load_graph(Graph& graph, const std::string& path, const LoadOptions& options = {});
 
 }  // namespace freshet

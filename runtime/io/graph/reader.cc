@@ -231,12 +231,12 @@ class Reader {
       const auto found = users_ops_.by_name().find(line.op);
       if (found == users_ops_.by_name().end())
         fail("it needs the program's own op \"{}\"; pass its record in the option `ops`", excerpt(line.op));
-      require_operands("tt*", inputs);
+      require_operands(line.op, "tt*", inputs);
       return *found->second;
     }
     const SavedOp* op = find_saved_op(line.op);
     if (op == nullptr) fail("there is no op \"{}\"; it may need a newer Freshet", excerpt(line.op));
-    require_operands(op->operands, inputs);
+    require_operands(line.op, op->operands, inputs);
     return *op->record;
   }
 
@@ -277,10 +277,9 @@ class Reader {
 
   Node* add_input(const stored::Input& input) {
     require(graph_.context.frame == graph_.root(), "an input lies in the root frame");
-    require(input.split_axis.value_or(0) >= 0, "an axis cannot be negative");
-    return port_of(graph_.self.input(checked_name(input.name), input.dtype, input.shape,
-                                     {input.split_axis.value_or(InputOptions::kNone)}))
-        .node;
+    require(input.dtype != DType::none, "an input needs a dtype");
+    return add_node(graph_, Role::input, {}, {{input.dtype, input.shape}},
+                    InputInfo{checked_name(input.name), input.split_axis ? input.shape.index(*input.split_axis) : -1});
   }
 
   Tensor tensor_of(const stored::Constant& constant) const {
@@ -298,7 +297,7 @@ class Reader {
   Node* add_variable(const stored::Variable& own, Port initial) {
     const Type& type = initial.type();
     require(graph_.context.frame == graph_.root(), "a variable lies in the root frame");
-    require_operands("t", {type});
+    require_operands("a variable", "t", {type});
     const bool may_train = is_float(type.dtype) && !own.transient && own.holding == Holding::mirrored;
     require(type.shape.known() && (may_train || !(own.trainable || own.frozen)) &&
                 (own.holding != Holding::sync_on_read || type.dtype != boolean) &&

@@ -48,8 +48,8 @@ constexpr std::pair<std::string_view, std::string_view> kOperands[] = {  // NOLI
     {"row_norm_gradient", "ttt"},
     {"scatter", "ttt"},
     {"shape check", "ts"},
-    {"shape_of", "t"},
-    {"shard_sums", "tt"},
+    {"shape_of", "e"},
+    {"shard_sums", "te"},
     {"sigmoid_cross_entropy", "tt"},
     {"slice", "t"},
     {"soft_cross_entropy", "tt"},
@@ -101,19 +101,19 @@ const SavedOp* find_saved_op(std::string_view name) {
   return found != all.end() ? &found->second : nullptr;
 }
 
-void require_operands(std::string_view operands, const Types& types) {
+void require_operands(std::string_view op, std::string_view operands, const Types& types) {
   const bool repeats = operands.ends_with('*');
   const bool is_open = repeats || operands.ends_with('?');
   if (is_open) operands.remove_suffix(1);
   require(types.size() >= operands.size() - (is_open ? 1 : 0) &&
               (repeats || types.size() <= operands.size()),
-          "it cannot take {} inputs", types.size());
+          "{} cannot take {} inputs", op, types.size());
   for (std::size_t i = 0; i < types.size(); ++i) {
     const char wanted = operands[std::min(i, operands.size() - 1)];
     const bool is_shape = types[i].dtype == DType::none;
     require((types[i].list_depth > 0) == (wanted == 'l') &&
                 (is_shape == (wanted == 's') || wanted == 'e'),
-            "its input {} must be {}", i,
+            "input {} of {} must be {}", i, op,
             wanted == 'l'   ? "a list of tensors"
             : wanted == 's' ? "a shape"
                             : "a tensor");

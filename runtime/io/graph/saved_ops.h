@@ -17,7 +17,7 @@ struct SavedOp {
 
 /// Null if the library has none of that name.
 const SavedOp* find_saved_op(std::string_view name);
-void require_operands(std::string_view operands, const Types& types);
+void require_operands(std::string_view op, std::string_view operands, const Types& types);
 
 /// It stands for an op that holds a function, and fails if it is run or differentiated.
 const Primitive& unsaved_record();

@@ -117,6 +117,7 @@ class Builder {
         return fr::sin((1.5 * a) + 1);
       case Kind::dropout: {
         const fr::Value mask = fr::nn::dropout(fr::ones(g_, fr::dims(a), fr::f64), 0.5);
+        if (!built_.reports) return fr::tanh(a * mask);
         const fr::Value report =
             fr::apply(report_record(), {mask, path_}, Report{&built_.log, id})[0];
         return fr::tanh(fr::with_dependencies({report}, a * mask));
@@ -199,7 +200,7 @@ class Builder {
 
 }  // namespace
 
-Built::Built(const Program& program, int parallel_iterations) {
+Built::Built(const Program& program, int parallel_iterations, bool reports) : reports(reports) {
   Builder(program, *this, parallel_iterations).build();
 }
 

@@ -17,7 +17,8 @@ struct MaskLog {
 };
 
 struct Built {
-  Built(const Program& program, int parallel_iterations);
+  /// Without `reports`, its graph has no op of its own, and `log` stays empty.
+  Built(const Program& program, int parallel_iterations, bool reports = true);
 
   freshet::Graph graph;
   freshet::Value x;
@@ -26,6 +27,7 @@ struct Built {
   freshet::Values fetches;
   freshet::Ops targets;
   MaskLog log;
+  bool reports;
 };
 
 }  // namespace random_programs
