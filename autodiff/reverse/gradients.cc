@@ -55,7 +55,9 @@ const Primitive& internal::custom_gradient_record() {
 
 Attributes internal::without_rule(std::ptrdiff_t outputs) {
   const auto refuse = [](const Backward&) -> Values {
-    fail("its rule is a function, which the graph's file could not hold; build the gradient or the optimizer's step before saving");
+    fail(
+        "its rule is a function, which the graph's file could not hold; build the gradient or the "
+        "optimizer's step before saving");
   };
   return CustomGradient{outputs, refuse};
 }

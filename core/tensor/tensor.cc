@@ -97,7 +97,8 @@ Tensor zip_lists(const Tensor& a, const Tensor& b,
                  const std::function<Tensor(const Tensor&, const Tensor&)>& leaf) {
   const std::vector<Tensor>* items = list_items(a);
   if (items == nullptr) {
-    require(a.size() == 0 || (a.shape() == b.shape() && a.dtype() == b.dtype()), "the lists' items differ");
+    require(a.size() == 0 || (a.shape() == b.shape() && a.dtype() == b.dtype()),
+            "the lists' items differ");
     return leaf(a, b);
   }
   std::vector<Tensor> results;

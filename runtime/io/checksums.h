@@ -15,7 +15,8 @@ constexpr const char* kRandomSteps = "freshet.random_steps";
 constexpr const char* kRuns = "freshet.runs";
 constexpr const char* kHome = "freshet.home";
 constexpr const char* kHeaderChecksum = "freshet.crc32";
-/// In a saved graph: the key of its version, the tensor with its text, and how constants' names start.
+/// In a saved graph: the key of its version, the tensor with its text, and how constants' names
+/// start.
 constexpr const char* kGraph = "freshet.graph";
 
 template <class T>

@@ -26,35 +26,45 @@ fr::Value counted(X x) {
 }
 
 std::vector<std::function<fr::Value(X)>> models() {
-  return {[](X x) { return fr::select(x > 0, fr::tanh(x), x / x); },
-          [](X x) { return fr::gelu(fr::cast(x, fr::f16)); },
-          [](X x) { return fr::pad(fr::slice(fr::transpose(x), 0, {1, 3}), {{1, 0}, {0, 2}}); },
-          [](X x) { return fr::concat(fr::split(x, {1, 3}, 1), 1); },
-          [](X x) { return fr::gather(x, labels(x), 1); },
-          [](X x) { return fr::scatter(x, labels(x), 2, 1); },
-          [](X x) { return fr::top_k(x, 2).values; },
-          [](X x) { return fr::cumprod(x, 1); },
-          [](X x) { return fr::max(x, 0) + fr::mean(x); },
-          [](X x) { return fr::matmul(x, x, {.transpose_a = true}); },
-          [](X x) { return fr::nn::conv2d(image(x), 2, 2, {.bias = false, .kernel_initializer = fr::init::ones()}); },
-          [](X x) { return fr::max_pool(image(x), 2) + fr::avg_pool(image(x), 2); },
-          [](X x) { return fr::nn::softmax_cross_entropy(x, labels(x)); },
-          [](X x) { return fr::nn::softmax_cross_entropy(x, fr::softmax(x)); },
-          [](X x) { return fr::nn::sigmoid_cross_entropy(x, 1); },
-          [](X x) { return fr::nn::layer_norm(x); },
-          [](X x) { return fr::nn::batch_norm(x, true); },
-          [](X x) { return fr::nn::batch_norm(x, true, {.per_replica = true}); },
-          [](X x) { return fr::nn::dropout(x, 0.5); },
-          [](X x) { return fr::nn::attention(x, x, x, {.causal = true, .dropout = 0.5}); },
-          [](X x) { return fr::custom_gradient({fr::floor(x)}, {x}, [](const fr::Backward& b) { return b.gradients; })[0]; },
-          [](X x) { return fr::recompute([](X y) { return fr::sin(y); }, x); },
-          [](X x) { return fr::scan([](X total, X row) { return total * row; }, x, fr::sum(x, 0)); },
-          [](X x) { return fr::map_fn([](X row) { return fr::sin(row); }, x); },
-          [](X x) { return twice(x, {.shapes = {{}, fr::Shape{-1, 4}}}, [](X y) { return fr::concat({y, y}, 0); }); },
-          [](X x) { return twice(x, {.recompute = true}, either); },
-          [](X x) { return twice(x, {}, either); },
-          either,
-          counted};
+  return {
+      [](X x) { return fr::select(x > 0, fr::tanh(x), x / x); },
+      [](X x) { return fr::gelu(fr::cast(x, fr::f16)); },
+      [](X x) { return fr::pad(fr::slice(fr::transpose(x), 0, {1, 3}), {{1, 0}, {0, 2}}); },
+      [](X x) { return fr::concat(fr::split(x, {1, 3}, 1), 1); },
+      [](X x) { return fr::gather(x, labels(x), 1); },
+      [](X x) { return fr::scatter(x, labels(x), 2, 1); },
+      [](X x) { return fr::top_k(x, 2).values; },
+      [](X x) { return fr::cumprod(x, 1); },
+      [](X x) { return fr::max(x, 0) + fr::mean(x); },
+      [](X x) { return fr::matmul(x, x, {.transpose_a = true}); },
+      [](X x) {
+        return fr::nn::conv2d(image(x), 2, 2,
+                              {.bias = false, .kernel_initializer = fr::init::ones()});
+      },
+      [](X x) { return fr::max_pool(image(x), 2) + fr::avg_pool(image(x), 2); },
+      [](X x) { return fr::nn::softmax_cross_entropy(x, labels(x)); },
+      [](X x) { return fr::nn::softmax_cross_entropy(x, fr::softmax(x)); },
+      [](X x) { return fr::nn::sigmoid_cross_entropy(x, 1); },
+      [](X x) { return fr::nn::layer_norm(x); },
+      [](X x) { return fr::nn::batch_norm(x, true); },
+      [](X x) { return fr::nn::batch_norm(x, true, {.per_replica = true}); },
+      [](X x) { return fr::nn::dropout(x, 0.5); },
+      [](X x) { return fr::nn::attention(x, x, x, {.causal = true, .dropout = 0.5}); },
+      [](X x) {
+        return fr::custom_gradient({fr::floor(x)}, {x},
+                                   [](const fr::Backward& b) { return b.gradients; })[0];
+      },
+      [](X x) { return fr::recompute([](X y) { return fr::sin(y); }, x); },
+      [](X x) { return fr::scan([](X total, X row) { return total * row; }, x, fr::sum(x, 0)); },
+      [](X x) { return fr::map_fn([](X row) { return fr::sin(row); }, x); },
+      [](X x) {
+        return twice(x, {.shapes = {{}, fr::Shape{-1, 4}}},
+                     [](X y) { return fr::concat({y, y}, 0); });
+      },
+      [](X x) { return twice(x, {.recompute = true}, either); },
+      [](X x) { return twice(x, {}, either); },
+      either,
+      counted};
 }
 
 }  // namespace
@@ -75,7 +85,8 @@ int main(int /*count*/, char** arguments) {
       if (order == 3) interface.targets = {{"train", fr::Sgd().minimize(fr::sum(y))}};
       const std::string path = folder / std::to_string(count++);
       fr::save_graph(g, path, interface);
-      const std::vector text = fr::read_safetensors(path).tensors.at("freshet.graph").to_vector<std::uint8_t>();
+      const std::vector text =
+          fr::read_safetensors(path).tensors.at("freshet.graph").to_vector<std::uint8_t>();
       std::ofstream(path) << std::string(text.begin(), text.end());
     }
   }

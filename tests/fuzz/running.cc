@@ -16,7 +16,9 @@ void* operator new(std::size_t bytes) {
   void* memory = std::malloc(bytes);
   return memory != nullptr ? memory : throw std::bad_alloc();
 }
-void* operator new(std::size_t bytes, const std::nothrow_t& /*tag*/) noexcept { return std::malloc(bytes); }
+void* operator new(std::size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
+  return std::malloc(bytes);
+}
 void operator delete(void* memory) noexcept { std::free(memory); }
 void operator delete(void* memory, std::size_t /*bytes*/) noexcept { std::free(memory); }
 // NOLINTEND(*-reserved-identifier,*-identifier-naming,*-no-malloc,*-owning-memory,misc-*)
@@ -41,15 +43,14 @@ fr::Feeds feeds_for(const fr::Interface& interface, std::size_t variant) {
     for (const std::int64_t size : input.shape())
       shape.push_back(size >= 0 ? size : std::array{2, 3, 2, 1, 0}.at(variant % 5));
     std::vector<double> values(shape.elements());
-    for (std::size_t i = 0; i < values.size(); ++i) values[i] = static_cast<double>((i + variant) % 2);
+    for (std::size_t i = 0; i < values.size(); ++i)
+      values[i] = static_cast<double>((i + variant) % 2);
     feeds.push_back({input, fr::Tensor(values, shape).to(input.dtype())});
   }
   return feeds;
 }
 
-void attempt(const std::function<void()>& action) try {
-  action();
-} catch (const fr::Error& error) {
+void attempt(const std::function<void()>& action) try { action(); } catch (const fr::Error& error) {
   check(*error.what() != '\0', "an error says something");
 }
 
@@ -60,7 +61,8 @@ void exercise(fr::Graph& graph, const fr::Interface& interface, std::size_t vari
   fr::SessionOptions options{.threads = 1, .decompose = variant % 11 == 0};
   if (variant % 3 == 0) options.strategy = fr::mirrored({"cpu:0", "cpu:1"});
   if (variant % 7 < 2) options.passes = fr::Passes::none();
-  if (variant % 13 < 3) std::tie(options.threads, options.task_grain) = std::pair(2, std::chrono::nanoseconds());
+  if (variant % 13 < 3)
+    std::tie(options.threads, options.task_grain) = std::pair(2, std::chrono::nanoseconds());
   fr::Session session(graph, options);
   const auto run = [&](const fr::Values& fetches, const fr::Ops& targets) {
     for (const fr::Tensor& result : session.run(fetches, feeds_for(interface, variant), targets,

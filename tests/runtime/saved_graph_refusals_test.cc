@@ -34,7 +34,8 @@ node {role=input}	{name="flag", dtype=bool}
 constexpr const char* kLoop = "node {role=loop, inputs=[[1, 0]]}\t{frames=[1]}\n";
 constexpr const char* kBranch = "node {role=branch, inputs=[[2, 0]]}\t{frames=[2, 3]}\n";
 
-std::string op(const std::string& name, const std::string& inputs, const std::string& attributes = "") {
+std::string op(const std::string& name, const std::string& inputs,
+               const std::string& attributes = "") {
   return "node {op=\"" + name + "\", inputs=[" + inputs + "], gives=[f32]}\t" + attributes + '\n';
 }
 
@@ -61,15 +62,19 @@ TEST_F(BadGraphs, ThatBreakARuleAreRefusedWithTheLine) {
       {"node {role=constant}\t{tensor=\"gone\"}\n", "there is no tensor \"gone\""},
       {"node {role=group, scope=\"" + std::string(2000, 'a') + "\"}\n", "more than 1024 bytes"},
       {"node {role=loop, inputs=[[0, 0]]}\t{frames=[1]}\n", "it needs a count"},
-      {"node {role=variable, inputs=[[0, 0]]}\t{name=\"v\"}\n" + std::string(kLoop) + kBranch, "needs a run"},
+      {"node {role=variable, inputs=[[0, 0]]}\t{name=\"v\"}\n" + std::string(kLoop) + kBranch,
+       "needs a run"},
       {kLoop, "a frame has no loop or branch"},
       {std::string(kLoop) + kLoop, "frame 1 cannot be its own"},
       {inside + op("exp", "[3, 0]"), "node 3 is out of its reach"},
       {kLoop + inside, "its frame is finished"},
-      {inside + "node {role=group, controls=[3]}\n" + kLoop + kBranch, "node 4 waits for a later one"},
-      {"node {role=carried, frame=1, inputs=[[0, 0], [1, 0]]}\t{}\n" + std::string(kLoop), "does not go with"},
+      {inside + "node {role=group, controls=[3]}\n" + kLoop + kBranch,
+       "node 4 waits for a later one"},
+      {"node {role=carried, frame=1, inputs=[[0, 0], [1, 0]]}\t{}\n" + std::string(kLoop),
+       "does not go with"},
       {list + op("exp", "[5, 0]"), "input 0 of exp must be a tensor"},
-      {list + "node {role=item, frame=2, inputs=[[5, 0]]}\t{}\n", "node 5 is no list for its frame"}};
+      {list + "node {role=item, frame=2, inputs=[[5, 0]]}\t{}\n",
+       "node 5 is no list for its frame"}};
   for (const auto& [lines, why] : cases) {
     write(kStart + lines + "graph {}\n");
     EXPECT_TRUE(is_refused(why)) << lines;
@@ -100,8 +105,12 @@ graph {inputs=[["x", [0, 0]], ["flag", [1, 0]]], outputs=[["y", [7, 0]]]}
 )");
   const fr::Interface io = fr::load_graph(g, path);
   fr::Session session(g, {.passes = fr::Passes::none()});
-  EXPECT_TRUE(fails_with([&] { session.run(io.outputs.items(), {{io.inputs.at("x"), noise({64})}, {io.inputs.at("flag"), true}}); },
-                         {"a branch that was not taken"}));
+  EXPECT_TRUE(fails_with(
+      [&] {
+        session.run(io.outputs.items(),
+                    {{io.inputs.at("x"), noise({64})}, {io.inputs.at("flag"), true}});
+      },
+      {"a branch that was not taken"}));
 }
 
 TEST_F(BadGraphs, ThatAreDamagedNewerOrOversizedAreRefused) {
@@ -118,7 +127,8 @@ TEST_F(BadGraphs, ThatAreDamagedNewerOrOversizedAreRefused) {
     }
   }
   // The file has a hole of 64 GiB, which is not read.
-  const std::string header = R"({"__metadata__":{"freshet.graph":"1"},"freshet.graph":{"dtype":"U8","shape":[68719476736],"data_offsets":[0,68719476736]}})";
+  const std::string header =
+      R"({"__metadata__":{"freshet.graph":"1"},"freshet.graph":{"dtype":"U8","shape":[68719476736],"data_offsets":[0,68719476736]}})";
   folder.write("bad.freshet", static_cast<char>(header.size()) + std::string(7, '\0') + header);
   std::filesystem::resize_file(path, 8 + header.size() + (1ULL << 36));
   EXPECT_TRUE(is_refused("68719476736 bytes of text, and the most is"));

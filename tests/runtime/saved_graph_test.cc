@@ -22,7 +22,8 @@ fr::Interface classifier(fr::Graph& g) {
   const fr::Value words = fr::nn::embedding(ids, 1024, 4, {.name = "words"});
   const fr::Value states = fr::scan(
       [&](const fr::Value& state, const fr::Value& word) {
-        return fr::cast(fr::tanh(fr::nn::batch_norm(fr::nn::dense(state + word, 4), training)), fr::f32);
+        return fr::cast(fr::tanh(fr::nn::batch_norm(fr::nn::dense(state + word, 4), training)),
+                        fr::f32);
       },
       fr::transpose(words, {1, 0, 2}), fr::mean(words, 1), {.recompute = true});
   const fr::Value logits = fr::nn::dense(fr::nn::dropout(fr::max(states, 0), 0.3, training), 2);
@@ -31,18 +32,22 @@ fr::Interface classifier(fr::Graph& g) {
 }
 
 void add_step(fr::Interface& io) {
-  io.targets.emplace_back("train", fr::Adam({.learning_rate = 0.05}).minimize(io.outputs.at("loss")));
+  io.targets.emplace_back("train",
+                          fr::Adam({.learning_rate = 0.05}).minimize(io.outputs.at("loss")));
 }
 
-fr::Tensor batch(int step) { return {std::vector{step, 7, 1000, 3, 7, 2 * step, 5, 9, 1, 8, 8, 2}, {4, 3}}; }
+fr::Tensor batch(int step) {
+  return {std::vector{step, 7, 1000, 3, 7, 2 * step, 5, 9, 1, 8, 8, 2}, {4, 3}};
+}
 
 /// The losses of three steps, and then all the variables.
 std::vector<Numbers> train(fr::Session& session, const fr::Interface& io) {
   std::vector<Numbers> seen;
   for (int step = 0; step < 3; ++step) {
-    seen.push_back(numbers(session.run({io.outputs.at("loss")},
-                                       {{io.inputs.at("ids"), batch(step)}, {io.inputs.at("training"), true}},
-                                       {io.targets.at("train")})[0]));
+    seen.push_back(
+        numbers(session.run({io.outputs.at("loss")},
+                            {{io.inputs.at("ids"), batch(step)}, {io.inputs.at("training"), true}},
+                            {io.targets.at("train")})[0]));
   }
   for (const fr::Variable& variable : io.outputs.at("loss").graph().variables())
     seen.push_back(numbers(session.get(variable)));
@@ -63,7 +68,8 @@ TEST_F(SavedGraphs, GoOnTrainingBitForBitWithLossScalingOnOneDeviceOrMirrored) {
     EXPECT_EQ(train(resumed, same), train(original, io));
     EXPECT_EQ(same.metadata, io.metadata);
     const auto steps = resumed.get(fr::global_step(again)).item<int>();
-    EXPECT_TRUE(steps > 3 && steps < 12) << "some steps are skipped, but " << steps << " were taken";
+    EXPECT_TRUE(steps > 3 && steps < 12)
+        << "some steps are skipped, but " << steps << " were taken";
   }
 }
 
@@ -72,7 +78,9 @@ TEST_F(SavedGraphs, WithoutWeightsStartAsTheOriginalDoesAndGrowAlike) {
   fr::Interface io = classifier(g);
   g.add_to_collection("penalties", fr::sum(g.variables("dense")[0].read()));
   fr::metrics::mean(io.outputs.at("loss"));
-  { const auto empty = g.scope("empty"); }
+  {
+    const auto empty = g.scope("empty");
+  }
   fr::save_graph(g, path, io);
   fr::Interface same = fr::load_graph(loaded, path);
   EXPECT_FALSE(fr::read_checkpoint(path).tensors.contains("words/table"));
@@ -80,7 +88,8 @@ TEST_F(SavedGraphs, WithoutWeightsStartAsTheOriginalDoesAndGrowAlike) {
   EXPECT_TRUE(loaded.has_scope("empty"));
   for (fr::Interface* each : {&io, &same}) {
     fr::Value& loss = each->outputs[0].second;
-    loss += fr::sum(fr::nn::dropout(fr::nn::dense(fr::reshape(loss.graph().collection("penalties")[0], {1, 1}), 9), 0.5));
+    loss += fr::sum(fr::nn::dropout(
+        fr::nn::dense(fr::reshape(loss.graph().collection("penalties")[0], {1, 1}), 9), 0.5));
     fr::metrics::mean(loss);
     add_step(*each);
     EXPECT_EQ(loss.graph().updates().size(), 1);
@@ -128,7 +137,9 @@ TEST_F(SavedGraphs, ThatATrainerHasFittedCanBeFittedWithItsChecks) {
   const fr::Value loss = fr::mean(fr::sqrt(fr::abs(fr::nn::dense(x, 1, {.bias = false}))));
   const fr::Interface io{{{"x", x}}, {{"loss", loss}}, {{"train", fr::Sgd().minimize(loss)}}};
   const auto fit = [](fr::Session& session, const fr::Interface& own, float value) {
-    return fr::Trainer(session, {.inputs = own.inputs.items(), .loss = own.outputs.at("loss"), .train = own.targets.at("train")})
+    return fr::Trainer(session, {.inputs = own.inputs.items(),
+                                 .loss = own.outputs.at("loss"),
+                                 .train = own.targets.at("train")})
         .fit(fr::data::Dataset::from_tensors({column({value, 2})}).batch(2));
   };
   fr::Session original(g);
@@ -150,11 +161,17 @@ TEST_F(SavedGraphs, HoldEachLargeTensorOnceAndEveryKindOfVariable) {
   const fr::Value odd = g.constant(std::int64_t{(1LL << 60) + 1});
   fr::Session session(g, {.strategy = replicas(2)});
   session.run({changed.assign(-changed.read()), small.assign(7), count.assign(5)});
-  fr::save_graph(session, path, {{}, {{"zero", fr::max(fr::abs(kept - g.constant(large)))}, {"copy", copy}, {"count", count}, {"odd", odd % 2}}});
+  fr::save_graph(session, path,
+                 {{},
+                  {{"zero", fr::max(fr::abs(kept - g.constant(large)))},
+                   {"copy", copy},
+                   {"count", count},
+                   {"odd", odd % 2}}});
   EXPECT_LT(std::filesystem::file_size(path), 90'000);
   const fr::Interface io = fr::load_graph(loaded, path);
   Numbers results;
-  for (const fr::Tensor& result : fr::Session(loaded, {.strategy = replicas(3)}).run(io.outputs.items()))
+  for (const fr::Tensor& result :
+       fr::Session(loaded, {.strategy = replicas(3)}).run(io.outputs.items()))
     results.push_back(result.item<double>());
   EXPECT_EQ(results, (Numbers{0, 2, 5, 1}));
 }
@@ -166,9 +183,10 @@ struct Power {
 
 TEST_F(SavedGraphs, FindAUsersOpsByName) {
   // It has the name of one of the library's, and is not taken for that.
-  static const fr::Primitive power{.name = "pow", .attributes = Power{}, .decompose = [](const fr::Forward& f) {
-    return fr::Values{fr::pow(f.inputs[0], f.get<Power>().exponent)};
-  }};
+  static const fr::Primitive power{
+      .name = "pow", .attributes = Power{}, .decompose = [](const fr::Forward& f) {
+        return fr::Values{fr::pow(f.inputs[0], f.get<Power>().exponent)};
+      }};
   const fr::Value x = g.input("x", fr::f32, {});
   fr::save_graph(g, path, {{{"x", x}}, {{"y", fr::apply(power, {x}, Power{3})[0]}}});
   EXPECT_TRUE(fails_with([&] { fr::load_graph(loaded, path); }, {path, "own op \"pow\"", "`ops`"}));
@@ -177,16 +195,22 @@ TEST_F(SavedGraphs, FindAUsersOpsByName) {
   EXPECT_TRUE(near(evaluate(fr::gradients(io.outputs.at("y"), {input})[0], {{input, 2}}), {12}));
 
   static const fr::Primitive unreadable{.name = "unreadable", .decompose = power.decompose};
-  EXPECT_TRUE(fails_with([&] { fr::save_graph(g, path, {{{"x", x}}, {{"y", fr::apply(unreadable, {x}, Power{})[0]}}}); },
-                         {path, "unreadable", "set its record's `attributes`"}));
+  EXPECT_TRUE(fails_with(
+      [&] {
+        fr::save_graph(g, path, {{{"x", x}}, {{"y", fr::apply(unreadable, {x}, Power{})[0]}}});
+      },
+      {path, "unreadable", "set its record's `attributes`"}));
 }
 
 TEST_F(SavedGraphs, KeepACustomGradientThatWasBuiltAndRefuseToBuildAnother) {
   const fr::Value x = g.input("x", fr::f32, {});
-  const fr::Value y = fr::custom_gradient({fr::floor(x)}, {x}, [](const fr::Backward& b) { return b.gradients; })[0] * 3;
+  const fr::Value y = fr::custom_gradient({fr::floor(x)}, {x},
+                                          [](const fr::Backward& b) { return b.gradients; })[0] *
+                      3;
   fr::save_graph(g, path, {{{"x", x}}, {{"y", y}, {"slope", fr::gradients(y, {x})[0]}}});
   const fr::Interface io = fr::load_graph(loaded, path);
-  EXPECT_TRUE(near(evaluate(io.outputs.at("y") + io.outputs.at("slope"), {{io.inputs.at("x"), 2.5}}), {9}));
+  EXPECT_TRUE(
+      near(evaluate(io.outputs.at("y") + io.outputs.at("slope"), {{io.inputs.at("x"), 2.5}}), {9}));
   EXPECT_TRUE(fails_with([&] { fr::gradients(io.outputs.at("y"), {io.inputs.at("x")}); },
                          {"custom_gradient (saved_graph_test.cc:", "before saving"}));
 }
@@ -196,13 +220,19 @@ TEST_F(SavedGraphs, AreNotHeldUpByFunctionsOrAbandonedFramesThatTheInterfaceDoes
   const fr::Value shown = fr::print(x);
   g.add_to_collection("shown", shown);
   fr::Value inner;
-  EXPECT_THROW(repeat(2, x, [&](const fr::Value& y) -> fr::Value {
-    inner = repeat(2, y, [&](const fr::Value& z) { return fr::nn::batch_norm(fr::reshape(z, {1, 1}), true), z; });
-    throw fr::Error("no");
-  }), fr::Error);
+  EXPECT_THROW(repeat(2, x,
+                      [&](const fr::Value& y) -> fr::Value {
+                        inner = repeat(2, y, [&](const fr::Value& z) {
+                          return fr::nn::batch_norm(fr::reshape(z, {1, 1}), true), z;
+                        });
+                        throw fr::Error("no");
+                      }),
+               fr::Error);
   const fr::Value waits = fr::with_dependencies({inner}, x);
   const fr::Value y = repeat(3, x, [](const fr::Value& z) { return z * 2; });
-  const auto save = [&](const fr::Value& output) { fr::save_graph(g, path, {{{"x", x}}, {{"y", output}}}); };
+  const auto save = [&](const fr::Value& output) {
+    fr::save_graph(g, path, {{{"x", x}}, {{"y", output}}});
+  };
   EXPECT_TRUE(fails_with([&] { save(shown); }, {path, "observe", "build the graph without it"}));
   EXPECT_TRUE(fails_with([&] { save(waits); }, {path, "not built to the end"}));
   save(y);
@@ -229,11 +259,21 @@ TEST_F(SavedGraphs, CanHoldEveryOpOfTheLibrary) {
     EXPECT_NE(fr::internal::find_saved_op(name), nullptr) << name;
 }
 
+// The file never changes. It has each op of version 1, and what they gave when it was written.
+TEST_F(SavedGraphs, OfVersion1KeepTheNamesAndAttributesOfTheirOps) {
+  const fr::Interface io =
+      fr::load_graph(loaded, FRESHET_SOURCE_DIR "/tests/runtime/fixtures/version1_ops.freshet");
+  const fr::Feeds feeds{{io.inputs.at("x"), evaluate(io.outputs.at("given"))}};
+  EXPECT_TRUE(near(evaluate(io.outputs.at("y"), feeds),
+                   numbers(evaluate(io.outputs.at("expected"))), 1e-2));
+}
+
 // The file never changes. It was saved after one step on x = 1, from w = 0.5, of
 //   h = x; three times: h = h > 0.6 ? sin(w h) : w h + 1, recomputed;  loss = (h - 0.25)²
 // with SGD at a rate of 0.1 and a momentum of 0.5.
 TEST_F(SavedGraphs, OfVersion1StillTrain) {
-  const fr::Interface io = fr::load_graph(loaded, FRESHET_SOURCE_DIR "/tests/runtime/fixtures/version1.freshet");
+  const fr::Interface io =
+      fr::load_graph(loaded, FRESHET_SOURCE_DIR "/tests/runtime/fixtures/version1.freshet");
   EXPECT_EQ(io.metadata.at("about"), "a fixture");
   fr::Session session(loaded);
   double w = 0.5;
@@ -248,8 +288,9 @@ TEST_F(SavedGraphs, OfVersion1StillTrain) {
     velocity = (0.5 * velocity) + (2 * (h - 0.25) * slope);
     w -= 0.1 * velocity;
     if (x == 1) continue;
-    EXPECT_TRUE(near(session.run({io.outputs.at("loss")}, {{io.inputs.at("x"), x}}, {io.targets.at("train")})[0],
-                     {(h - 0.25) * (h - 0.25)}, 1e-12));
+    EXPECT_TRUE(near(
+        session.run({io.outputs.at("loss")}, {{io.inputs.at("x"), x}}, {io.targets.at("train")})[0],
+        {(h - 0.25) * (h - 0.25)}, 1e-12));
     EXPECT_TRUE(near(session.get(loaded.variables("w")[0]), {w}, 1e-12));
   }
 }

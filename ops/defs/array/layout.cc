@@ -63,7 +63,8 @@ Types infer_split(const Signature& s) {
     sizes.push_back(s.shape(i)[split.axis]);
   }
   if (sizes.empty()) sizes.assign(split.count, size < 0 ? kUnknown : size / split.count);
-  require(std::ssize(sizes) == split.count, "it has {} sizes for {} parts", sizes.size(), split.count);
+  require(std::ssize(sizes) == split.count, "it has {} sizes for {} parts", sizes.size(),
+          split.count);
   Types parts;
   std::int64_t total = 0;
   for (const std::int64_t part : sizes) {

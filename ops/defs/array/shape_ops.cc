@@ -25,7 +25,8 @@ Types infer_reshape(const Signature& s) {
   const int open = s.get<Reshape>().open;
   const std::int64_t have = s.shape(0).elements();
   const std::int64_t want = s.shape(1).elements();
-  require(open < 0 || compatible(s.shape(1)[open], 1), "the open axis of {} must be given as 1", s.shape(1));
+  require(open < 0 || compatible(s.shape(1)[open], 1), "the open axis of {} must be given as 1",
+          s.shape(1));
   const bool known = have >= 0 && want >= 0;
   const Shape asked = open < 0 ? s.shape(1) : s.shape(1).with(open, kUnknown);
   require(!known || (open < 0 ? have == want : want > 0 && have % want == 0),
@@ -87,9 +88,11 @@ MaybeSharding shard_broadcast(const Splits& s) {
 const Primitive& range_record() {
   static const Primitive record{
       .name = "range",
-      .infer = [](const Signature& s) {
- require(s.shape(0).rank() == 1, "it gives a vector, not {}", s.shape(0));
- return Types{{i64, s.shape(0)}}; },
+      .infer =
+          [](const Signature& s) {
+            require(s.shape(0).rank() == 1, "it gives a vector, not {}", s.shape(0));
+            return Types{{i64, s.shape(0)}};
+          },
       .cpu = [](const Signature& s) -> Kernel {
         return [count = s.shape(0)[0]](const KernelContext& c) {
           std::iota(c.output<std::int64_t>(0), c.output<std::int64_t>(0) + count, std::int64_t{0});

@@ -76,7 +76,8 @@ Types infer_make_shape(const Signature& s) {
   const SizeSources& sources = s.get<MakeShape>().sizes;
   int inputs = 0;
   for (const SizeSource& source : sources)
-    require(source.input < 0 ? source.number >= 0 : source.input == inputs++, "each size is a number or the next input");
+    require(source.input < 0 ? source.number >= 0 : source.input == inputs++,
+            "each size is a number or the next input");
   require(inputs == std::ssize(s.inputs), "it takes {} inputs", inputs);
   return {{DType::none, assemble(sources, s.inputs, [&](int i) {
              require(is_integer(s.dtype(i)) && s.shape(i).rank() == 0,
@@ -115,9 +116,11 @@ const Primitive& count_record() {
   static const Primitive record{
       .name = "count",
       .attributes = Count{},
-      .infer = [](const Signature& s) {
- for (const int axis : s.get<Count>().axes) require_axis(s, axis);
- return Types{{s.get<Count>().dtype}}; },
+      .infer =
+          [](const Signature& s) {
+            for (const int axis : s.get<Count>().axes) require_axis(s, axis);
+            return Types{{s.get<Count>().dtype}};
+          },
       .cpu = [](const Signature& s) -> Kernel {
         const std::int64_t count = product_along(s.shape(0), s.get<Count>().axes);
         const Tensor value = Tensor(count).to(s.get<Count>().dtype);

@@ -197,7 +197,8 @@ void require_type(const Signature& signature, std::size_t input, const Type& typ
 }
 
 void require_axis(const Signature& signature, int axis) {
-  require(axis >= 0 && axis < signature.shape(0).rank(), "there is no axis {} in the shape {}", axis, signature.shape(0));
+  require(axis >= 0 && axis < signature.shape(0).rank(), "there is no axis {} in the shape {}",
+          axis, signature.shape(0));
 }
 
 Value elementwise(Elementwise op, std::initializer_list<Operand> operands) {

@@ -165,9 +165,9 @@ const Primitive& gradient_record() {
                        [](const Signature& s) {
                          const Shape scores = s.get<Attending>().scores(s);
                          const Types forward = infer_attention(s);
-require_type(s, kResult, forward[0]);
-require_type(s, kLogSums, forward[1]);
-require_type(s, kGradient, forward[0]);
+                         require_type(s, kResult, forward[0]);
+                         require_type(s, kLogSums, forward[1]);
+                         require_type(s, kGradient, forward[0]);
                          return Types{spread(s, kQueries, scores[-2]), spread(s, kKeys, scores[-1]),
                                       spread(s, kValues, scores[-1])};
                        },
@@ -191,12 +191,11 @@ Values attention_gradient(const Backward& b) {
 /// It also gives the logarithm of each softmax's divisor, from which the gradient finds the
 /// weights.
 const Primitive& attention_record() {
-  static const Primitive record = make_record(
-      {.name = "attention",
-       .infer = infer_attention,
-       .decompose = decompose_attention,
-       .gradient = attention_gradient,
-       .cpu = cpu::in_f32(cpu::attention)});
+  static const Primitive record = make_record({.name = "attention",
+                                               .infer = infer_attention,
+                                               .decompose = decompose_attention,
+                                               .gradient = attention_gradient,
+                                               .cpu = cpu::in_f32(cpu::attention)});
   return record;
 }
 
@@ -211,7 +210,8 @@ Shape Attending::scores(const Signature& s) const {
   require_same_dtype(s, kQueries, kValues);
   require_type(s, kMask, {boolean, s.shape(kMask)});
   require_type(s, kRandomKey, {i64});
-  require(dropout >= 0 && dropout < 1, "the dropout must be at least 0 and below 1, not {}", dropout);
+  require(dropout >= 0 && dropout < 1, "the dropout must be at least 0 and below 1, not {}",
+          dropout);
   require(queries.rank() >= 2 && keys.rank() == queries.rank() && values.rank() == queries.rank() &&
               compatible(queries[-1], keys[-1]) && compatible(keys[axis], values[axis]),
           "it takes queries [..., m, width], keys [..., n, width] and values [..., n, any], not "

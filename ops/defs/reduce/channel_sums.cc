@@ -63,10 +63,12 @@ Kernel shard_sums_kernel(const Signature& s) {
 const Primitive& shard_sums_record() {
   static const Primitive record{
       .name = "shard_sums",
-      .infer = [](const Signature& s) {
- require_float(s, 0);
- require_axis(s, 0);
- return Types{s.inputs[0]}; },
+      .infer =
+          [](const Signature& s) {
+            require_float(s, 0);
+            require_axis(s, 0);
+            return Types{s.inputs[0]};
+          },
       .gradient = [](const Backward& b) { return Values{shard_sums(b.gradients[0], b.inputs[1])}; },
       .split =
           [](const Splits& s) {

@@ -17,7 +17,8 @@ Types infer_argsort(const Signature& s) {
   const std::int64_t size = s.shape(0)[-1];
   const std::int64_t count = s.get<Ranking>().count.value_or(size);
   require_number(s, 0);
-  require(s.get<Ranking>().count.value_or(0) >= 0 && (size < 0 || count <= size), "cannot take the {} largest of {}", count, size);
+  require(s.get<Ranking>().count.value_or(0) >= 0 && (size < 0 || count <= size),
+          "cannot take the {} largest of {}", count, size);
   return {{i64, s.shape(0).with(-1, count)}};
 }
 

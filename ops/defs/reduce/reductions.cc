@@ -34,7 +34,8 @@ Types infer_reduce(const Signature& s) {
   const auto& [fold, axes, keep_dims] = s.get<Reduce>();
   require(s.dtype(0) != boolean, "it takes numbers, not bool; cast first, or use any or all");
   for (const int axis : axes) require_axis(s, axis);
-  require(std::ranges::adjacent_find(axes, std::greater_equal()) == axes.end(), "its axes must be in order");
+  require(std::ranges::adjacent_find(axes, std::greater_equal()) == axes.end(),
+          "its axes must be in order");
   return {{s.dtype(0), reduced(s.shape(0), axes, keep_dims)}};
 }
 

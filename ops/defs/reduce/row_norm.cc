@@ -36,21 +36,23 @@ void check_inputs(const Signature& s, bool is_gradient) {
 
 /// From x, gamma and the result's gradient to those of x, gamma and beta.
 const Primitive& gradient_record() {
-  static const Primitive record{
-      .name = "row_norm_gradient",
-      .attributes = RowNorm{},
-      .infer = [](const Signature& s) {
-check_inputs(s, true);
- return Types{s.inputs[0], s.inputs[1], s.inputs[1]}; },
-      .decompose = decompose_gradient,
-      .split =
-          [](const Splits& s) {
-            const int axis = s.sharding().axis;
-            return splits_rows(s) ? s.along({axis, kWhole, axis}, {axis, kPartial, kPartial})
-                                  : MaybeSharding();
-          },
-      .cpu = cpu::row_norm,
-      .traits = {.pure = true}};
+  static const Primitive record{.name = "row_norm_gradient",
+                                .attributes = RowNorm{},
+                                .infer =
+                                    [](const Signature& s) {
+                                      check_inputs(s, true);
+                                      return Types{s.inputs[0], s.inputs[1], s.inputs[1]};
+                                    },
+                                .decompose = decompose_gradient,
+                                .split =
+                                    [](const Splits& s) {
+                                      const int axis = s.sharding().axis;
+                                      return splits_rows(s) ? s.along({axis, kWhole, axis},
+                                                                      {axis, kPartial, kPartial})
+                                                            : MaybeSharding();
+                                    },
+                                .cpu = cpu::row_norm,
+                                .traits = {.pure = true}};
   return record;
 }
 
@@ -59,9 +61,11 @@ const Primitive& row_norm_record() {
   static const Primitive record{
       .name = "row_norm",
       .attributes = RowNorm{},
-      .infer = [](const Signature& s) {
-check_inputs(s, false);
- return Types{s.inputs[0]}; },
+      .infer =
+          [](const Signature& s) {
+            check_inputs(s, false);
+            return Types{s.inputs[0]};
+          },
       .decompose =
           [](const Forward& f) {
             return Values{(normalized(f).first * f.inputs[1]) + f.inputs[2]};

@@ -39,7 +39,7 @@ const Primitive& softmax_record() {
                                 .infer =
                                     [](const Signature& s) {
                                       require_float(s, 0);
-require_axis(s, 0);
+                                      require_axis(s, 0);
                                       return s.inputs;
                                     },
                                 .decompose = decompose_softmax,

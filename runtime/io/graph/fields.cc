@@ -18,7 +18,9 @@ class Fields {
   bool done() const { return field_.empty() && rest_.empty(); }
   std::string_view text() const { return field_; }
   std::string_view name() const { return field_.substr(0, field_.find('=')); }
-  std::string_view value() const { return field_.substr(std::min(name().size() + 1, field_.size())); }
+  std::string_view value() const {
+    return field_.substr(std::min(name().size() + 1, field_.size()));
+  }
 
   void next() {
     std::size_t end = 0;

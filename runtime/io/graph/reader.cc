@@ -1,7 +1,7 @@
 // Builds a graph from a file's lines, trusting none of them.
 //
-// Nodes are added by the functions that built them first, so their types are inferred again. Planning
-// relies on the IR's rules, which hold by these checks:
+// Nodes are added by the functions that built them first, so their types are inferred again.
+// Planning relies on the IR's rules, which hold by these checks:
 //
 // - A node names only earlier ones, but for a loop variable's next value.
 // - A value is used only in its frame and those inside it.
@@ -46,7 +46,8 @@ std::string_view take_until(std::string_view& text, char separator) {
 }
 
 bool is_shape_of(const Node& node) {
-  return node.primitive == find_saved_op("shape_of")->record && node.inputs[0].node->frame == node.frame;
+  return node.primitive == find_saved_op("shape_of")->record &&
+         node.inputs[0].node->frame == node.frame;
 }
 
 /// Whether `control` comes before `node` in program order.
@@ -119,16 +120,19 @@ class Reader {
     const bool waits = after != nullptr || !controls.empty();
     const bool is_exit = node.role >= Role::last;
     require(node.frame == frame, "it does not lie in the frame of its loop or branch");
-    require(!waits || !(is_exit || node.role == Role::carried || node.role == Role::input || node.role == Role::variable),
+    require(!waits || !(is_exit || node.role == Role::carried || node.role == Role::input ||
+                        node.role == Role::variable),
             "a node of this role has no control edges");
-    require(frame->owner == nullptr || is_exit || (is_shape_of(node) && !waits), "its frame is finished");
+    require(frame->owner == nullptr || is_exit || (is_shape_of(node) && !waits),
+            "its frame is finished");
     require(std::ssize(lists_.back()) <= kMaxFrameDepth + 1, "its lists nest too deeply");
     node.controls = std::move(controls);
     node.after = after;
     node.on_request = line.on_request;
     node.marks.is_gradient = line.in_gradient;
     node.scope = scope;
-    node.device = graph_.intern(line.device.empty() ? "" : canonical_device(checked_name(line.device)));
+    node.device =
+        graph_.intern(line.device.empty() ? "" : canonical_device(checked_name(line.device)));
     node.source = source;
   }
 
@@ -150,7 +154,8 @@ class Reader {
 
   Port with_role(stored::Ref ref, Role role) {
     Node* node = node_at(graph_, ref.first);
-    require(node->role == role && ref.second == 0, "node {} is not a {}", node->id, Attributes(role).text());
+    require(node->role == role && ref.second == 0, "node {} is not a {}", node->id,
+            Attributes(role).text());
     return {node};
   }
 
@@ -171,12 +176,27 @@ class Reader {
   Node* add_by_role(const stored::Node& line, std::string_view attributes) {
     constexpr std::size_t kAny = -1;
     // The least and the most inputs, in the order of the roles.
-    constexpr std::array<std::pair<std::size_t, std::size_t>, 17> kInputs{
-        {{0, kAny}, {0, 0}, {0, 0}, {1, 1}, {1, 1}, {2, 2}, {1, kAny}, {1, 1}, {0, 0}, {0, 0},
-         {1, 1}, {1, 1}, {2, 2}, {1, 2}, {2, 2}, {2, 3}, {2, 2}}};
+    constexpr std::array<std::pair<std::size_t, std::size_t>, 17> kInputs{{{0, kAny},
+                                                                           {0, 0},
+                                                                           {0, 0},
+                                                                           {1, 1},
+                                                                           {1, 1},
+                                                                           {2, 2},
+                                                                           {1, kAny},
+                                                                           {1, 1},
+                                                                           {0, 0},
+                                                                           {0, 0},
+                                                                           {1, 1},
+                                                                           {1, 1},
+                                                                           {2, 2},
+                                                                           {1, 2},
+                                                                           {2, 2},
+                                                                           {2, 3},
+                                                                           {2, 2}}};
     const auto [least, most] = kInputs.at(static_cast<std::size_t>(line.role));
     const std::vector<stored::Ref>& in = line.inputs;
-    require(in.size() >= least && in.size() <= most, "a node of this role cannot have {} inputs", in.size());
+    require(in.size() >= least && in.size() <= most, "a node of this role cannot have {} inputs",
+            in.size());
     switch (line.role) {
       case Role::kernel:
         return add_op(line, attributes);
@@ -215,7 +235,8 @@ class Reader {
         return add_list_item(parse_record<ItemInfo>(attributes), in);
       case Role::last: {
         const Port carried = with_role(in[1], Role::carried);
-        require(carried.node->frame->owner == with_role(in[0], Role::loop).node, "its variable is another loop's");
+        require(carried.node->frame->owner == with_role(in[0], Role::loop).node,
+                "its variable is another loop's");
         lists_.back() = list_of(carried);
         return add_last(graph_, carried).node;
       }
@@ -230,7 +251,8 @@ class Reader {
     if (line.is_users) {
       const auto found = users_ops_.by_name().find(line.op);
       if (found == users_ops_.by_name().end())
-        fail("it needs the program's own op \"{}\"; pass its record in the option `ops`", excerpt(line.op));
+        fail("it needs the program's own op \"{}\"; pass its record in the option `ops`",
+             excerpt(line.op));
       require_operands(line.op, "tt*", inputs);
       return *found->second;
     }
@@ -247,13 +269,16 @@ class Reader {
     const Primitive& record = record_of(line, types);
     const bool is_custom = &record == &custom_gradient_record();
     const Attributes attributes =
-        is_custom ? without_rule(std::ssize(line.gives))
-                  : parse_over(record.attributes, text, line.is_users ? FieldNames() : kReplicasFields);
+        is_custom
+            ? without_rule(std::ssize(line.gives))
+            : parse_over(record.attributes, text, line.is_users ? FieldNames() : kReplicasFields);
     const Policy policy{line.policy ? &cast_record() : nullptr, line.policy.value_or(f32)};
-    require(policy.precision == f32 || is_half(policy.precision), "{} is no precision", policy.precision);
+    require(policy.precision == f32 || is_half(policy.precision), "{} is no precision",
+            policy.precision);
     // These two would otherwise make as many outputs as they are told to.
     require(is_custom ? line.gives.size() <= ports.size()
-                      : &record != &split_record() || attributes.get<Split>().count == std::ssize(line.gives),
+                      : &record != &split_record() ||
+                            attributes.get<Split>().count == std::ssize(line.gives),
             "it cannot have {} outputs", line.gives.size());
     try {
       types = infer(record, {attributes, types}, policy);
@@ -266,7 +291,8 @@ class Reader {
       Check(graph_, record.name).fail("{}", error.what());
     }
     if (&record == &stack_record()) require(list_of(ports[0]) == "l", "it takes a loop's list");
-    if (types[0].list_depth > 0) lists_.back() = &record == &unstack_record() ? "l" : list_of(ports[0]);
+    if (types[0].list_depth > 0)
+      lists_.back() = &record == &unstack_record() ? "l" : list_of(ports[0]);
     if (ports.back().type().list_depth > 0) require_alike(ports[0], ports.back());
     Node* node = add_node(graph_, Role::kernel, ports, std::move(types), attributes);
     node->primitive = &record;
@@ -279,13 +305,15 @@ class Reader {
     require(graph_.context.frame == graph_.root(), "an input lies in the root frame");
     require(input.dtype != DType::none, "an input needs a dtype");
     return add_node(graph_, Role::input, {}, {{input.dtype, input.shape}},
-                    InputInfo{checked_name(input.name), input.split_axis ? input.shape.index(*input.split_axis) : -1});
+                    InputInfo{checked_name(input.name),
+                              input.split_axis ? input.shape.index(*input.split_axis) : -1});
   }
 
   Tensor tensor_of(const stored::Constant& constant) const {
     if (constant.tensor) {
       const auto found = file_.tensors.find(*constant.tensor);
-      if (found == file_.tensors.end()) fail("there is no tensor \"{}\"", excerpt(*constant.tensor));
+      if (found == file_.tensors.end())
+        fail("there is no tensor \"{}\"", excerpt(*constant.tensor));
       return found->second;
     }
     require(constant.scalar ? constant.scalar->first != DType::none : constant.shape.known(),
@@ -298,15 +326,20 @@ class Reader {
     const Type& type = initial.type();
     require(graph_.context.frame == graph_.root(), "a variable lies in the root frame");
     require_operands("a variable", "t", {type});
-    const bool may_train = is_float(type.dtype) && !own.transient && own.holding == Holding::mirrored;
+    const bool may_train =
+        is_float(type.dtype) && !own.transient && own.holding == Holding::mirrored;
     require(type.shape.known() && (may_train || !(own.trainable || own.frozen)) &&
                 (own.holding != Holding::sync_on_read || type.dtype != boolean) &&
                 (own.holding != Holding::split || type.shape.rank() > 0),
             "a variable of {} cannot have these options", type);
     Node* node = add_node(graph_, Role::variable, {}, {type},
-                          VariableInfo{checked_name(own.name), static_cast<int>(graph_.variables.size()),
+                          VariableInfo{checked_name(own.name),
+                                       static_cast<int>(graph_.variables.size()),
                                        {type.dtype, own.trainable, own.transient, own.holding},
-                                       initial, own.frozen, own.owner, own.total});
+                                       initial,
+                                       own.frozen,
+                                       own.owner,
+                                       own.total});
     graph_.variables.push_back(node);
     if (own.name.empty() || !graph_.variables_by_name.emplace(own.name, node).second)
       fail("\"{}\" is no name for another variable", excerpt(own.name));
@@ -317,10 +350,12 @@ class Reader {
     std::vector<Frame*> frames;
     for (const int number : parse_record<stored::Construct>(attributes).frames) {
       const Frame* frame = frames.emplace_back(frame_at(number));
-      require(frame->kind == kind && frame->owner == nullptr && frame->parent == graph_.context.frame,
-              "frame {} cannot be its own", number);
+      require(
+          frame->kind == kind && frame->owner == nullptr && frame->parent == graph_.context.frame,
+          "frame {} cannot be its own", number);
     }
-    require(kind == Frame::Kind::loop ? frames.size() == 1 : frames.size() == 2 && frames[0] != frames[1],
+    require(kind == Frame::Kind::loop ? frames.size() == 1
+                                      : frames.size() == 2 && frames[0] != frames[1],
             "a loop has one frame, and a branch two");
     return frames;
   }
@@ -344,9 +379,12 @@ class Reader {
   }
 
   Node* add_branch(const std::vector<Frame*>& sides, Port predicate) {
-    require(predicate.type() == Type{boolean}, "its predicate must be a bool scalar, not {}", predicate.type());
-    const bool is_true = predicate.node->role == Role::constant && predicate.node->get<Tensor>().item<bool>();
-    require(!sides[1]->always_taken && (!sides[0]->always_taken || (is_true && sides[1]->nodes.empty())),
+    require(predicate.type() == Type{boolean}, "its predicate must be a bool scalar, not {}",
+            predicate.type());
+    const bool is_true =
+        predicate.node->role == Role::constant && predicate.node->get<Tensor>().item<bool>();
+    require(!sides[1]->always_taken &&
+                (!sides[0]->always_taken || (is_true && sides[1]->nodes.empty())),
             "it is not always taken");
     return finish_branch(graph_, sides[0], sides[1], predicate);
   }
@@ -369,12 +407,14 @@ class Reader {
     const Frame* frame = graph_.context.frame;
     require(frame->parent != nullptr, "an item lies in a loop or branch");
     const Port list = seen_from(frame->parent, in[0]);
-    require(list_of(list).starts_with(letter_of(*frame)), "node {} is no list for its frame", list.node->id);
+    require(list_of(list).starts_with(letter_of(*frame)), "node {} is no list for its frame",
+            list.node->id);
     lists_.back() = list_of(list).substr(1);
     const Port restored = in.size() > 1 ? value_at(graph_, in[1]) : Port();
     const Port item = add_item(graph_, list, own.reversed);
     if (restored.node == nullptr) return item.node;
-    require(restored.type() == item.type(), "it cannot restore {} from {}", restored.type(), list.type());
+    require(restored.type() == item.type(), "it cannot restore {} from {}", restored.type(),
+            list.type());
     item.node->inputs.push_back(restored);
     return item.node;
   }
@@ -391,7 +431,8 @@ class Reader {
 
   Node* add_list(stored::Collect own, const std::vector<stored::Ref>& in) {
     const Node& owner = *node_at(graph_, in[0].first);
-    require(is_construct(owner) && own.side >= 0 && own.side < std::ssize(owner.get<Construct>().frames),
+    require(is_construct(owner) && own.side >= 0 &&
+                own.side < std::ssize(owner.get<Construct>().frames),
             "node {} has no such frame", owner.id);
     Frame* frame = owner.get<Construct>().frames[own.side];
     const Port value = seen_from(frame, in[1]);
@@ -403,13 +444,16 @@ class Reader {
     for (const Frame& frame : graph_.frames)
       require(frame.parent == nullptr || frame.owner != nullptr, "a frame has no loop or branch");
     for (const Node& node : graph_.nodes) {
-      const auto is_before = [&](const Node* other) { return other == nullptr || precedes(other, &node); };
+      const auto is_before = [&](const Node* other) {
+        return other == nullptr || precedes(other, &node);
+      };
       require(is_before(node.after) && std::ranges::all_of(node.controls, is_before) &&
                   is_before(restored_value(node).node),
               "node {} waits for a later one", node.id);
     }
     std::vector<Node*> initials;
-    for (const Node* variable : graph_.variables) initials.push_back(variable->get<VariableInfo>().initial.node);
+    for (const Node* variable : graph_.variables)
+      initials.push_back(variable->get<VariableInfo>().initial.node);
     const std::vector<bool> initializes = needed_by(graph_, initials, Edges::data);
     for (const Node& node : graph_.nodes) {
       require(!initializes[node.id] || (node.role != Role::input && node.role != Role::assign),
@@ -417,13 +461,15 @@ class Reader {
     }
   }
 
-  /// Later gradients use the lists and shapes that earlier ones made, as in the graph that was saved.
+  /// Later gradients use the lists and shapes that earlier ones made, as in the graph that was
+  /// saved.
   void recall_saved_values() {
     std::set<Port> restored;
     for (const Node& node : graph_.nodes) restored.insert(restored_value(node));
     for (Node& node : graph_.nodes) {
       if (is_shape_of(node)) node.frame->shapes.emplace(node.inputs[0], Port{&node});
-      if (node.role == Role::collect && !node.get<Collect>().reversed && restored.contains(node.inputs[1]))
+      if (node.role == Role::collect && !node.get<Collect>().reversed &&
+          restored.contains(node.inputs[1]))
         node.get<Collect>().frame->saved[node.inputs[1]] = {&node};
     }
   }
@@ -441,8 +487,8 @@ class Reader {
   GraphState& graph_;
   const TensorFile& file_;
   const Registry& users_ops_;
-  /// By node id, a letter for each level of its list from the outside in: whether a loop or a branch
-  /// made it. The two differ in memory.
+  /// By node id, a letter for each level of its list from the outside in: whether a loop or a
+  /// branch made it. The two differ in memory.
   std::vector<std::string> lists_;
   std::map<const Node*, stored::Ref> next_values_;
 };
@@ -470,7 +516,8 @@ const std::string& checked_name(const std::string& name) {
 
 Interface read_graph(GraphState& graph, const TensorFile& file, const Registry& users_ops) {
   const std::span<const std::byte> text = file.tensors.at(kGraph).bytes();
-  return Reader(graph, file, users_ops).read({reinterpret_cast<const char*>(text.data()), text.size()});
+  return Reader(graph, file, users_ops)
+      .read({reinterpret_cast<const char*>(text.data()), text.size()});
 }
 
 }  // namespace freshet::internal

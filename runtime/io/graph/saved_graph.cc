@@ -29,13 +29,14 @@ Registry registry_of(const Records& ops) {
 }
 
 void require_text_fits(const Shape& shape) {
-  require(shape.elements() <= stored::kLongestText, "its graph has {} bytes of text, and the most is {}",
-          shape.elements(), stored::kLongestText);
+  require(shape.elements() <= stored::kLongestText,
+          "its graph has {} bytes of text, and the most is {}", shape.elements(),
+          stored::kLongestText);
 }
 
 /// Adds the graph to what a checkpoint has, and makes sure that it can be loaded.
-void add_graph(TensorFile& file, const std::string& path, GraphState& graph, const Interface& interface,
-               const StartingValues& values, bool resumes) try {
+void add_graph(TensorFile& file, const std::string& path, GraphState& graph,
+               const Interface& interface, const StartingValues& values, bool resumes) try {
   const std::scoped_lock lock(graph.mutex);
   const Records users_ops = write_graph(graph, interface, values, resumes, file);
   file.metadata[kGraph] = stored::kGraphVersion;
@@ -61,7 +62,8 @@ void check_header(const OpenFile& file) {
 
 void save_graph(const Graph& graph, const std::string& path, const Interface& interface) {
   GraphState& state = graph_of(graph);
-  TensorFile file = bare_checkpoint(path, {.metadata = interface.metadata}, state.random_start.value_or(RandomState{}));
+  TensorFile file = bare_checkpoint(path, {.metadata = interface.metadata},
+                                    state.random_start.value_or(RandomState{}));
   add_graph(file, path, state, interface, {}, state.random_start.has_value());
   write_checkpoint(path, std::move(file));
 }
@@ -74,12 +76,15 @@ void save_graph(Session& session, const std::string& path, const Interface& inte
   std::unique_lock lock(state.graph().mutex);
   for (Node* variable : state.graph().variables) {
     const auto& info = variable->get<VariableInfo>();
-    if (info.options.transient) transient.push_back(variable);
-    else if (file.tensors.contains(info.name)) values[variable] = file.tensors.at(info.name);
+    if (info.options.transient)
+      transient.push_back(variable);
+    else if (file.tensors.contains(info.name))
+      values[variable] = file.tensors.at(info.name);
   }
   lock.unlock();
   // These too may have started from another variable's first value, which is gone.
-  const std::vector<Tensor> starts = transient.empty() ? std::vector<Tensor>() : state.snapshot(transient);
+  const std::vector<Tensor> starts =
+      transient.empty() ? std::vector<Tensor>() : state.snapshot(transient);
   for (std::size_t i = 0; i < starts.size(); ++i) values[transient[i]] = starts[i];
   add_graph(file, path, state.graph(), interface, values, true);
   if (state.is_first_process()) write_checkpoint(path, std::move(file));
@@ -87,8 +92,8 @@ void save_graph(Session& session, const std::string& path, const Interface& inte
 
 Interface load_graph(Graph& graph, const std::string& path, const LoadOptions& options) {
   const GraphState& old = graph_of(graph);
-  require(old.nodes.empty() && old.strings.size() == 1 && old.frozen_scopes.empty() && old.cast == nullptr &&
-              old.weak_from_this().use_count() == 1,
+  require(old.nodes.empty() && old.strings.size() == 1 && old.frozen_scopes.empty() &&
+              old.cast == nullptr && old.weak_from_this().use_count() == 1,
           "cannot load \"{}\": it needs a new Graph, with no nodes, scopes or sessions yet", path);
   const OpenFile opened = open_safetensors(path);
   return reading(path, [&] {

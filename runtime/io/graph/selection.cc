@@ -25,7 +25,8 @@ std::vector<bool> broken_nodes(const GraphState& graph, const StartingValues& va
     needs.insert(needs.end(), {node.after, node.frame->owner});
     for (const Port input : node.inputs) needs.push_back(input.node);
     if (node.role == Role::variable && !values.contains(&node)) needs.push_back(initial_of(node));
-    for (const Frame* frame : is_construct(node) ? node.get<Construct>().frames : std::vector<Frame*>())
+    for (const Frame* frame :
+         is_construct(node) ? node.get<Construct>().frames : std::vector<Frame*>())
       std::ranges::remove_copy_if(frame->writes, std::back_inserter(needs), &Node::on_request);
     for (const Node* need : needs) {
       if (need != nullptr) users[need->id].push_back(&node);

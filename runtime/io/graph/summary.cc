@@ -12,7 +12,8 @@ namespace {
 
 Port tensor_at(GraphState& graph, stored::Ref ref) {
   const Port port = value_at(graph, ref);
-  require(port.type().dtype != DType::none && port.type().list_depth == 0, "node {} gives no tensor", ref.first);
+  require(port.type().dtype != DType::none && port.type().list_depth == 0,
+          "node {} gives no tensor", ref.first);
   return port;
 }
 
@@ -37,7 +38,8 @@ Interface interface_of(GraphState& graph, const stored::Summary& summary) {
   };
   const auto input = [&](stored::Ref ref) {
     const Node& node = *node_at(graph, ref.first);
-    if (node.role != Role::input) fail("{} cannot be fed, so it cannot be an input", describe(node));
+    if (node.role != Role::input)
+      fail("{} cannot be fed, so it cannot be an input", describe(node));
     return output(ref);
   };
   const auto target = [&](std::optional<int> number) {
@@ -49,7 +51,8 @@ Interface interface_of(GraphState& graph, const stored::Summary& summary) {
 
 std::map<std::string, int> counts_of(const stored::ByName<int>& counts) {
   for (const auto& [name, count] : counts)
-    require(count >= 0 && count <= 1 << 30, "there cannot be {} layers or metrics of one name", count);
+    require(count >= 0 && count <= 1 << 30, "there cannot be {} layers or metrics of one name",
+            count);
   return {counts.begin(), counts.end()};
 }
 
@@ -57,7 +60,8 @@ OptimizerStep step_of(GraphState& graph, const stored::Step& stored) {
   OptimizerStep step{node_at(graph, stored.op), {}};
   for (const auto& [number, gradient] : stored.gradients) {
     step.gradients.emplace_back(node_at(graph, number), tensor_at(graph, gradient));
-    require(step.gradients.back().first->role == Role::variable, "node {} is not a variable", number);
+    require(step.gradients.back().first->role == Role::variable, "node {} is not a variable",
+            number);
   }
   if (!stored.is_finite) return step;
   step.is_finite = tensor_at(graph, *stored.is_finite);
@@ -70,7 +74,8 @@ OptimizerStep step_of(GraphState& graph, const stored::Step& stored) {
 
 void read_training(GraphState& graph, const stored::Summary& summary) {
   const auto use_of = [&](const stored::Update& use) {
-    return UpdateEntry::Use{node_at(graph, use.update), use.result ? node_at(graph, *use.result) : nullptr};
+    return UpdateEntry::Use{node_at(graph, use.update),
+                            use.result ? node_at(graph, *use.result) : nullptr};
   };
   for (const auto& [name, use] : summary.updates) {
     const std::string* scope = graph.intern(checked_name(name));
@@ -78,14 +83,16 @@ void read_training(GraphState& graph, const stored::Summary& summary) {
     if (is_new) graph.updates.emplace_back().scope = scope;
     graph.updates[entry->second].uses.push_back(use_of(use));
   }
-  for (const stored::Update& use : summary.unasked_updates) graph.unasked_updates.push_back(use_of(use));
+  for (const stored::Update& use : summary.unasked_updates)
+    graph.unasked_updates.push_back(use_of(use));
   for (const stored::Ref& loss : summary.losses) graph.losses.push_back(tensor_at(graph, loss));
-  for (const stored::Step& step : summary.steps) graph.optimizer_steps.push_back(step_of(graph, step));
+  for (const stored::Step& step : summary.steps)
+    graph.optimizer_steps.push_back(step_of(graph, step));
   if (summary.mixed_precision) graph.cast = &cast_record();
   if (const auto& scaling = summary.loss_scaling) {
     // The scope ends here, and leaves the settings, checked, in the graph.
-    const ScopeGuard used =
-        mixed_precision(graph.self, f16, {scaling->initial, scaling->growth_interval, scaling->most_skips});
+    const ScopeGuard used = mixed_precision(
+        graph.self, f16, {scaling->initial, scaling->growth_interval, scaling->most_skips});
   }
 }
 
@@ -94,7 +101,8 @@ void read_training(GraphState& graph, const stored::Summary& summary) {
 Interface read_summary(GraphState& graph, const stored::Summary& summary) {
   graph.random_ops = summary.random_ops;
   for (const std::string& scope : summary.scopes) graph.intern(checked_name(scope));
-  for (const std::string& pattern : summary.frozen) graph.frozen_scopes.push_back(checked_name(pattern));
+  for (const std::string& pattern : summary.frozen)
+    graph.frozen_scopes.push_back(checked_name(pattern));
   graph.layer_counts = counts_of(summary.layers);
   graph.metric_counts = counts_of(summary.metrics);
   graph.cells = {summary.cells.begin(), summary.cells.end()};

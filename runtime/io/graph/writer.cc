@@ -37,7 +37,8 @@ const char* obstacle(const Node& node) {
     if (node.primitive->attributes.parse(node.attributes.text()) == node.attributes) return nullptr;
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): they are of another type
   }
-  return "its attributes cannot be read back; set its record's `attributes` to a value of their type";
+  return "its attributes cannot be read back; set its record's `attributes` to a value of their "
+         "type";
 }
 
 class Writer {
@@ -69,7 +70,8 @@ class Writer {
     for (auto& [line, attributes, original] : lines_) {
       // Only now does a loop variable's next value have a number.
       if (line.role == Role::carried) line.inputs[1] = ref(original->inputs[1]);
-      text += "node " + record_text(std::move(line)) + (attributes.empty() ? "" : "\t") + attributes + '\n';
+      text += "node " + record_text(std::move(line)) + (attributes.empty() ? "" : "\t") +
+              attributes + '\n';
     }
     text += "graph " + record_text(summary(interface, resumes)) + '\n';
     const Tensor bytes = uninitialized(u8, {std::ssize(text)});
@@ -88,7 +90,8 @@ class Writer {
   /// The interface's nodes, once it is clear that a loaded graph could run them.
   std::vector<Node*> checked_roots(const Interface& interface) const {
     std::vector<Node*> roots = nodes_in(graph_, interface.targets.items());
-    for (const Value& output : interface.outputs.items()) roots.push_back(port_in(graph_, output).node);
+    for (const Value& output : interface.outputs.items())
+      roots.push_back(port_in(graph_, output).node);
     std::set<const Node*> fed;
     for (const Value& input : interface.inputs.items())
       fed.insert(roots.emplace_back(port_in(graph_, input).node));
@@ -128,7 +131,8 @@ class Writer {
   }
 
   std::string constant_text(const Tensor& tensor) {
-    if (tensor.dtype() == DType::none) return record_text(stored::Constant{.shape = tensor.shape()});
+    if (tensor.dtype() == DType::none)
+      return record_text(stored::Constant{.shape = tensor.shape()});
     if (tensor.shape().rank() == 0) {
       const auto number = tensor.item<double>();
       if (!std::isnan(number) && bytes_of(Tensor(number).to(tensor.dtype())) == bytes_of(tensor))
@@ -182,15 +186,18 @@ class Writer {
       case Role::loop:
       case Role::branch: {
         stored::Construct construct;
-        for (const Frame* frame : node.get<Construct>().frames) construct.frames.push_back(number(frame));
+        for (const Frame* frame : node.get<Construct>().frames)
+          construct.frames.push_back(number(frame));
         return record_text(construct);
       }
       case Role::carried:
-        return record_text(node.get<CarriedInfo>().changes_shape ? stored::Carried{node.types[0].shape}
-                                                                 : stored::Carried{});
+        return record_text(node.get<CarriedInfo>().changes_shape
+                               ? stored::Carried{node.types[0].shape}
+                               : stored::Carried{});
       case Role::collect: {
         const auto [frame, reversed] = node.get<Collect>();
-        return record_text(stored::Collect{frame == frame->owner->get<Construct>().frames[0] ? 0 : 1, reversed});
+        return record_text(
+            stored::Collect{frame == frame->owner->get<Construct>().frames[0] ? 0 : 1, reversed});
       }
       default:
         return node.attributes.text();
@@ -225,7 +232,12 @@ class Writer {
     line.op = node.primitive->name;
     if (node.marks.policy.cast != nullptr) line.policy = node.marks.policy.precision;
     if (node.primitive == &custom_gradient_record()) return "";
-    if (is_librarys(node)) return text_without(node.attributes, kReplicasFields);
+    if (is_librarys(node)) {
+      std::string text = text_without(node.attributes, kReplicasFields);
+      if (parse_over(node.primitive->attributes, text) != node.attributes)
+        fail("{}: a file cannot hold its attributes {}", describe(node), node.attributes.text());
+      return text;
+    }
     line.is_users = true;
     users_ops_.insert(node.primitive);
     return node.attributes.text();
@@ -240,8 +252,10 @@ class Writer {
                         .metrics = {graph_.metric_counts.begin(), graph_.metric_counts.end()},
                         .cells = {graph_.cells.begin(), graph_.cells.end()},
                         .mixed_precision = graph_.cast != nullptr};
-    for (const auto& [name, input] : interface.inputs) all.inputs.emplace_back(name, ref(port_of(input)));
-    for (const auto& [name, output] : interface.outputs) all.outputs.emplace_back(name, ref(port_of(output)));
+    for (const auto& [name, input] : interface.inputs)
+      all.inputs.emplace_back(name, ref(port_of(input)));
+    for (const auto& [name, output] : interface.outputs)
+      all.outputs.emplace_back(name, ref(port_of(output)));
     for (const auto& [name, target] : interface.targets)
       all.targets.emplace_back(name, number_if_any(HandleAccess::get(target).node));
     for (const auto& [name, entries] : graph_.collections) {
@@ -256,7 +270,8 @@ class Writer {
 
   void add_training(stored::Summary& all) const {
     const auto update = [&](UpdateEntry::Use use) {
-      return stored::Update{number(use.update), has(use.result) ? number_if_any(use.result) : std::nullopt};
+      return stored::Update{number(use.update),
+                            has(use.result) ? number_if_any(use.result) : std::nullopt};
     };
     for (const UpdateEntry& entry : graph_.updates) {
       for (const UpdateEntry::Use use : entry.uses) {

@@ -11,13 +11,15 @@ void add_derivative(fr::Graph& graph, fr::Interface& interface) {
   fr::Sources sources(graph.variables());
   sources.emplace_back(interface.inputs.at("x"));
   fr::Value total = graph.constant(0.0);
-  for (const fr::Value& slope : fr::gradients(fr::sum(fr::sin(interface.outputs.back().second)), sources))
+  for (const fr::Value& slope :
+       fr::gradients(fr::sum(fr::sin(interface.outputs.back().second)), sources))
     total += fr::sum(fr::sin(slope + 1));
   interface.outputs.emplace_back(std::to_string(interface.outputs.size()), total);
 }
 
 /// The outputs and the variables after it, as bytes.
-std::vector<std::string> step(fr::Session& session, const fr::Graph& graph, const fr::Interface& interface, unsigned seed) {
+std::vector<std::string> step(fr::Session& session, const fr::Graph& graph,
+                              const fr::Interface& interface, unsigned seed) {
   std::vector<fr::Tensor> results =
       session.run(interface.outputs.items(),
                   {{interface.inputs.at("x"), noise({kRows, kColumns}, fr::f64, seed)},
@@ -35,14 +37,17 @@ void check(unsigned seed, const std::string& path) {
   Built built(generate(seed), 8, false);
   fr::Interface interface{{{"x", built.x}, {"training", built.training}}};
   for (const fr::Value& fetch : built.fetches)
-    interface.outputs.emplace(interface.outputs.begin(), std::to_string(interface.outputs.size()), fetch);
+    interface.outputs.emplace(interface.outputs.begin(), std::to_string(interface.outputs.size()),
+                              fetch);
   for (const fr::Op& target : built.targets)
     interface.targets.emplace_back(std::to_string(interface.targets.size()), target);
   for (unsigned order = 0; order < seed % 3; ++order) add_derivative(built.graph, interface);
 
-  fr::SessionOptions options{.strategy = seed % 4 == 0 ? replicas(2) : fr::Strategy(), .threads = 1, .seed = seed + 1};
+  fr::SessionOptions options{
+      .strategy = seed % 4 == 0 ? replicas(2) : fr::Strategy(), .threads = 1, .seed = seed + 1};
   fr::Session original(built.graph, options);
-  for (int i = 0; i < kPlainVariables; ++i) original.set(built.variables[i], noise({kRows, kColumns}, fr::f64, seed + i));
+  for (int i = 0; i < kPlainVariables; ++i)
+    original.set(built.variables[i], noise({kRows, kColumns}, fr::f64, seed + i));
   step(original, built.graph, interface, seed);
   fr::save_graph(original, path, interface);
 
