@@ -39,7 +39,7 @@ void add_graph(TensorFile& file, const std::string& path, GraphState& graph,
                const Interface& interface, const StartingValues& values, bool resumes) try {
   const std::scoped_lock lock(graph.mutex);
   const Records users_ops = write_graph(graph, interface, values, resumes, file);
-  file.metadata[kGraph] = stored::kGraphVersion;
+  file.metadata.insert_or_assign(kGraph, std::string(stored::kGraphVersion));
   require_text_fits(file.tensors.at(kGraph).shape());
   const Graph trial;
   read_graph(graph_of(trial), file, registry_of(users_ops));
