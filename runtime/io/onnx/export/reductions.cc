@@ -49,19 +49,21 @@ Terms sum_to(const Use& u) {
   Builder& b = u.b;
   const Term& x = u[0];
   if (x.sizes == u[1].sizes) return {x};
-  Ints sizes = u[1].sizes;
-  sizes.insert(sizes.begin(), x.rank() - u[1].rank(), 1);
+  const int added = x.rank() - u[1].rank();
+  // An axis that a run may or may not sum becomes two: [n, 1], or else [1, n].
+  Ints parts;
   Ints summed;
-  bool is_decided = true;
   for (int axis = 0; axis < x.rank(); ++axis) {
-    if (sizes[axis] == 1) summed.push_back(axis);
-    is_decided = is_decided && (!is_symbol(sizes[axis]) || sizes[axis] == x.sizes[axis]);
+    const std::int64_t kept = axis < added ? 1 : u[1].sizes[axis - added];
+    if (kept == 1 || (is_symbol(kept) && kept != x.sizes[axis])) {
+      summed.push_back(std::ssize(parts));
+      parts.push_back(b.size("Div", x.sizes[axis], b.size("Add", b.size("Sub", kept, 1), 1)));
+    }
+    if (kept != 1) parts.push_back(kept);
   }
-  const Name ones = b.op("NonZero", {b.op("Equal", {b.vector(sizes), b.scalar(1)})});
-  const Name axes = is_decided ? b.constant(summed) : b.op("Squeeze", {ones, b.vector({0})});
-  const Name sums =
-      b.op("ReduceSum", {widened(u, b.plain(x)), axes}, {{"noop_with_empty_axes", 1}});
-  return u.result(b.reshape(narrowed(u, sums), u[1].sizes), u[1].sizes);
+  Name y = parts == x.sizes ? b.plain(x) : b.reshape(b.plain(x), parts);
+  if (!summed.empty()) y = narrowed(u, b.op("ReduceSum", {widened(u, y), b.constant(summed)}));
+  return u.result(b.reshape(y, u[1].sizes), u[1].sizes);
 }
 
 Terms argmax(const Use& u) {
