@@ -126,12 +126,12 @@ TEST_F(BadGraphs, ThatAreDamagedNewerOrOversizedAreRefused) {
       EXPECT_TRUE(is_refused("cannot read")) << i;
     }
   }
-  // The file has a hole of 64 GiB, which is not read.
+  // The file has a hole of 1 GiB, which is not read.
   const std::string header =
-      R"({"__metadata__":{"freshet.graph":"1"},"freshet.graph":{"dtype":"U8","shape":[68719476736],"data_offsets":[0,68719476736]}})";
+      R"({"__metadata__":{"freshet.graph":"1"},"freshet.graph":{"dtype":"U8","shape":[1073741824],"data_offsets":[0,1073741824]}})";
   folder.write("bad.freshet", static_cast<char>(header.size()) + std::string(7, '\0') + header);
-  std::filesystem::resize_file(path, 8 + header.size() + (1ULL << 36));
-  EXPECT_TRUE(is_refused("68719476736 bytes of text, and the most is"));
+  std::filesystem::resize_file(path, 8 + header.size() + (1ULL << 30));
+  EXPECT_TRUE(is_refused("1073741824 bytes of text, and the most is"));
 
   const fr::Graph empty;
   fr::Session session(empty);
