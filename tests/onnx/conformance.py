@@ -31,8 +31,8 @@ def arrays(values: list[Any]) -> list[np.ndarray]:
     ]
 
 
-def difference(case: Case, actual: list[np.ndarray]) -> str:
-    """By the rules of ONNX's own runner; empty if they agree."""
+def difference(case: Case, actual: list[np.ndarray], ulps: int = 0) -> str:
+    """By the rules of ONNX's own runner, with `ulps` of the largest value; empty if they agree."""
     for got, wanted in zip(actual, arrays(case.data_sets[0][1]), strict=True):
         rtol = case.rtol
         if wanted.dtype.name == "bfloat16":
@@ -42,7 +42,10 @@ def difference(case: Case, actual: list[np.ndarray]) -> str:
         if wanted.dtype.kind != "f":
             if not np.array_equal(got, wanted):
                 return f"{got.ravel()[:8]} for {wanted.ravel()[:8]}"
-        elif not (close := np.isclose(got, wanted, rtol, case.atol, equal_nan=True)).all():
+            continue
+        largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        atol = case.atol + (ulps * float(np.spacing(largest)) if ulps else 0)
+        if not (close := np.isclose(got, wanted, rtol, atol, equal_nan=True)).all():
             return f"{got[~close][:4]} for {wanted[~close][:4]}"
     return ""
 
@@ -94,7 +97,7 @@ class Runner:
             results = onnxruntime.InferenceSession(path, options).run(None, self.feeds)
         except Exception as error:
             return "WRONG", str(error)
-        wrong = difference(self.case, results)
+        wrong = difference(self.case, results, ulps=2)  # for ONNX Runtime's own rounding
         return "WRONG" if wrong else "passed", wrong
 
 

@@ -16,9 +16,10 @@ from safetensors.numpy import load_file, save_file
 from torch_models import CASES, Inputs, exports, padded_tokens
 
 OUTPUT_TOLERANCE = 1e-4
-# Relative to a gradient's length; or else so many times what PyTorch's own f32 is from its f64.
+# Relative to each gradient's length. Rounding moves some inputs of a ReLU across 0, so in f32 the
+# limit is a few times what PyTorch's own is from its f64. Where that is large, f64 is checked too.
 GRADIENT_TOLERANCE = 1e-4
-TIMES_PYTORCHS = 5
+TIMES_PYTORCHS = 3
 Arrays = dict[str, np.ndarray]
 
 
@@ -85,6 +86,22 @@ def found_gradients(path: Path, results: Arrays, parameters: Arrays) -> Arrays:
     return found
 
 
+def in_f64(path: Path, folder: Path) -> Path:
+    model = onnx.load(path)
+    graph, single, double = model.graph, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE
+    attributes = [attribute for node in graph.node for attribute in node.attribute]
+    for tensor in [*graph.initializer, *(attribute.t for attribute in attributes)]:
+        if tensor.data_type == single:
+            wide = onnx.numpy_helper.to_array(tensor).astype(np.float64)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(wide, tensor.name))
+    for attribute in attributes:
+        if attribute.name == "to" and attribute.i == single:
+            attribute.i = double
+    graph.input[0].type.tensor_type.elem_type = double
+    onnx.save(model, folder / "f64.onnx")
+    return folder / "f64.onnx"
+
+
 def check(programs: Path, name: str, folder: Path) -> bool:
     model = CASES[name].model()
     paths = exports(name, model, folder)
@@ -119,6 +136,16 @@ def check(programs: Path, name: str, folder: Path) -> bool:
             f"{'' if is_good else ' FAILED'}",
             flush=True,
         )
+    if allowed < 10 * GRADIENT_TOLERANCE:
+        return good
+    wanted = gradients(model, batches[0], upstream[:1].double())
+    wide = {"images": arrays[0]["images"], "upstream": upstream[:1].numpy()}
+    wide = {key: x.astype(np.float64) for key, x in wide.items()}
+    for kind in ("script_unfolded", "dynamo_unfolded"):
+        results = freshet(programs, in_f64(paths[kind], folder), wide, folder)
+        worst = error(found_gradients(paths[kind], results, parameters))
+        good = good and worst < GRADIENT_TOLERANCE
+        print(f"{name:13} {kind:16} gradients in f64 {worst:.1e}", flush=True)
     return good
 
 

@@ -27,6 +27,10 @@ const Term& Call::at(std::size_t input, const Layout& layout) const {
   return term = importer.read(*term.weight, layout);
 }
 
+Term Call::like(std::size_t input) const {
+  return has(input) && inputs[input].weight != nullptr ? setting(input) : at(input);
+}
+
 Terms Call::all() const {
   Terms terms;
   for (std::size_t i = 0; i < inputs.size(); ++i) terms.push_back(at(i));

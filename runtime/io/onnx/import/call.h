@@ -31,6 +31,8 @@ struct Call {
   /// An input that must be there, and must be an array. `layout` is for a filter's variable.
   const Term& at(std::size_t input, const Layout& layout = {}) const;
   const Term& operator[](std::size_t input) const { return at(input); }
+  /// An input of which only the type matters. An initializer stays out of the graph's variables.
+  Term like(std::size_t input) const;
   Terms all() const;
   Value plain(std::size_t input) const { return at(input).plain(); }
   /// An input that is a setting: no variable, even if it is an initializer, and with no gradient.
@@ -106,6 +108,7 @@ Value floor_divide(const Value& a, const Value& b);
 /// which may be empty.
 Term normalized(const Term& x, int first, int last, const Value& gamma, const Value& beta,
                 double epsilon, bool centers);
+Term softmax_along(const Term& x, int axis, bool logarithm);
 Term normalized_groups(const Term& x, std::int64_t groups, double epsilon);
 
 struct Attention {
@@ -119,6 +122,7 @@ struct Attention {
   /// If given, a bool that says whether the composite computes what the model does.
   Value fits{};
 
+  void need(const Value& condition) { fits = fits.defined() ? fits && condition : condition; }
   /// Hides keys in place of adding `bias`, which fits if it holds only zeros and huge penalties.
   void hide(const Value& bias);
   Term result(const std::function<Term()>& spelled_out) const;

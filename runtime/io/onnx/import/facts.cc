@@ -1,6 +1,8 @@
 // Follows the graph as it grows, and runs the kernels of small nodes whose inputs are known.
 #include "runtime/io/onnx/import/facts.h"
 
+#include <algorithm>
+
 #include "core/device/cpu/device.h"
 #include "core/tensor/storage.h"
 #include "ops/defs/internal.h"

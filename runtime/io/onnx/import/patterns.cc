@@ -78,12 +78,23 @@ std::optional<Term> activation(const Call& product) {
   return {};
 }
 
-/// The one axis of `x` that `mean` is the mean along, with that axis kept.
-std::optional<int> axis_of_mean(const Term& mean) {
-  const Call* call = made_by(mean, "ReduceMean");
+/// The one axis that `op` reduces and keeps, if it gives `result`.
+std::optional<int> reduced_axis(const Term& result, std::string_view op = "ReduceMean") {
+  const Call* call = made_by(result, op);
   if (call == nullptr || !call->flag("keepdims", true)) return {};
   const Ints axes = call->numbers(1, "axes").value_or(Ints());
-  return axes.size() == 1 ? std::optional(mean.axis(axes[0])) : std::nullopt;
+  return axes.size() == 1 ? std::optional(result.axis(axes[0])) : std::nullopt;
+}
+
+/// `exp(x)` over its sum, or `x` less the logarithm of that sum.
+std::optional<Term> softmax_ending_in(const Call& last, bool logarithm) {
+  if (logarithm && made_by(last[1], "Log") == nullptr) return {};
+  const Term& total = logarithm ? (*last[1].origin)[0] : last[1];
+  const std::optional<int> axis = reduced_axis(total, "ReduceSum");
+  const Call* power = axis ? made_by((*total.origin)[0], "Exp") : nullptr;
+  if (power == nullptr || !is_same(last[0], logarithm ? (*power)[0] : (*total.origin)[0]))
+    return {};
+  return softmax_along((*power)[0], *axis, logarithm);
 }
 
 struct Norming {
@@ -100,7 +111,7 @@ std::optional<Norming> unit_norm(const Term& x, const Term& root) {
   const Call* sum = made_by(root, "Sqrt") != nullptr ? made_by((*root.origin)[0], "Add") : nullptr;
   if (sum == nullptr) return {};
   const std::optional<double> epsilon = number_in(*sum, 1);
-  const std::optional<int> axis = axis_of_mean((*sum)[0]);
+  const std::optional<int> axis = reduced_axis((*sum)[0]);
   if (!epsilon || !axis || x.shape()[*axis] <= 0) return {};
   const Term& squares = (*(*sum)[0].origin)[0];
   const Call* square = squares.origin;
@@ -110,7 +121,7 @@ std::optional<Norming> unit_norm(const Term& x, const Term& root) {
   if (!is_square) return {};
   const auto uncentered = [&](const Term& term) -> const Term* {
     const Call* less = made_by(term, "Sub");
-    return less != nullptr && axis_of_mean((*less)[1]) == axis &&
+    return less != nullptr && reduced_axis((*less)[1]) == axis &&
                    is_same((*(*less)[1].origin)[0], (*less)[0])
                ? &(*less)[0]
                : nullptr;
@@ -241,14 +252,12 @@ struct Scoring {
 
 std::optional<Term> attention(const Call& last) {
   const Call* softmax = last[0].origin;
-  // With a guard, rows that see nothing give zeros in place of NaN.
+  // A guard gives zeros for the rows that see nothing. It knows them by their NaNs, or beforehand.
   const Call* guard = made_by(last[0], "Where");
-  if (guard != nullptr) {
-    const Call* test = made_by((*guard)[0], "IsNaN");
-    if (test == nullptr || !is_same((*test)[0], (*guard)[2]) || number_in(*guard, 1) != 0)
-      return {};
-    softmax = (*guard)[2].origin;
-  }
+  if (guard != nullptr && number_in(*guard, 1) != 0) return {};
+  if (guard != nullptr) softmax = (*guard)[2].origin;
+  const Call* test = guard != nullptr ? made_by((*guard)[0], "IsNaN") : nullptr;
+  if (test != nullptr && !is_same((*test)[0], (*guard)[2])) return {};
   const int rank = last[0].rank();
   if (softmax == nullptr || softmax->operation.op != "Softmax" || rank < 3 ||
       last[0].axis(softmax->integer("axis", softmax->opset < 13 ? 1 : -1)) != rank - 1)
@@ -264,14 +273,16 @@ std::optional<Term> attention(const Call& last) {
   for (const auto& [condition, added] : scoring.masks)
     found.hide(condition.stored.defined() ? select(condition.plain(), 0, added.plain())
                                           : added.plain());
+  if (guard != nullptr && test == nullptr) found.need(sum((*guard)[0].stored) == 0);
   return found.result([&] {
     Importer& importer = last.importer;
     Term term = importer.again(*product, 0, (*product)[0]);
     for (std::size_t i = scoring.steps.size(); i-- > 0;)
       term = importer.again(*scoring.steps[i].first, scoring.steps[i].second, term);
     term = importer.again(*softmax, 0, term);
-    return importer.again(
-        last, 0, guard != nullptr ? term.with(select(is_nan(term.stored), 0, term.stored)) : term);
+    if (test != nullptr) term.stored = select(is_nan(term.stored), 0, term.stored);
+    if (test == nullptr && guard != nullptr) term = importer.again(*guard, 2, term);
+    return importer.again(last, 0, term);
   });
 }
 
@@ -284,6 +295,7 @@ std::optional<Term> recognized(const Call& call, const Term& result) {
   if (op == "MatMul") found = attention(call);
   if (op == "Reshape") found = group_norm(call);
   if (op == "Mul") found = activation(call);
+  if (op == "Div" || op == "Sub") found = softmax_ending_in(call, op == "Sub");
   if (const std::optional<Norming> n = norm_ending_in(call, 2))
     found = normalized(n->x, n->axis, n->axis, n->gamma, n->beta, n->epsilon, n->centers);
   return found && compatible(found->shape(), result.shape()) ? found : std::nullopt;

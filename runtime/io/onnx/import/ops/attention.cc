@@ -139,7 +139,7 @@ void Attention::hide(const Value& bias) {
   const Value shown = bias == 0;
   seen = both(seen, shown);
   // Counts are added up over replicas, where `all` would gather.
-  fits = both(fits, sum(!shown && !(bias < kHiding)) == 0);
+  need(sum(!shown && !(bias < kHiding)) == 0);
 }
 
 Term Attention::result(const std::function<Term()>& spelled_out) const {
@@ -153,7 +153,7 @@ Term Attention::result(const std::function<Term()>& spelled_out) const {
   };
   if (!fits.defined()) return {composite(), layout};
   // A query that sees nothing gives what the model makes of its penalties.
-  return {freshet::cond(fits && sum(!any(mask, -1)) == 0, composite,
+  return {freshet::cond(mask.defined() ? fits && sum(!any(mask, -1)) == 0 : fits, composite,
                         [&] { return spelled_out().in(layout); }),
           layout};
 }

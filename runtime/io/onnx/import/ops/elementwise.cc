@@ -141,7 +141,7 @@ constexpr std::array kOps = std::to_array<Translator>({
     {"Atan", "", unary<[](X x) { return atan2(x, 1); }>},
     {"Atanh", "", unary<[](X x) { return (log1p(x) - log1p(-x)) * 0.5; }>},
     {"Cast", kCasting, [](C c) { return cast_to(c[0], dtype_from(c.integer("to"))); }},
-    {"CastLike", kCasting, [](C c) { return cast_to(c[0], c[1].dtype()); }},
+    {"CastLike", kCasting, [](C c) { return cast_to(c[0], c.like(1).dtype()); }},
     {"Ceil", "", same<ceil>},
     {"Celu", "alpha", unary<[](X x, C c) { return elu(x / c.real("alpha", 1)) * c.real("alpha", 1); }>},
     {"Clip", "min max", clipped},

@@ -86,7 +86,7 @@ Terms quantize_dynamically(C c) {
   const Value x = c[0].stored;
   const Value low = minimum(min(x), 0);
   const Value high = maximum(max(x), 0);
-  const Value scale = select(high == low, 1, high - low) / 255;
+  const Value scale = select(high == low, 1, (high - low) / 255);
   const Value zero = round(clip(-low / scale, 0, 255));
   return {c[0].with(saturated(x / scale, zero, u8)), scale, cast(zero, u8)};
 }

@@ -227,8 +227,8 @@ Terms sliced(C c) {
   return c[0].with(slice(c[0].stored, ranges));
 }
 
-/// Negative widths cut.
-Value padded_by(C c, Value x, Widths widths,
+/// Negative widths cut: before the padding if that repeats the array, and else after it.
+Value padded_by(C c, const Value& x, Widths widths, bool cuts_first,
                 const std::function<Value(const Value&, const Widths&)>& pad) {
   std::vector<Range> ranges(x.rank());
   for (int axis = 0; axis < x.rank(); ++axis) {
@@ -238,11 +238,12 @@ Value padded_by(C c, Value x, Widths widths,
     if (before.value.defined() || before.number < 0)
       ranges[axis].begin = c.size(maximum(-first, 0));
     if (after.value.defined() || after.number < 0)
-      ranges[axis].end = c.size(select(last < 0, last, dim(x, axis, i64)));
+      ranges[axis].end = c.size(select(last < 0, last, INT64_MAX));
     std::tie(before, after) = std::pair(c.size(maximum(first, 0)), c.size(maximum(last, 0)));
   }
   const auto cuts = [](const Range& range) { return range.begin || range.end; };
-  return pad(std::ranges::any_of(ranges, cuts) ? slice(x, ranges) : x, widths);
+  if (std::ranges::none_of(ranges, cuts)) return pad(x, widths);
+  return cuts_first ? pad(slice(x, ranges), widths) : slice(pad(x, widths), ranges);
 }
 
 Terms padded(C c) {
@@ -252,16 +253,18 @@ Terms padded(C c) {
   for (std::size_t i = 0; i < axes.size(); ++i)
     widths[c[0].place(axes[i])] = {pads[i], pads[i + axes.size()]};
   const std::string_view mode = c.choice("mode", {"constant", "reflect", "edge", "wrap"});
-  return c[0].with(padded_by(c, c[0].stored, widths, [&](const Value& x, const Widths& added) {
-    if (mode != "constant")
-      return pad(x, added,
-                 mode == "edge"   ? Border::edge
-                 : mode == "wrap" ? Border::wrap
-                                  : Border::reflect);
-    const std::optional<Tensor> value = c.has(2) ? c.known(2) : Tensor(c.real("value", 0));
-    if (value) return pad(x, added, value->size() == 0 ? 0 : value->item<double>());
-    return select(pad(cast(ones_like(x), boolean), added), pad(x, added), reshape(c.plain(2), {}));
-  }));
+  return c[0].with(padded_by(
+      c, c[0].stored, widths, mode != "constant", [&](const Value& x, const Widths& added) {
+        if (mode != "constant")
+          return pad(x, added,
+                     mode == "edge"   ? Border::edge
+                     : mode == "wrap" ? Border::wrap
+                                      : Border::reflect);
+        const std::optional<Tensor> value = c.has(2) ? c.known(2) : Tensor(c.real("value", 0));
+        if (value) return pad(x, added, value->size() == 0 ? 0 : value->item<double>());
+        return select(pad(cast(ones_like(x), boolean), added), pad(x, added),
+                      reshape(c.plain(2), {}));
+      }));
 }
 
 Terms center_crop_pad(C c) {
@@ -274,7 +277,7 @@ Terms center_crop_pad(C c) {
         size_value(c.graph(), sizes[i], "CenterCropPad") - dim(c[0].stored, place, i64);
     widths[place] = {c.size(more / 2), c.size(more - (more / 2))};
   }
-  return c[0].with(padded_by(c, c[0].stored, widths,
+  return c[0].with(padded_by(c, c[0].stored, widths, true,
                              [](const Value& x, const Widths& added) { return pad(x, added); }));
 }
 

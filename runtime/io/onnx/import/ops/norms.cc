@@ -111,13 +111,13 @@ Terms mean_variance_normalization(C c) {
 
 Terms local_response(C c) {
   const Layout layout = channels_last(c[0].rank());
-  const Value x = c[0].in(layout);
+  const Value x = in_f32_if_half(c[0].in(layout));
   const std::int64_t size = c.integer("size");
   const Value lines = reshape(x * x, {-1, dim(x, -1, i64), 1});
   const Value means =
       avg_pool1d(lines, size, {.strides = 1, .padding = Padding::same, .count_padding = true});
   const Value base = (reshape(means, dims(x)) * c.real("alpha", 1e-4)) + c.real("bias", 1);
-  return Term(x / pow(base, c.real("beta", 0.75)), layout);
+  return Term(cast(x / pow(base, c.real("beta", 0.75)), c[0].dtype()), layout);
 }
 
 constexpr std::array kOps = std::to_array<Translator>({

@@ -65,6 +65,14 @@ Value hardmax(const Arg& x, int axis) {
   return one_hot(argmax(x, axis), dim(x, axis, i64), x.dtype());
 }
 
+/// A likely class's logarithm is found from the others' chances, which keeps its digits.
+Value precise_log_softmax(const Arg& x, int axis) {
+  const Value logs = log_softmax(in_f32_if_half(x), axis);
+  const Value is_likely = logs > -0.5;
+  const Value others = minimum(sum(select(is_likely, 0, exp(logs)), axis, true), 0.5);
+  return cast(select(is_likely, log1p(-others), logs), widened(x).dtype());
+}
+
 /// Before opset 13 these take all the axes from one on together.
 template <Value (*Function)(const Arg&, int)>
 Terms over_rows(C c) {
@@ -92,7 +100,7 @@ Value likelihood_loss(C c, const Value& logs) {
 
 Terms cross_entropy(C c) {
   const Layout layout = channels_last(c[0].rank());
-  const Value logs = log_softmax(c[0].in(layout));
+  const Value logs = precise_log_softmax(c[0].in(layout), -1);
   return {likelihood_loss(c, logs), Term(logs, layout)};
 }
 
@@ -105,7 +113,7 @@ constexpr std::array kOps = std::to_array<Translator>({
     {"CumProd", "exclusive reverse", running<cumprod, 1>},
     {"CumSum", "exclusive reverse", running<cumsum, 0>},
     {"Hardmax", "axis", over_rows<hardmax>},
-    {"LogSoftmax", "axis", over_rows<log_softmax>},
+    {"LogSoftmax", "axis", over_rows<precise_log_softmax>},
     {"NegativeLogLikelihoodLoss", "ignore_index reduction", [](C c) -> Terms { return likelihood_loss(c, c[0].in(channels_last(c[0].rank()))); }},
     {"ReduceL1", kReducing, reduced<sum_of_sizes>},
     {"ReduceL2", kReducing, reduced<length, true>},
@@ -123,6 +131,11 @@ constexpr std::array kOps = std::to_array<Translator>({
 // clang-format on
 
 }  // namespace
+
+Term softmax_along(const Term& x, int axis, bool logarithm) {
+  const Layout layout = with_last(x.layout, axis);
+  return {(logarithm ? precise_log_softmax : softmax)(x.in(layout), -1), layout};
+}
 
 Translators reduction_ops() { return kOps; }
 

@@ -19,13 +19,14 @@ Terms constant(C c) {
 }
 
 Terms shape(C c) {
-  const Sizes sizes = c[0].dims();
+  const Sizes sizes = c.like(0).dims();
   const auto bound = [&](std::string_view name, std::int64_t otherwise) {
     const std::int64_t given = c.integer(name, otherwise);
-    return std::clamp<std::int64_t>(given < 0 ? given + c[0].rank() : given, 0, c[0].rank());
+    return std::clamp<std::int64_t>(given < 0 ? given + std::ssize(sizes) : given, 0,
+                                    std::ssize(sizes));
   };
   Values parts{c.graph().constant(Ints())};
-  for (std::int64_t i = bound("start", 0); i < bound("end", c[0].rank()); ++i)
+  for (std::int64_t i = bound("start", 0); i < bound("end", std::ssize(sizes)); ++i)
     parts.push_back(reshape(size_value(c.graph(), sizes[i], "Shape"), {1}));
   return concat(parts, 0);
 }

@@ -101,6 +101,9 @@ Value window_sums(C c, const Windows& w, Value y, bool averages) {
 
 Terms average_pooling(C c) {
   const Windows w(c, c.get<Ints>("kernel_shape"));
+  require(
+      std::ranges::max(w.dilations) == 1 || !c.flag("ceil_mode") || !c.flag("count_include_pad"),
+      "runtimes disagree on dilations with both ceil_mode and count_include_pad");
   const Value y = by_kernel(c, w, false);
   return Term(y.defined() ? y : cast(window_sums(c, w, in_f32_if_half(w.x), true), w.x.dtype()),
               w.layout);
