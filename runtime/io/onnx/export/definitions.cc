@@ -21,7 +21,7 @@ Definition of_two(Value (*function)(const Value&, const Value&)) {
 Value log1p_of(const Value& x, const Value& /*same*/) {
   const Value sum = 1 + x;
   const Value kept = abs(sum) - 1;
-  return select(kept == 0, x, select(kept == x, log(sum), log(sum) * (x / kept)));
+  return select(kept == 0 && sum > 0, x, select(kept == x, log(sum), log(sum) * (x / kept)));
 }
 
 Values select_bools(const Forward& f) {
