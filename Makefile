@@ -4,10 +4,12 @@ CMAKE_FLAGS ?=
 COMPARE_FLAGS ?=
 SANITIZERS ?= asan tsan
 FUZZ_SECONDS ?= 600
-FUZZERS ?= safetensors npy idx csv device image graph
+FUZZERS ?= safetensors npy idx csv device image graph onnx
 PEERS ?= $(BUILD)/peers
+ONNX_PYTHON ?= $(BUILD)/onnx-python
+CONFORMANCE_FLAGS ?=
 
-.PHONY: train test peers compare compare-logits gpu-bundle sanitize sanitize-quick fuzz lint format
+.PHONY: train test peers compare compare-logits onnx-python conformance compare-onnx gpu-bundle sanitize sanitize-quick fuzz lint format
 
 # Without a GPU, it would be a waste to compile the CUDA kernels.
 train:
@@ -38,6 +40,23 @@ compare-logits: peers
 	$(PEERS)/bin/python tests/benchmarks/same_logits.py $(BUILD)/bin
 	$(PEERS)/bin/python tests/benchmarks/same_transformers.py $(BUILD)/bin
 
+onnx-python:
+	@sh cmake/setup.sh build test compare
+	test -x $(ONNX_PYTHON)/bin/pip || python3 -m venv $(ONNX_PYTHON)
+	$(ONNX_PYTHON)/bin/pip install --quiet --disable-pip-version-check -r tests/onnx/requirements.txt
+
+conformance: onnx-python
+	$(call configure,)
+	cmake --build $(BUILD) --target freshet_command
+	$(ONNX_PYTHON)/bin/python tests/onnx/conformance.py $(BUILD)/bin $(CONFORMANCE_FLAGS)
+
+# The exported models take 9 GB, and are kept.
+compare-onnx: peers
+	cmake --build $(BUILD) --target dump_exports dump_import time_import
+	$(PEERS)/bin/python tests/onnx/same_exports.py $(BUILD)/bin
+	$(PEERS)/bin/python -B tests/onnx/same_imports.py $(BUILD)/bin $(BUILD)/onnx-models
+	$(BUILD)/bin/time_import $(BUILD)/onnx-models/resnet50.script_unfolded.onnx
+
 gpu-bundle:
 	@sh cmake/setup.sh build data test
 	$(call configure,-DFRESHET_CUDA=ON)
@@ -57,10 +76,11 @@ sanitize-quick:
 	cmake --build $(BUILD) --target asan_tests tsan_tests
 	sh tests/sanitized/run.sh $(BUILD)
 
-fuzz:
+fuzz: onnx-python
 	@sh cmake/setup.sh build fuzz
 	cmake -S tests/fuzz -B $(BUILD)/fuzz -G Ninja -DCMAKE_CXX_COMPILER=clang++-19
 	cmake --build $(BUILD)/fuzz
+	$(ONNX_PYTHON)/bin/python tests/fuzz/onnx_seeds.py $(BUILD)/fuzz/corpus/onnx
 	sh tests/fuzz/run.sh $(BUILD)/fuzz $(FUZZ_SECONDS) $(FUZZERS)
 
 lint:

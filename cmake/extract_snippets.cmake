@@ -3,6 +3,7 @@
 # also checks that value.
 cmake_minimum_required(VERSION 3.22)
 set(code [[
+#include <freshet/onnx.h>
 #include <cmath>
 #include <filesystem>
 #include "examples/models/transformers.h"

@@ -19,7 +19,7 @@ sources | xargs clang-format-19 --dry-run --Werror
 }
 "$1/python/bin/ruff" check --no-cache tests
 "$1/python/bin/ruff" format --no-cache --check tests
-"$1/python/bin/mypy" --cache-dir "$1/mypy" tests/benchmarks
+"$1/python/bin/mypy" --cache-dir "$1/mypy" tests/benchmarks tests/fuzz tests/onnx
 
 # From version 21 on, clang-tidy passes over system headers, which makes it several times as fast.
 tidy=$(command -v clang-tidy-22 || command -v clang-tidy-19)

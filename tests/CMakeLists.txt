@@ -63,6 +63,7 @@ if(FRESHET_WITH_ONNX)
   file(GLOB sources CONFIGURE_DEPENDS onnx/*_test.cc)
   freshet_tests(onnx ${sources} onnx/onnx_text.cc)
   target_link_libraries(onnx_cases PRIVATE ${FRESHET_ONNX_TEXT_LIBRARY} freshet::onnx_schema)
+  target_compile_definitions(onnx_cases PRIVATE FRESHET_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
   add_dependencies(onnx_tests freshet_command train_inception)
   # For the comparisons with ONNX Runtime and PyTorch.
   foreach(name dump_exports dump_import time_import)
@@ -76,6 +77,9 @@ endif()
 
 # The manual's snippets are compiled and run too.
 file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md)
+if(NOT FRESHET_WITH_ONNX)
+  list(FILTER pages EXCLUDE REGEX "/onnx[.]md$")
+endif()
 set(extract ${PROJECT_SOURCE_DIR}/cmake/extract_snippets.cmake)
 add_custom_command(OUTPUT snippets.cc
   COMMAND ${CMAKE_COMMAND} "-DPAGES=${pages}" -DOUTPUT=snippets.cc -P ${extract}

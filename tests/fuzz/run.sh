@@ -20,7 +20,7 @@ for name in "$@"; do
   dictionary=""
   [ ! -f "$here/$name.dict" ] || dictionary="-dict=$here/$name.dict"
   longest=4096
-  [ "$name" != graph ] || longest=16384
+  case $name in graph | onnx) longest=16384 ;; esac
   "./fuzz_$name" "corpus/$name" ${dictionary:+"$dictionary"} -max_total_time="$seconds" -max_len=$longest \
     -len_control=20 -timeout=5 -malloc_limit_mb=32 -artifact_prefix="$name-" >"$name.log" 2>&1 || {
     tail -n 60 "$name.log"

@@ -1,4 +1,5 @@
 // Imported models against the same ones written in the API: layouts, variables, training, frames.
+#include "runtime/io/onnx/import/call.h"
 #include "tests/onnx/onnx_text.h"
 
 namespace {
@@ -33,7 +34,8 @@ fr::Value network(const fr::Value& x, bool training) {
   };
   const fr::Value a = fr::conv2d(fr::transpose(x, {0, 2, 3, 1}), filter("conv", {4, 3, 3, 3}, 1));
   const fr::Value mean = training ? fr::mean(a, {0, 1, 2}) : g.constant(noise({4}, fr::f32, 4));
-  const fr::Value variance = training ? fr::variance(a, {0, 1, 2}) : g.constant({1.F, 2.F, 3.F, 4.F});
+  const fr::Value variance =
+      training ? fr::variance(a, {0, 1, 2}) : g.constant({1.F, 2.F, 3.F, 4.F});
   const fr::Value unit = (a - mean) * fr::rsqrt(variance + 1e-5);
   const fr::Value scaled = unit * g.variable("gamma", {4}, noise({4}, fr::f32, 2));
   const fr::Value c = fr::relu(scaled + g.variable("beta", {4}, noise({4}, fr::f32, 3)));
@@ -52,7 +54,8 @@ TEST(OnnxImport, KeepsImagesChannelsLastBetweenTheEdges) {
   Imported imported{OnnxFile(kNetwork)};
   EXPECT_EQ(imported.model.inputs.at("x").shape(), (fr::Shape{-1, 3, 6, 6}));
   EXPECT_EQ(imported.model.outputs.at("y").shape(), (fr::Shape{-1, 2}));
-  EXPECT_EQ(names_of(imported.graph.trainable_variables()), (std::vector<std::string>{"conv", "gamma", "beta", "mix", "fc"}));
+  EXPECT_EQ(names_of(imported.graph.trainable_variables()),
+            (std::vector<std::string>{"conv", "gamma", "beta", "mix", "fc"}));
   for (const std::int64_t batch : {1, 3}) {
     fr::Graph g;
     const fr::Tensor x = noise({batch, 3, 6, 6});
@@ -79,7 +82,10 @@ TEST(OnnxImport, TrainsAsTheSameModelInTheApiDoesOnAnyNumberOfReplicas) {
     fr::Graph g;
     const fr::Value training = g.input("training", fr::boolean, {});
     const fr::Interface model = fr::import_onnx(g, file.path, {.training = training});
-    EXPECT_TRUE(near(losses(model.outputs.at("y"), {{model.inputs.at("x"), images}, {training, true}}, {.strategy = replicas(count)}), expected, 1e-4));
+    EXPECT_TRUE(
+        near(losses(model.outputs.at("y"), {{model.inputs.at("x"), images}, {training, true}},
+                    {.strategy = replicas(count)}),
+             expected, 1e-4));
   }
 }
 
@@ -97,7 +103,8 @@ TEST(OnnxImport, NormsMoveTheirStatisticsUnlessFrozenAndScopesShareThem) {
   };
   const fr::Values outputs{apply("warm", true), apply("cold", true)};
   const fr::Value shared = apply("warm", false);
-  EXPECT_EQ(names_of(g.trainable_variables()), (std::vector<std::string>{"warm/gamma", "warm/beta"}));
+  EXPECT_EQ(names_of(g.trainable_variables()),
+            (std::vector<std::string>{"warm/gamma", "warm/beta"}));
   fr::Session session(g);
   const auto first = session.run(outputs, {}, g.updates());
   EXPECT_TRUE(near(first[0], {-2, 2}));
@@ -107,7 +114,8 @@ TEST(OnnxImport, NormsMoveTheirStatisticsUnlessFrozenAndScopesShareThem) {
 }
 
 TEST(OnnxImport, DropoutFollowsTheTrainingArgument) {
-  const OnnxFile file("(float[N] x) => (float[N] y) <float rate = {0.25}> { y = Dropout(x, rate) }");
+  const OnnxFile file(
+      "(float[N] x) => (float[N] y) <float rate = {0.25}> { y = Dropout(x, rate) }");
   const fr::Tensor ones(std::vector(4000, 1.F));
   EXPECT_EQ(numbers(Imported(file).run({ones})[0]), numbers(ones));
   const Numbers thinned = numbers(Imported(file, {.training = true}).run({ones})[0]);
@@ -123,16 +131,19 @@ TEST(OnnxImport, ComputesInMixedPrecisionFromWideVariables) {
   EXPECT_EQ(y.dtype(), fr::bf16);
   for (const fr::Variable& variable : g.variables()) EXPECT_EQ(variable.dtype(), fr::f32);
   fr::Graph own;
-  EXPECT_TRUE(near(evaluate(y), numbers(evaluate(network(own.constant(noise({2, 3, 6, 6})), false))), 0.05));
+  EXPECT_TRUE(near(evaluate(y),
+                   numbers(evaluate(network(own.constant(noise({2, 3, 6, 6})), false))), 0.05));
 }
 
 TEST(OnnxImport, AnInnerValueIsOnThePathOfGradients) {
   Imported imported(OnnxFile(R"((float[1, 2, 1, 2] x) => (float y) <float[2, 2, 1, 1] w = {}> {
         a = Conv(x, w)
         b = Mul(a, a)
-        y = ReduceSum<keepdims = 0>(b) })"), {.outputs = {"a", "y"}});
+        y = ReduceSum<keepdims = 0>(b) })"),
+                    {.outputs = {"a", "y"}});
   const fr::Value a = imported.model.outputs.at("a");
-  imported.model.outputs = {{"twice", a * 2}, {"gradient", fr::gradients(imported.model.outputs.at("y"), {a})[0]}};
+  imported.model.outputs = {{"twice", a * 2},
+                            {"gradient", fr::gradients(imported.model.outputs.at("y"), {a})[0]}};
   const auto results = imported.run({noise({1, 2, 1, 2})});
   EXPECT_TRUE(near(results[1], numbers(results[0])));
 }
@@ -150,7 +161,8 @@ TEST(OnnxImport, LoopsAndBranchesAreFramesWithGradients) {
           size = Abs(total)
           more = Less(size, limit)
         }>(most, yes, x) })"));
-  imported.model.outputs.emplace_back("slope", fr::gradients(imported.model.outputs.at("y"), imported.graph.variables())[0]);
+  imported.model.outputs.emplace_back(
+      "slope", fr::gradients(imported.model.outputs.at("y"), imported.graph.variables())[0]);
   const auto up = imported.run({floats({1, 2}), std::int64_t{100}});
   EXPECT_TRUE(near(up[0], {16, 32}) && near(up[1], {3, 6, 12, 24}) && near(up[2], {3 * 4 * 8}));
   const auto down = imported.run({floats({-1}), std::int64_t{2}});
@@ -159,13 +171,51 @@ TEST(OnnxImport, LoopsAndBranchesAreFramesWithGradients) {
 }
 
 TEST(OnnxImport, ALoopVariableMayGrow) {
-  Imported imported(OnnxFile(R"((int64 count) => (int64[T] all) <int64[1] first = {7}, int64[1] axis = {0}> {
+  Imported imported(
+      OnnxFile(R"((int64 count) => (int64[T] all) <int64[1] first = {7}, int64[1] axis = {0}> {
         all = Loop<body = step (int64 i, bool going, int64[1] so_far) => (bool more, int64[T] next) {
           more = Identity(going)
           item = Unsqueeze(i, axis)
           next = Concat<axis = 0>(so_far, item)
         }>(count, , first) })"));
   EXPECT_TRUE(near(imported.run({std::int64_t{3}})[0], {7, 0, 1, 2}));
+}
+
+TEST(OnnxImport, ALoopReadsOneSequenceAndAppendsToAnother) {
+  Imported imported(
+      OnnxFile(R"((float[2, T] x, float[2] h) => (float[2, U] all, float[V] line, float[2] last) {
+        steps = SplitToSequence<axis = 1, keepdims = 0>(x)
+        count = SequenceLength(steps)
+        first = SequenceConstruct(h)
+        list, last = Loop<body = step (int64 i, bool going, float[2] so_far, float[2] v) => (bool more, float[2] longer, float[2] next) {
+          more = Identity(going)
+          item = SequenceAt(steps, i)
+          next = Mul(v, item)
+          longer = SequenceInsert(so_far, next)
+        }>(count, , first, h)
+        all = ConcatFromSequence<axis = 1, new_axis = 1>(list)
+        line = ConcatFromSequence<axis = 0>(list) })"));
+  const fr::Interface model = imported.model;
+  imported.model.outputs.emplace_back(
+      "slope", fr::gradients(fr::sum(model.outputs.at("all")), {model.inputs.at("h")})[0]);
+  const auto results = imported.run({floats({2, 3, 4, 5}).reshaped({2, 2}), floats({1, 10})});
+  EXPECT_TRUE(near(results[0], {1, 2, 6, 10, 40, 200}));
+  EXPECT_TRUE(near(results[1], {1, 10, 2, 40, 6, 200}));
+  EXPECT_TRUE(near(results[2], {6, 200}) && near(results[3], {1 + 2 + 6, 1 + 4 + 20}));
+}
+
+TEST(OnnxImport, TheManualListsTheOps) {
+  const std::string page =
+      fr::data::to_utf8(fr::data::read_text(FRESHET_SOURCE_DIR "/docs/onnx.md"));
+  const std::size_t start = page.find("| family | ops |");
+  std::istringstream table(page.substr(start, page.find("\n\n", start) - start));
+  std::set<std::string> listed;
+  for (std::string word; table >> word;) {
+    if (std::isupper(word[0]) != 0) listed.insert(word.substr(0, word.find(',')));
+  }
+  std::set<std::string> known;
+  for (const auto& [op, translator] : fr::internal::onnx::translators()) known.emplace(op);
+  EXPECT_EQ(listed, known);
 }
 
 TEST(OnnxImport, InlinesFunctionsWithTheirAttributes) {
@@ -182,13 +232,18 @@ TEST(OnnxImport, ReshapesOfTransposedValuesKeepOnnxsOrder) {
   Ints order{0, 1, 2, 3};
   do {
     const std::string perm = fr::Attributes(order).text();
-    for (const Ints& sizes : {Ints{0, -1}, {0, 0, -1}, {-1, 2, 1, 3}, {6, 24}, {12, 1, 2, 6}, {2, 2, 6, 6}}) {
+    for (const Ints& sizes :
+         {Ints{0, -1}, {0, 0, -1}, {-1, 2, 1, 3}, {6, 24}, {12, 1, 2, 6}, {2, 2, 6, 6}}) {
       const std::string listed = fr::Attributes(sizes).text();
-      const OnnxFile file("(float[N, 3, 4, M] x) => (float y) <int64[" + std::to_string(sizes.size()) + "] to = {" +
-                          listed.substr(1, listed.size() - 2) + "}> { t = Transpose<perm = " + perm + ">(x) y = Reshape(t, to) }");
+      const OnnxFile file("(float[N, 3, 4, M] x) => (float y) <int64[" +
+                          std::to_string(sizes.size()) + "] to = {" +
+                          listed.substr(1, listed.size() - 2) +
+                          "}> { t = Transpose<perm = " + perm + ">(x) y = Reshape(t, to) }");
       fr::Graph g;
-      const fr::Value known = fr::import_onnx(g, file.path, {{{"x", g.constant(x)}}}).outputs.at("y");
-      const Numbers expected = numbers(evaluate(fr::transpose(g.constant(x), {order.begin(), order.end()})));
+      const fr::Value known =
+          fr::import_onnx(g, file.path, {{{"x", g.constant(x)}}}).outputs.at("y");
+      const Numbers expected =
+          numbers(evaluate(fr::transpose(g.constant(x), {order.begin(), order.end()})));
       EXPECT_EQ(numbers(evaluate(known)), expected) << perm << listed;
       EXPECT_EQ(numbers(Imported(file).run({x})[0]), expected) << perm << listed;
     }

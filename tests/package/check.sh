@@ -18,6 +18,10 @@ cmake -S "$work/consumer" -B "$work/build" -DCMAKE_PREFIX_PATH="$work/prefix" -D
 cmake --build "$work/build"
 cd "$work/elsewhere"
 "$work/build/line"
+if [ -x "$work/prefix/bin/freshet" ]; then
+  "$work/prefix/bin/freshet" bench line.onnx --seconds 0 | grep median
+  "$work/prefix/bin/freshet" bench line.freshet --seconds 0 | grep median
+fi
 seq 1000 >numbers.txt
 "$work/prefix/bin/train_rnn" --data numbers.txt --steps 2 --batch-size 2 | grep 'bits per character'
 "$work/prefix/bin/train_inception" --steps 2 --test-images 10 | grep 'test accuracy'

@@ -12,3 +12,7 @@ endif()
 
 add_executable(line line.cc)
 target_link_libraries(line PRIVATE freshet::freshet freshet::models freshet::testing)
+if(TARGET freshet::onnx)
+  target_link_libraries(line PRIVATE freshet::onnx)
+  target_compile_definitions(line PRIVATE WITH_ONNX)
+endif()

@@ -1,5 +1,6 @@
 // Fits a line, saves it, and predicts with it in another session.
 #include <freshet/freshet.h>
+#include <freshet/onnx.h>
 #include <freshet/testing.h>
 
 #include <cmath>
@@ -19,6 +20,11 @@ int main() try {
   for (int step = 0; step < 300; ++step)
     session.run({}, {{x, fr::Tensor({-1.0F, 0.0F, 2.0F}, {3, 1})}}, {train});
   fr::save_checkpoint(session, "line.safetensors");
+  const fr::Interface model{.inputs = {{"x", x}}, .outputs = {{"y", y}}};
+  fr::save_graph(session, "line.freshet", model);
+#ifdef WITH_ONNX
+  fr::export_onnx(session, "line.onnx", model);
+#endif
 
   fr::Session later(g);
   fr::load_checkpoint(later, "line.safetensors");

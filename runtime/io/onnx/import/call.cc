@@ -10,8 +10,8 @@ Graph& Call::graph() const { return importer.graph; }
 Facts& Call::facts() const { return importer.facts; }
 
 bool Call::has(std::size_t input) const {
-  return input < inputs.size() &&
-         (inputs[input].stored.defined() || inputs[input].weight != nullptr || inputs[input].items);
+  return input < inputs.size() && (inputs[input].stored.defined() ||
+                                   inputs[input].weight != nullptr || inputs[input].sequence);
 }
 
 bool Call::gives(std::size_t output) const {
@@ -19,7 +19,7 @@ bool Call::gives(std::size_t output) const {
 }
 
 const Term& Call::at(std::size_t input, const Layout& layout) const {
-  require(has(input) && !inputs[input].items, "its input {} must be an array", input);
+  require(has(input) && !inputs[input].sequence, "its input {} must be an array", input);
   Term& term = inputs[input];
   if (term.stored.defined()) return term;
   const ContextGuard there(graph_of(graph()));
@@ -95,18 +95,23 @@ Ints Call::each(std::string_view name, std::size_t count, std::int64_t otherwise
   return all;
 }
 
-const Translator* translator_of(std::string_view op) {
+const std::map<std::string_view, const Translator*>& translators() {
   static const auto by_name = [] {
     std::map<std::string_view, const Translator*> all;
-    for (const auto family : {attention_ops, control_ops, product_ops, elementwise_ops,
-                              indexing_ops, integer_ops, layout_ops, norm_ops, pooling_ops,
-                              recurrent_ops, reduction_ops, resampling_ops, source_ops}) {
+    for (const auto family :
+         {attention_ops, control_ops, product_ops, detection_ops, elementwise_ops, indexing_ops,
+          integer_ops, layout_ops, norm_ops, pooling_ops, recurrent_ops, reduction_ops,
+          resampling_ops, sequence_ops, source_ops, spectral_ops}) {
       for (const Translator& each : family()) all[each.op] = &each;
     }
     return all;
   }();
-  const auto found = by_name.find(op);
-  return found != by_name.end() ? found->second : nullptr;
+  return by_name;
+}
+
+const Translator* translator_of(std::string_view op) {
+  const auto found = translators().find(op);
+  return found != translators().end() ? found->second : nullptr;
 }
 
 Term combined(const Terms& terms, const std::function<Value(const Values&)>& function) {

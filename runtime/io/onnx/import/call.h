@@ -78,12 +78,15 @@ struct Translator {
 };
 using Translators = std::span<const Translator>;
 
+/// Those of all the families, by op.
+const std::map<std::string_view, const Translator*>& translators();
 /// Null if there is none.
 const Translator* translator_of(std::string_view op);
 
 Translators attention_ops();
 Translators control_ops();
 Translators product_ops();
+Translators detection_ops();
 Translators elementwise_ops();
 Translators indexing_ops();
 Translators integer_ops();
@@ -93,7 +96,9 @@ Translators pooling_ops();
 Translators recurrent_ops();
 Translators reduction_ops();
 Translators resampling_ops();
+Translators sequence_ops();
 Translators source_ops();
+Translators spectral_ops();
 
 /// A composite in place of what `call` gave, if it ends the spelling of one.
 std::optional<Term> recognized(const Call& call, const Term& result);
@@ -102,6 +107,10 @@ std::optional<Term> recognized(const Call& call, const Term& result);
 Term combined(const Terms& terms, const std::function<Value(const Values&)>& function);
 /// `value`, with axes of size 1 before and after its own.
 Value between_ones(const Value& value, int before, int after);
+/// The positions of the true elements of a vector.
+Value true_positions(const Value& flags);
+/// `x` with that many leading axes as one.
+Value as_rows(const Value& x, int count);
 /// The quotient of integers, rounded down.
 Value floor_divide(const Value& a, const Value& b);
 /// Layer or RMS norm over the axes from `first` to `last`, with the vectors `gamma` and `beta`,

@@ -100,7 +100,7 @@ Term Importer::read(Weight& weight, const Layout& layout) {
 
 Term Importer::resolved(const Term& term) {
   require(term.stored.defined() || term.weight != nullptr,
-          "a sequence cannot be an output, or pass through a loop or a computed branch");
+          "a sequence cannot be an output of the model or of a computed branch");
   return term.stored.defined() ? term : read(*term.weight);
 }
 

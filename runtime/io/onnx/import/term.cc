@@ -102,6 +102,8 @@ Layout with_last(Layout layout, int axis) {
   return layout;
 }
 
+Term::Term(const Sequence& items) : sequence(std::make_shared<const Sequence>(items)) {}
+
 Shape Term::shape() const {
   Shape shape;
   for (int i = 0; i < rank(); ++i) shape.push_back(stored.shape()[place(i)]);

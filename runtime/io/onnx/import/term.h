@@ -8,6 +8,7 @@
 namespace freshet::internal::onnx {
 
 struct Call;
+struct Sequence;
 
 /// For each stored axis, which of ONNX's it is.
 using Layout = std::vector<int>;
@@ -31,6 +32,7 @@ struct Term {
   Term() = default;
   Term(const Value& value) : Term(value, plain_layout(value.rank())) {}
   Term(Value value, Layout order) : stored(std::move(value)), layout(std::move(order)) {}
+  explicit Term(const Sequence& items);
 
   DType dtype() const { return stored.dtype(); }
   int rank() const { return stored.rank(); }
@@ -55,10 +57,22 @@ struct Term {
   Layout layout;
   /// In place of those: an initializer, or a sequence.
   Weight* weight = nullptr;
-  std::shared_ptr<const std::vector<Term>> items;
+  std::shared_ptr<const Sequence> sequence;
   /// What computed it, and whether variables went into that.
   const Call* origin = nullptr;
   bool is_learned = false;
+};
+
+struct Sequence {
+  /// Its first items, along one axis, if only a run knows how many they are.
+  Value stacked{};
+  std::vector<Term> items{};
+  /// In a loop's body: which variable of the loop holds the items before those.
+  const void* loop_variable = nullptr;
+
+  bool is_listed() const { return !stacked.defined() && loop_variable == nullptr; }
+  /// All the items, stacked.
+  Value whole() const;
 };
 
 /// What a node gives.

@@ -43,7 +43,9 @@ class Loop {
     options_.length = c.has(0) ? c.size(clip(c.plain(0), 0, kEndless)) : kEndless;
     initial_ = {graph.constant(std::int64_t{0}),
                 c.has(1) ? reshape(c.plain(1), {}) : graph.constant(true)};
-    for (std::size_t i = 2; i < c.inputs.size(); ++i) initial_.push_back(c.plain(i));
+    for (std::size_t i = 2; i < c.inputs.size(); ++i) {
+      if (!c.inputs[i].sequence) initial_.push_back(c.plain(i));
+    }
     for (const Value& value : initial_)
       options_.shapes.push_back(value.shape().known() ? std::nullopt
                                                       : std::optional(value.shape()));
@@ -53,10 +55,8 @@ class Loop {
   Terms build() {
     while (true) {
       try {
-        Scanned all = scan([&](const Values& state, const Values&) { return step(state); }, {},
-                           initial_, options_);
-        all.outputs.insert(all.outputs.begin(), all.state.begin() + 2, all.state.end());
-        return as_results(all.outputs);
+        return results_of(scan([&](const Values& state, const Values&) { return step(state); }, {},
+                               initial_, options_));
       } catch (const Again&) {  // NOLINT(bugprone-empty-catch): the options have changed
       }
     }
@@ -74,11 +74,52 @@ class Loop {
     options_.until = [](const Values& state) { return !state[1]; };
   }
 
-  Scanned step(const Values& state) {
+  /// The condition, the variables that are arrays, what is appended to each of the others, and the
+  /// scanned outputs.
+  Values body(const Values& state) {
     Terms inputs(state.begin(), state.end());
     inputs[1] = c_.graph().constant(true);
-    Values next = plain_values(c_, body_of(c_, "body", inputs));
-    require(next.size() + 1 >= state.size(), "its body gives too few outputs");
+    for (int i = 2; i < std::ssize(c_.inputs); ++i) {
+      if (c_.inputs[i].sequence)
+        inputs.emplace(inputs.begin() + i, Sequence{.loop_variable = &c_.inputs[i]});
+    }
+    const Terms outputs = body_of(c_, "body", inputs);
+    require(outputs.size() + 1 >= inputs.size(), "its body gives too few outputs");
+    Terms arrays{outputs[0]};
+    Terms appended;
+    for (std::size_t i = 2; i < inputs.size(); ++i) {
+      const Sequence* after = outputs[i - 1].sequence.get();
+      if (!inputs[i].sequence) {
+        arrays.push_back(outputs[i - 1]);
+        continue;
+      }
+      require(after != nullptr && after->loop_variable == &c_.inputs[i] && !after->items.empty(),
+              "its body must append to each sequence that it carries");
+      appended.emplace_back(Sequence{.items = after->items}.whole());
+    }
+    arrays.insert(arrays.end(), appended.begin(), appended.end());
+    arrays.insert(arrays.end(), outputs.begin() + std::ssize(inputs) - 1, outputs.end());
+    return plain_values(c_, arrays);
+  }
+
+  Terms results_of(const Scanned& all) const {
+    Terms results = as_results({all.state.begin() + 2, all.state.end()});
+    auto output = all.outputs.begin();
+    for (int i = 2; i < std::ssize(c_.inputs); ++i) {
+      const Sequence* before = c_.inputs[i].sequence.get();
+      if (before == nullptr) continue;
+      Value stacked = as_rows(*output++, 2);
+      if (!before->is_listed() || !before->items.empty())
+        stacked = concat({before->whole(), stacked}, 0);
+      results.emplace(results.begin() + i - 2, Sequence{.stacked = stacked})->is_learned = true;
+    }
+    const Terms scanned = as_results({output, all.outputs.end()});
+    results.insert(results.end(), scanned.begin(), scanned.end());
+    return results;
+  }
+
+  Scanned step(const Values& state) {
+    Values next = body(state);
     next[0] = reshape(next[0], {});
     next.insert(next.begin(), state[0] + 1);
     bool fits = options_.until || is_true(next[1]);

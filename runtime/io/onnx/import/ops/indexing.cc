@@ -35,14 +35,6 @@ Value flat_positions(const Value& x, const Values& coordinates) {
   return select(inside, flat, -1);
 }
 
-/// `x` with that many leading axes as one.
-Value as_rows(const Value& x, int count) {
-  Sizes sizes = dims(x);
-  sizes.erase(sizes.begin(), sizes.begin() + count);
-  sizes.insert(sizes.begin(), count_along(x, axis_range(0, count), i64));
-  return reshape(x, sizes);
-}
-
 /// Each element's own position along an axis of `like`, shaped to broadcast in that rank.
 Value positions_along(const Value& like, int axis, int rank) {
   return between_ones(range(like.graph(), dim(like, axis, i64), i64), 0, rank - axis - 1);
@@ -144,11 +136,6 @@ Terms top(C c) {
   return {x.with(take_along_axis(x.stored, indices, place)), x.with(indices)};
 }
 
-/// The positions of the true elements of a vector.
-Value true_positions(const Value& flags) {
-  return slice_at(argsort(cast(flags, u8), 0, Order::descending), 0, 0, sum(flags));
-}
-
 Terms non_zero(C c) {
   const Value x = c.plain(0);
   Value rest = true_positions(flatten(cast(x, boolean), 0));
@@ -199,6 +186,17 @@ constexpr std::array kOps = std::to_array<Translator>({
 });
 
 }  // namespace
+
+Value true_positions(const Value& flags) {
+  return slice_at(argsort(cast(flags, u8), 0, Order::descending), 0, 0, sum(flags));
+}
+
+Value as_rows(const Value& x, int count) {
+  Sizes sizes = dims(x);
+  sizes.erase(sizes.begin(), sizes.begin() + count);
+  sizes.insert(sizes.begin(), count_along(x, axis_range(0, count), i64));
+  return reshape(x, sizes);
+}
 
 Translators indexing_ops() { return kOps; }
 

@@ -118,91 +118,6 @@ Terms joined(C c) {
   return like.with(concat(values, like.place(c.integer("axis"))));
 }
 
-Terms parts(const Term& x, std::int64_t axis, const Sizes& sizes) {
-  Terms all;
-  const int place = x.place(axis);
-  if (std::ranges::none_of(sizes, [](const Size& size) { return size.value.defined(); })) {
-    Ints numbers;
-    for (const Size& size : sizes) numbers.push_back(size.number);
-    for (const Value& part : split(x.stored, numbers, place)) all.push_back(x.with(part));
-    return all;
-  }
-  Value start = x.stored.graph().constant(std::int64_t{0});
-  for (const Size& size : sizes) {
-    all.push_back(x.with(slice_at(x.stored, place, start, size)));
-    start += size_value(start.graph(), size, "Split");
-  }
-  return all;
-}
-
-/// Parts of the size `most`, and a last one of what is left.
-Sizes chunks(C c, const Value& size, const Value& most, std::int64_t count) {
-  constexpr std::int64_t kMostParts = 4096;
-  require(count > 0 && count <= kMostParts, "it cannot make {} parts", count);
-  Sizes sizes;
-  for (std::int64_t i = 0; i < count; ++i)
-    sizes.push_back(c.size(clip(size - (most * i), 0, most)));
-  return sizes;
-}
-
-Terms split_up(C c) {
-  const std::int64_t axis = c.integer("axis", 0);
-  if (c.has(1) || c.find<Ints>("split") != nullptr) return parts(c[0], axis, c.sizes(1, "split"));
-  const auto count = std::ssize(c.operation.outputs);
-  const Value size = dim(c[0].stored, c[0].place(axis), i64);
-  return parts(c[0], axis, chunks(c, size, (size + (count - 1)) / count, count));
-}
-
-/// Sequences exist only while the model is imported, so their lengths must be known then.
-Term sequence(Terms items) {
-  Term all;
-  all.items = std::make_shared<const std::vector<Term>>(std::move(items));
-  return all;
-}
-
-const std::vector<Term>& items_of(C c) {
-  require(c.has(0) && c.inputs[0].items, "it takes a sequence");
-  return *c.inputs[0].items;
-}
-
-Terms split_to_sequence(C c) {
-  const std::int64_t axis = c.integer("axis", 0);
-  if (c.has(1) && c[1].rank() > 0) return sequence(parts(c[0], axis, c.sizes(1)));
-  const int place = c[0].place(axis);
-  const Value size = dim(c[0].stored, place, i64);
-  const Value most = c.has(1) ? cast(c.plain(1), i64) : ones_like(size);
-  const Size count = c.size((size + most - 1) / most);
-  require(!count.value.defined(), "the number of its parts must be known");
-  Terms all = parts(c[0], axis, chunks(c, size, most, count.number));
-  for (Term& part : all) {
-    if (!c.has(1) && !c.flag("keepdims", true))
-      part = part.without(squeeze(part.stored, place), {place});
-  }
-  return sequence(all);
-}
-
-/// The position in input `input`, among `count`.
-std::int64_t position(C c, std::size_t input, std::int64_t count) {
-  const Ints given = c.numbers(input).value_or(Ints{count - 1});
-  const auto length = std::ssize(items_of(c));
-  require(given.size() == 1 && given[0] >= -length && given[0] < count,
-          "its position is outside the {} items", length);
-  return given[0] < 0 ? given[0] + length : given[0];
-}
-
-Terms inserted(C c) {
-  Terms all(items_of(c).begin(), items_of(c).end());
-  all.insert(all.begin() + position(c, 2, std::ssize(all) + 1), c[1]);
-  return sequence(all);
-}
-
-Terms joined_sequence(C c) {
-  Values values;
-  for (const Term& item : items_of(c)) values.push_back(item.plain());
-  const int axis = static_cast<int>(std::clamp<std::int64_t>(c.integer("axis"), -99, 99));
-  return c.flag("new_axis") ? stack(values, axis) : concat(values, axis);
-}
-
 /// Input `input` or the attribute "axes", or else the first `count`.
 Ints axes_in(C c, std::size_t input, std::size_t count) {
   const std::vector<int> first = axis_range(0, static_cast<int>(count));
@@ -321,22 +236,14 @@ Terms blocks(C c) {
 constexpr std::array kOps = std::to_array<Translator>({
     {"CenterCropPad", "axes", center_crop_pad},
     {"Concat", "axis", joined},
-    {"ConcatFromSequence", "axis new_axis", joined_sequence},
     {"DepthToSpace", "blocksize mode", blocks<true>},
     {"Expand", "", expanded},
     {"Flatten", "axis", flattened},
     {"Identity", "", same},
     {"Pad", "mode pads value", padded},
     {"Reshape", "allowzero", reshaped},
-    {"SequenceAt", "", [](C c) -> Terms { return items_of(c)[position(c, 1, std::ssize(items_of(c)))]; }},
-    {"SequenceConstruct", "", [](C c) -> Terms { return sequence(c.all()); }},
-    {"SequenceEmpty", "dtype", [](C /*call*/) -> Terms { return sequence({}); }},
-    {"SequenceInsert", "", inserted},
-    {"SequenceLength", "", [](C c) -> Terms { return c.graph().constant(std::int64_t{std::ssize(items_of(c))}); }},
     {"Slice", "axes ends starts", sliced},
     {"SpaceToDepth", "blocksize mode", blocks<false>},
-    {"Split", "axis num_outputs split", split_up},
-    {"SplitToSequence", "axis keepdims", split_to_sequence},
     {"Squeeze", "axes", squeezed},
     {"Tile", "", tiled},
     {"Transpose", "perm", transposed},

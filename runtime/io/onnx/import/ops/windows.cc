@@ -141,9 +141,48 @@ Terms unpooling(C c) {
                  sizes);
 }
 
+/// Adds patches up into an image. What falls on the padding goes to a spare row.
+Terms folded(C c) {
+  const Sizes image = c.sizes(1);
+  const Sizes patch = c.sizes(2);
+  const int count = static_cast<int>(image.size());
+  require(c[0].rank() == 3 && patch.size() == image.size(), "its shapes do not fit {}",
+          c[0].shape());
+  const Ints pads = c.each("pads", 2 * image.size(), 0);
+  Value flat = c.graph().constant(std::int64_t{0});
+  Value inside = c.graph().constant(true);
+  Value pixels = ones_like(flat);
+  Value taps = pixels;
+  for (int i = 0; i < count; ++i) {
+    const Value size = size_value(c.graph(), image[i], "Col2Im");
+    const Value width = size_value(c.graph(), patch[i], "Col2Im");
+    const std::int64_t stride = c.each("strides", count, 1)[i];
+    const std::int64_t dilation = c.each("dilations", count, 1)[i];
+    const Value room = size + (pads[i] + pads[count + i] - 1) - ((width - 1) * dilation);
+    const Value at =
+        between_ones(range(c.graph(), patch[i], i64) * dilation, 0, (2 * count) - i - 1) +
+        between_ones(range(c.graph(), c.size((room / stride) + 1), i64) * stride, 0,
+                     count - i - 1) -
+        pads[i];
+    flat = (flat * size) + at;
+    inside = inside && at >= 0 && at < size;
+    pixels *= size;
+    taps *= width;
+  }
+  const Value x = c.plain(0);
+  Sizes sizes{dim(x, 0, i64), c.size(dim(x, 1, i64) / taps)};
+  const Value places = flatten(select(inside, flat, pixels), 0);
+  const Value rows = move_axis(reshape(x, {sizes[0], sizes[1], dim(places, 0, i64)}), 2, 0);
+  const Value sums = scatter_add(
+      zeros(c.graph(), {c.size(pixels + 1), sizes[0], sizes[1]}, x.dtype()), places, rows);
+  sizes.insert(sizes.end(), image.begin(), image.end());
+  return Term(slice(sums, 0, {0, -1}), {2, 0, 1}).reshaped(sizes);
+}
+
 // clang-format off
 constexpr std::array kOps = std::to_array<Translator>({
     {"AveragePool", "auto_pad ceil_mode count_include_pad dilations kernel_shape pads strides", average_pooling},
+    {"Col2Im", "dilations pads strides", folded},
     {"GlobalAveragePool", "", [](C c) -> Terms { return c[0].with(mean(c[0].stored, spatial_axes(c[0]), true)); }},
     {"GlobalLpPool", "p", [](C c) -> Terms { return c[0].with(norm(c, c[0].stored, [&](const Value& x) { return sum(x, spatial_axes(c[0]), true); })); }},
     {"GlobalMaxPool", "", [](C c) -> Terms { return c[0].with(max(c[0].stored, spatial_axes(c[0]), true)); }},
