@@ -59,7 +59,7 @@ fr::AdamOptions adam_options(const examples::Flags& flags, const Own& own, std::
 }
 
 void train(const examples::Flags& flags, Own& own) {
-  const bool exports_onnx = std::filesystem::path(own.exported).extension() == ".onnx";
+  const bool exports_onnx = examples::names_onnx_file(own.exported);
   if (!own.onnx.empty() && !own.exported.empty() && !exports_onnx)
     throw fr::Error("with --onnx, the file to --export must end in .onnx");
   if (!own.onnx.empty()) own.model.open_onnx(own.onnx, own.pixels);

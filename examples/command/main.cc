@@ -8,6 +8,7 @@
 
 #include "examples/command/model_file.h"
 #include "examples/support/flags.h"
+#include "examples/support/onnx_classifier.h"
 #include "runtime/session/session_state.h"
 
 namespace fr = freshet;
@@ -185,10 +186,8 @@ void convert(const examples::Flags& flags, const Own& own) {
     return constant != nullptr;
   });
   fr::Session session(file.graph, flags.session_options());
-  std::string extension = fs::path(own.destination).extension();
-  std::ranges::transform(extension, extension.begin(),
-                         [](unsigned char c) { return std::tolower(c); });
-  if (extension == ".onnx") return fr::export_onnx(session, own.destination, model, options);
+  if (examples::names_onnx_file(own.destination))
+    return fr::export_onnx(session, own.destination, model, options);
   if (!options.fixed.empty()) throw fr::Error("a saved graph's inputs can be fixed only for ONNX");
   fr::save_graph(session, own.destination, model);
 }

@@ -4,13 +4,19 @@
 #include <fmt/format.h>
 #include <freshet/math.h>
 #include <freshet/onnx.h>
+#include <strings.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <set>
 
 namespace examples {
 
 namespace fr = freshet;
+
+bool names_onnx_file(const std::string& path) {
+  return strcasecmp(std::filesystem::path(path).extension().c_str(), ".onnx") == 0;
+}
 
 #ifdef FRESHET_WITH_ONNX
 namespace {

@@ -30,4 +30,7 @@ struct OnnxClassifier {
 void write_onnx(freshet::Session& session, const std::string& path,
                 const freshet::Interface& model);
 
+/// Whether it ends in .onnx, in any case.
+bool names_onnx_file(const std::string& path);
+
 }  // namespace examples

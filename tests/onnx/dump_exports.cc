@@ -88,16 +88,24 @@ struct Variant {
   /// Whether the inputs come in with their axes in other orders, each in its own.
   bool is_turned;
   bool differentiates;
+  /// Whether the operands are in the file: floats as variables, and the rest as constants.
+  bool has_weights = false;
 };
 
-Value add_input(Case& c, Input spec, const Variant& variant) {
-  const auto index = static_cast<int>(c.interface.inputs.size());
+Value add_operand(Case& c, Input spec, int index, const Variant& variant) {
   const auto rank = static_cast<int>(spec.shape.size());
   const int turn = variant.is_turned && rank > 1 && spec.values.empty() ? (index + 1) % rank : 0;
   std::vector<int> order(rank);
   for (int axis = 0; axis < rank; ++axis) order[(axis + turn) % rank] = axis;
   std::rotate(spec.shape.begin(), spec.shape.begin() + turn, spec.shape.end());
-  return fr::transpose(c.input({make_tensor(spec, variant.dtype, index)}, variant.is_known), order);
+  const fr::Tensor tensor = make_tensor(spec, variant.dtype, index);
+  if (!variant.has_weights) return fr::transpose(c.input({tensor}, variant.is_known), order);
+  c.runs.resize(1);
+  const bool is_variable = is_float(tensor.dtype()) && rank > 1;
+  return fr::transpose(
+      is_variable ? c.g.variable("w" + std::to_string(index), tensor.shape(), tensor).read()
+                  : c.g.constant(tensor),
+      order);
 }
 
 void dump_row(const Row& row, const std::string& name, const Variant& variant) {
@@ -105,7 +113,7 @@ void dump_row(const Row& row, const std::string& name, const Variant& variant) {
   Values inputs;
   Values smooth;
   for (const Input& spec : row.inputs) {
-    inputs.push_back(add_input(c, spec, variant));
+    inputs.push_back(add_operand(c, spec, static_cast<int>(inputs.size()), variant));
     if (!spec.dtype && spec.values.empty()) smooth.push_back(inputs.back());
   }
   Value y = row.build(inputs);
@@ -127,6 +135,7 @@ void dump_table() {
     if (row.inputs.empty()) continue;
     for (const Variant& variant : {Variant{"f32", fr::f32, true, false, false},
                                    {"f32-unknown", fr::f32, false, true, false},
+                                   {"weights", fr::f32, true, true, false, true},
                                    {"f64", fr::f64, true, true, false},
                                    {"f16-unknown", fr::f16, false, false, false},
                                    {"gradient", fr::f32, true, true, true},

@@ -46,6 +46,11 @@ const fr::Tensor& weight(const onnx::Body& body, const std::string& name) {
   return std::get<fr::Tensor>(body.initializers.at(name));
 }
 
+TEST_F(OnnxExport, KeepsAWeightWholeThatIsUsedInPart) {
+  const fr::Variable w = g.variable("w", {6, 2}, fr::init::ones());
+  EXPECT_EQ(weight(graph_of(x, fr::matmul(x, fr::slice(w, 0, {3, 6}))), "w").shape(), w.shape());
+}
+
 TEST_F(OnnxExport, TransposesOnlyTheInputOfAConvolutionalNetwork) {
   const Value images = g.input("images", fr::f32, {-1, 28, 28, 3});
   const Value training = g.input("training", fr::boolean, {});

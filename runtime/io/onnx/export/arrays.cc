@@ -124,8 +124,8 @@ Terms slice(const Use& u) {
     return how[0].empty() ? x : u.b.op("Slice", inputs);
   };
   const Ints back(reversed.size(), -1);
-  return u.result(cut(cut(u.b.as_is(y), {back, Ints(back.size(), -kFar), reversed, back}), parts),
-                  y);
+  return u.result(
+      cut(cut(u.b.as_is(u[0]), {back, Ints(back.size(), -kFar), reversed, back}), parts), y);
 }
 
 Terms pad(const Use& u) {

@@ -37,13 +37,10 @@ class Survey {
     return count;
   }
 
-  void check_values(const Body& body, const std::set<std::string>& used) {
+  void check_initializers(const Body& body, const std::set<std::string>& used) {
     for (const auto& [name, held] : body.initializers) {
       if (const auto* bad = std::get_if<Unsupported>(&held); bad != nullptr && used.contains(name))
         note(bad->why, name);
-    }
-    for (const Declared& input : body.inputs) {
-      if (input.unsupported && used.contains(input.name)) note(input.unsupported->why, input.name);
     }
   }
 
@@ -72,7 +69,7 @@ class Survey {
     for (const Operation& operation : body.operations)
       count = std::min(count + visit(operation, used, depth), kMostNodes + 1);
     for (const Declared& output : body.outputs) used.insert(output.name);
-    check_values(body, used);
+    check_initializers(body, used);
     return count;
   }
 
@@ -97,10 +94,12 @@ Needs needs_of(const Model& model, const std::vector<std::string>& outputs,
     require(count <= kMostNodes, "it has over {} nodes, once its functions are inlined",
             kMostNodes);
   }
-  survey.check_values(model.graph, needs.values);
-  for (const Declared& output : model.graph.outputs) {
-    if (output.unsupported && needs.values.contains(output.name))
-      survey.note(output.unsupported->why, output.name);
+  survey.check_initializers(model.graph, needs.values);
+  for (const auto* ports : {&model.graph.inputs, &model.graph.outputs}) {
+    for (const Declared& port : *ports) {
+      if (port.unsupported && needs.values.contains(port.name))
+        survey.note(port.unsupported->why, port.name);
+    }
   }
   survey.require_complete();
   return needs;

@@ -112,7 +112,7 @@ std::optional<Norming> unit_norm(const Term& x, const Term& root) {
   if (sum == nullptr) return {};
   const std::optional<double> epsilon = number_in(*sum, 1);
   const std::optional<int> axis = reduced_axis((*sum)[0]);
-  if (!epsilon || !axis || x.shape()[*axis] <= 0) return {};
+  if (!epsilon || !axis || x.rank() != (*sum)[0].rank() || x.shape()[*axis] <= 0) return {};
   const Term& squares = (*(*sum)[0].origin)[0];
   const Call* square = squares.origin;
   const bool is_square =
@@ -288,7 +288,7 @@ std::optional<Term> attention(const Call& last) {
 
 }  // namespace
 
-std::optional<Term> recognized(const Call& call, const Term& result) {
+std::optional<Term> recognized(const Call& call, const Term& result) try {
   const std::string& op = call.operation.op;
   if (!is_float(result.dtype())) return {};
   std::optional<Term> found;
@@ -299,6 +299,8 @@ std::optional<Term> recognized(const Call& call, const Term& result) {
   if (const std::optional<Norming> n = norm_ending_in(call, 2))
     found = normalized(n->x, n->axis, n->axis, n->gamma, n->beta, n->epsilon, n->centers);
   return found && compatible(found->shape(), result.shape()) ? found : std::nullopt;
+} catch (const Error&) {
+  return {};  // the composite does not take these types, but its parts did
 }
 
 }  // namespace freshet::internal::onnx
