@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <filesystem>
 #include <random>
-#include <sstream>
 
 #include "examples/command/model_file.h"
 #include "examples/support/flags.h"
@@ -38,7 +37,7 @@ void show(std::string_view label, const std::string& name, const std::string& wh
 }
 
 void inspect(const examples::Flags& /*flags*/, const Own& own) {
-  ModelFile file(own.model);
+  ModelFile file(own.model, own.shapes);
   fmt::print("{}\n", file.onnx() ? file.onnx()->origin() : "a saved graph");
   for (const auto& port : file.inputs()) show("input", port.name, port.text);
   if (file.onnx()) {
@@ -64,13 +63,18 @@ struct Ready {
         session(file.graph, flags.session_options()) {
     fr::Values fed;
     for (const auto& [name, value] : model.inputs) {
+      if (given.find(name) == nullptr && file.onnx())
+        throw fr::Error(fmt::format("it needs --input {}=FILE.npy", name));
       if (given.find(name) == nullptr) continue;
       fed.push_back(value);
       feeds.push_back(given.at(name));
     }
     fr::Ops targets;
     for (const std::string& name : own.targets) targets.push_back(model.targets.at(name));
-    step = session.prepare(model.outputs.items(), fed, targets);
+    fr::Values outputs = model.outputs.items();
+    for (fr::Value& each : outputs)
+      each = each.dtype() == flags.precision ? fr::cast(each, fr::f32) : each;
+    step = session.prepare(outputs, fed, targets);
   }
 
   fr::ScopeGuard precision;
@@ -90,7 +94,7 @@ fs::path path_for(const std::string& folder, std::string name) {
 }
 
 void run(const examples::Flags& flags, const Own& own) {
-  ModelFile file(own.model);
+  ModelFile file(own.model, own.shapes);
   Ready ready(file, file.read_inputs(own.inputs), flags, own);
   const auto draws = [&] {
     return fr::internal::SessionAccess::state(ready.session).random_state().steps;
@@ -115,30 +119,16 @@ void run(const examples::Flags& flags, const Own& own) {
   }
 }
 
-fr::Shape shape_in(const std::string& text) {
-  fr::Shape shape;
-  std::istringstream sizes(text);
-  for (std::int64_t size = 0; sizes >> size && size >= 0; sizes.ignore()) {
-    shape.push_back(size);
-    if (sizes.eof()) return shape;
-  }
-  throw fr::Error(fmt::format("\"{}\" is not a shape, such as 8,3,224,224", text));
-}
-
 /// Floats are normal, integers 1 and bools false.
-Tensors with_made_up(const ModelFile& file, Tensors given, const Own& own) {
-  std::map<std::string, fr::Shape> shapes;
-  for (const std::string& argument : own.shapes) {
-    const auto [name, text] = examples::named(argument);
-    file.require_fits(name, shapes[name] = shape_in(text));
-  }
+Tensors with_made_up(const ModelFile& file, Tensors given) {
   std::mt19937 random;
   for (const auto& port : file.inputs()) {
     if (given.find(port.name) != nullptr || port.dtype == fr::DType::none) continue;
+    const auto& chosen = file.shapes.contains(port.name) ? file.shapes.at(port.name) : port.shape;
+    if (!chosen) throw fr::Error(fmt::format("the input \"{}\" needs a --shape", port.name));
     fr::Shape shape;
-    for (const std::int64_t size : port.shape.value_or(fr::Shape()))
-      shape.push_back(std::abs(size));
-    fr::Tensor tensor(fr::f32, shapes.contains(port.name) ? shapes.at(port.name) : shape);
+    for (const std::int64_t size : *chosen) shape.push_back(std::abs(size));
+    fr::Tensor tensor(fr::f32, shape);
     std::ranges::generate(tensor.mutable_data<float>(), [&] {
       return is_float(port.dtype)     ? std::normal_distribution<float>()(random)
              : is_integer(port.dtype) ? 1.0F
@@ -150,8 +140,8 @@ Tensors with_made_up(const ModelFile& file, Tensors given, const Own& own) {
 }
 
 void bench(const examples::Flags& flags, const Own& own) {
-  ModelFile file(own.model);
-  const Tensors given = with_made_up(file, file.read_inputs(own.inputs), own);
+  ModelFile file(own.model, own.shapes);
+  const Tensors given = with_made_up(file, file.read_inputs(own.inputs));
   for (const auto& [name, tensor] : given)
     show("input", name, to_string(fr::Type{tensor.dtype(), tensor.shape()}));
   Ready ready(file, given, flags, own);
@@ -174,8 +164,7 @@ void bench(const examples::Flags& flags, const Own& own) {
 }
 
 void convert(const examples::Flags& flags, const Own& own) {
-  if (own.destination.empty()) throw fr::Error("give the model, and then the file to write");
-  ModelFile file(own.model);
+  ModelFile file(own.model, own.shapes);
   const Tensors constants = file.read_inputs(own.inputs);
   const auto precision = fr::mixed_precision(file.graph, flags.precision);
   fr::Interface model = file.build(constants, [](const fr::Tensor&) { return true; }, own.outputs);
@@ -200,6 +189,8 @@ int main(int argc, char** argv) {
   const examples::ExtraFlag input{"--input", "NAME=FILE.npy", &own.inputs};
   const examples::ExtraFlag output{
       "--output", "Outputs to keep; of an ONNX model, any of its values", &own.outputs};
+  const examples::ExtraFlag shape{"--shape", "NAME=8,3,224,224, to fix an input's sizes",
+                                  &own.shapes};
   struct Command {
     std::string name;
     std::string description;
@@ -207,7 +198,10 @@ int main(int argc, char** argv) {
     std::vector<examples::ExtraFlag> flags;
   };
   const std::vector<Command> commands{
-      {"inspect", "Lists a model's inputs, outputs, ops and weights.", inspect, {model, input}},
+      {"inspect",
+       "Lists a model's inputs, outputs, ops and weights.",
+       inspect,
+       {model, input, shape}},
       {"run",
        "Computes a model's outputs.",
        run,
@@ -221,7 +215,7 @@ int main(int argc, char** argv) {
        {model,
         input,
         output,
-        {"--shape", "NAME=8,3,224,224, for an input that is made up", &own.shapes},
+        shape,
         {"--target", "Also run these targets of a saved graph, such as its training step",
          &own.targets},
         {"--seconds", "How long to go on", &own.seconds}}},
@@ -231,7 +225,8 @@ int main(int argc, char** argv) {
        {model,
         {"destination", "ONNX if it ends in .onnx, else a saved graph", &own.destination},
         input,
-        output}}};
+        output,
+        shape}}};
   const std::string asked = argc > 1 ? argv[1] : "";
   for (const Command& command : commands) {
     if (command.name != asked) continue;

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <sstream>
 
 namespace examples {
 
@@ -20,8 +21,17 @@ bool is_saved_graph(const std::string& path) {
   return start.ends_with(std::string_view("\0\0\0{", 4));
 }
 
-}  // namespace
+fr::Shape shape_in(const std::string& text) {
+  fr::Shape shape;
+  std::istringstream sizes(text);
+  for (std::int64_t size = 0; sizes >> size && size >= 0; sizes.ignore()) {
+    shape.push_back(size);
+    if (sizes.eof()) return shape;
+  }
+  throw fr::Error(fmt::format("\"{}\" is not a shape, such as 8,3,224,224", text));
+}
 
+/// "NAME=VALUE" as its two parts.
 std::pair<std::string, std::string> named(const std::string& argument) {
   const std::size_t at = argument.find('=');
   if (at == std::string::npos)
@@ -29,19 +39,24 @@ std::pair<std::string, std::string> named(const std::string& argument) {
   return {argument.substr(0, at), argument.substr(at + 1)};
 }
 
+}  // namespace
+
 std::string type_of(const fr::Value& value) {
   return to_string(fr::Type{value.dtype(), value.shape()});
 }
 
-ModelFile::ModelFile(const std::string& path) {
-  if (path.empty()) throw fr::Error("give a model: an ONNX file or a saved graph");
-  if (!is_saved_graph(path)) {
+ModelFile::ModelFile(const std::string& path, const std::vector<std::string>& sizes) {
+  if (is_saved_graph(path)) {
+    saved_ = fr::load_graph(graph, path);
+  } else {
     inputs_ = onnx_.emplace(path).inputs();
-    return;
   }
-  saved_ = fr::load_graph(graph, path);
   for (const auto& [name, value] : saved_.inputs)
     inputs_.push_back({name, value.dtype(), value.shape(), type_of(value)});
+  for (const std::string& argument : sizes) {
+    const auto [name, text] = named(argument);
+    require_fits(name, shapes[name] = shape_in(text));
+  }
 }
 
 const fr::OnnxModel::Port& ModelFile::input(const std::string& name) const {
@@ -77,7 +92,7 @@ Tensors ModelFile::read_inputs(const std::vector<std::string>& arguments) const 
     const fr::Tensor given = fr::data::read_npy(path);
     require_fits(name, given.shape());
     const fr::Tensor& tensor = tensors.emplace_back(name, given.to(wanted)).second;
-    if (!is_float(wanted) && !std::ranges::equal(tensor.to(given.dtype()).bytes(), given.bytes()))
+    if (!is_float(wanted) && tensor.to_vector<double>() != given.to_vector<double>())
       throw fr::Error(
           fmt::format("the input \"{}\" is {}, which cannot hold the {} values in \"{}\"", name,
                       input(name).text, to_string(given.dtype()), path));
@@ -95,6 +110,10 @@ fr::Interface ModelFile::build(const Tensors& known, bool (*is_constant)(const f
     return chosen;
   }
   fr::OnnxOptions options{.outputs = outputs};
+  for (const auto& [name, shape] : shapes) {
+    if (known.find(name) == nullptr)
+      options.inputs.emplace_back(name, graph.input(name, input(name).dtype, shape));
+  }
   for (const auto& [name, tensor] : known) {
     options.inputs.emplace_back(name, is_constant(tensor)
                                           ? graph.constant(tensor)

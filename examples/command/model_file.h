@@ -10,15 +10,14 @@ using Tensors = freshet::Named<freshet::Tensor>;
 
 class ModelFile {
  public:
-  explicit ModelFile(const std::string& path);
+  /// `sizes` are arguments such as "images=8,3,224,224".
+  ModelFile(const std::string& path, const std::vector<std::string>& sizes);
 
   /// What the file says of its inputs.
   const std::vector<freshet::OnnxModel::Port>& inputs() const { return inputs_; }
   const std::optional<freshet::OnnxModel>& onnx() const { return onnx_; }
   /// From arguments such as "images=batch.npy", in the inputs' dtypes.
   Tensors read_inputs(const std::vector<std::string>& arguments) const;
-  /// An error unless the input can take that shape.
-  void require_fits(const std::string& name, const freshet::Shape& shape) const;
 
   /// Builds it, once. An ONNX model is built for the shapes in `known`, and those that
   /// `is_constant` chooses are no longer inputs. `outputs` may replace its own.
@@ -26,8 +25,12 @@ class ModelFile {
                            const std::vector<std::string>& outputs = {});
 
   freshet::Graph graph;
+  /// Those that were chosen for inputs.
+  std::map<std::string, freshet::Shape> shapes;
 
  private:
+  /// An error unless the input can take that shape.
+  void require_fits(const std::string& name, const freshet::Shape& shape) const;
   const freshet::OnnxModel::Port& input(const std::string& name) const;
 
   std::optional<freshet::OnnxModel> onnx_;
@@ -35,8 +38,6 @@ class ModelFile {
   std::vector<freshet::OnnxModel::Port> inputs_;
 };
 
-/// "NAME=VALUE" as its two parts.
-std::pair<std::string, std::string> named(const std::string& argument);
 /// "f32[?, 3]".
 std::string type_of(const freshet::Value& value);
 

@@ -39,6 +39,7 @@ void add_extra(CLI::App& app, const ExtraFlag& flag) {
     app.add_option(flag.name, **real, flag.help)->check(CLI::Range(0.0, kLargest).description(""));
   } else if (auto* const* choice = std::get_if<std::string*>(&flag.value)) {
     CLI::Option* option = app.add_option(flag.name, **choice, flag.help);
+    option->required(!flag.name.starts_with('-'));
     if (!flag.choices.empty()) option->check(CLI::IsMember(flag.choices));
   } else if (auto* const* list = std::get_if<std::vector<std::string>*>(&flag.value)) {
     app.add_option(flag.name, **list, flag.help)->default_str("");

@@ -1,4 +1,6 @@
 // Imported models against the same ones written in the API: layouts, variables, training, frames.
+#include <onnx/onnx_pb.h>
+
 #include "runtime/io/onnx/import/call.h"
 #include "tests/onnx/onnx_text.h"
 
@@ -202,6 +204,28 @@ TEST(OnnxImport, ALoopReadsOneSequenceAndAppendsToAnother) {
   EXPECT_TRUE(near(results[0], {1, 2, 6, 10, 40, 200}));
   EXPECT_TRUE(near(results[1], {1, 10, 2, 40, 6, 200}));
   EXPECT_TRUE(near(results[2], {6, 200}) && near(results[3], {1 + 2 + 6, 1 + 4 + 20}));
+}
+
+TEST(OnnxImport, AScaleOfAThirdPicksEveryThirdPixel) {
+  Imported imported(OnnxFile(R"((float[N] x) => (float[M] y) <float[1] scales = {0.33333334}> {
+        y = Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(x, , scales) })"));
+  EXPECT_TRUE(near(imported.run({floats({0, 1, 2, 3, 4, 5, 6, 7, 8})})[0], {0, 3, 6}));
+}
+
+TEST(OnnxImport, ABackwardSliceFromBeforeTheStartHasTheFirstElement) {
+  Imported imported(OnnxFile(
+      R"((float[N] x) => (float[M] y) <int64[1] from = {-3}, int64[1] to = {-99}, int64[1] back = {-1}> {
+        y = Slice(x, from, to, , back) })"));
+  EXPECT_TRUE(near(imported.run({floats({7, 8})})[0], {7}));
+  EXPECT_TRUE(near(imported.run({floats({5, 6, 7, 8})})[0], {6, 5}));
+}
+
+TEST(OnnxImport, ParametersThatPyTorchStoredOnceForBeingEqualTrainApart) {
+  const Imported imported(
+      OnnxFile("(float[2] x) => (float[2] y) <float[2] a = {}> { b = Identity(a)  h = Mul(x, a)  y "
+               "= Add(h, b) }",
+               18, [](onnx::ModelProto& model) { model.set_producer_name("pytorch"); }));
+  EXPECT_EQ(names_of(imported.graph.trainable_variables()), (std::vector<std::string>{"a", "b"}));
 }
 
 TEST(OnnxImport, TheManualListsTheOps) {

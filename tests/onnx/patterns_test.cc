@@ -72,6 +72,12 @@ TEST(OnnxPatterns, AttentionIsExactForAnyAddedMask) {
     EXPECT_EQ(imported.calls("attention", inputs(mask)), mask == padding ? 1 : 0);
   }
   EXPECT_EQ(imported.calls("transpose", inputs(padding)), 0);
+  // Such a penalty hides a key only from small scores.
+  std::vector older = inputs({0, 0, -1e4, 0, -1e4, 0});
+  EXPECT_EQ(imported.calls("attention", older), 1);
+  for (float& query : older[0].mutable_data<float>()) query *= 1e5;
+  expect_composite(file, "attention", true, "w", older);
+  EXPECT_EQ(imported.calls("attention", older), 0);
 }
 
 }  // namespace

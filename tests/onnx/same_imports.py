@@ -17,9 +17,11 @@ from torch_models import CASES, Inputs, exports, padded_tokens
 
 OUTPUT_TOLERANCE = 1e-4
 # Relative to each gradient's length. Rounding moves some inputs of a ReLU across 0, so in f32 the
-# limit is a few times what PyTorch's own is from its f64. Where that is large, f64 is checked too.
+# limit is a few times what PyTorch's f64 differs by from its own f32, or from itself on images that
+# are off by Winograd's error. Where that is large, f64 is checked too.
 GRADIENT_TOLERANCE = 1e-4
 TIMES_PYTORCHS = 3
+WINOGRADS_ERROR = 1e-5
 Arrays = dict[str, np.ndarray]
 
 
@@ -121,7 +123,12 @@ def check(programs: Path, name: str, folder: Path) -> bool:
         ]
         return float(np.max(each))
 
-    allowed = max(GRADIENT_TOLERANCE, TIMES_PYTORCHS * error(narrow))
+    nudged = {
+        key: x + WINOGRADS_ERROR * torch.randn_like(x) if x.is_floating_point() else x
+        for key, x in batches[1].items()
+    }
+    noise = max(error(narrow), error(gradients(model, nudged, upstream.double())))
+    allowed = max(GRADIENT_TOLERANCE, TIMES_PYTORCHS * noise)
     good = True
     for kind, path in paths.items():
         outputs = output_error(programs, path, arrays, folder)
@@ -132,7 +139,7 @@ def check(programs: Path, name: str, folder: Path) -> bool:
         good = good and is_good
         print(
             f"{name:13} {kind:16} outputs {outputs:.1e}, {len(found):3} of {len(wanted):3} "
-            f"gradients {error(found):.1e} (PyTorch's f32: {error(narrow):.1e})"
+            f"gradients {error(found):.1e} (PyTorch's own: {noise:.1e})"
             f"{'' if is_good else ' FAILED'}",
             flush=True,
         )

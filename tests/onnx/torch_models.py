@@ -87,7 +87,7 @@ class Case:
             return model.eval()
         with torch.no_grad():
             for parameter in model.parameters():
-                parameter += (parameter.dim() < 2 or parameter.std() == 0) * (
+                parameter += (parameter.dim() < 2 or parameter.min() == parameter.max()) * (
                     0.1 * torch.randn_like(parameter)
                 )
             for module in model.modules():

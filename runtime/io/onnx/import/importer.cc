@@ -26,7 +26,7 @@ const Term& Names::at(const std::string& name) const {
     if (const auto found = names->terms.find(name); found != names->terms.end())
       return found->second;
   }
-  fail("nothing before that is called \"{}\"", excerpt(name));
+  fail("no input, initializer or earlier node gives \"{}\"", excerpt(name));
 }
 
 Importer::Importer(Graph& into, const Model& model, const OnnxOptions& options)
@@ -34,7 +34,9 @@ Importer::Importer(Graph& into, const Model& model, const OnnxOptions& options)
       facts(graph_of(into)),
       training(options.training),
       is_traced(model.producer == "pytorch" && model.is_parameter.empty() &&
-                std::ranges::count(model.graph.operations, "Constant", &Operation::op) > 0),
+                std::ranges::none_of(
+                    model.graph.operations,
+                    [](const Operation& each) { return each.name.starts_with("node_"); })),
       model_(model),
       options_(options),
       scope_(*graph_of(into).context.scope) {}
@@ -81,7 +83,7 @@ Term Importer::read(Weight& weight, const Layout& layout) {
     for (const int axis : weight.layout) shape.push_back(tensor.shape()[axis]);
     if (weight.is_variable) {
       std::string name = without_slashes(weight.name);
-      if (name.empty() || variable_names_.contains(name))
+      while (name.empty() || variable_names_.contains(name))
         name += message("_{}", variable_names_.size());
       variable_names_.insert(name);
       weight.variable =
@@ -139,6 +141,7 @@ Term Importer::again(const Call& call, std::size_t input, const Term& term) {
 }
 
 void Importer::translate(const Operation& operation, Names& names) try {
+  require(!operation.outputs.empty(), "it has no outputs");
   // A loop's body may be tried a few times.
   require(calls_.size() < 4 * kMostNodes, "its loops nest too deeply");
   Call& call = calls_.emplace_back(

@@ -134,12 +134,29 @@ constexpr std::array kOps = std::to_array<Translator>({
 }  // namespace
 
 void Attention::hide(const Value& bias) {
-  // Its exponential is 0 in any float, whatever score it is added to.
-  constexpr double kHiding = -9999;
+  // The first hides a key whatever the scores are; the second, if those stay within `kSmallScore`.
+  constexpr double kHuge = -1e30;
+  constexpr double kLarge = -9999;
+  constexpr double kSmallScore = 4900;
   const Value shown = bias == 0;
   seen = both(seen, shown);
   // Counts are added up over replicas, where `all` would gather.
-  need(sum(!shown && !(bias < kHiding)) == 0);
+  const auto are_below = [&](double limit) {
+    return sum(!shown && !(in_f32_if_half(bias) < limit)) == 0;
+  };
+  const auto are_small = [&] {
+    const Value width = dim(queries.stored, queries.place(-1), f32);
+    const Value most = sqrt(kSmallScore / (scale ? width * std::abs(*scale) : sqrt(width)));
+    return are_below(kLarge) &&
+           sum(abs(cast(queries.stored, f32)) > most) + sum(abs(cast(keys.stored, f32)) > most) ==
+               0;
+  };
+  need(freshet::cond(are_below(kHuge), [&] { return bias.graph().constant(true); }, are_small));
+  // A mask may make the scores larger, by broadcasting.
+  for (int axis = -2; axis >= -std::min(bias.rank(), queries.rank()); --axis) {
+    if (bias.shape()[axis] != 1)
+      need(dim(bias, axis, i64) <= dim(queries.stored, queries.place(axis), i64));
+  }
 }
 
 Term Attention::result(const std::function<Term()>& spelled_out) const {

@@ -28,9 +28,16 @@ Terms branch(C c) {
   const Value predicate = reshape(c.plain(0), {});
   if (const std::optional<Tensor> known = c.facts().tensor(predicate))
     return body_of(c, known->item<bool>() ? "then_branch" : "else_branch", {});
+  Values yes;
+  const auto otherwise = [&] {
+    Values no = plain_values(c, body_of(c, "else_branch", {}));
+    require(std::ranges::equal(yes, no, {}, &Value::rank, &Value::rank),
+            "its branches give different ranks; if it tests a size, as a squeeze does, fix those "
+            "of the inputs");
+    return no;
+  };
   return as_results(freshet::cond(
-      predicate, [&] { return plain_values(c, body_of(c, "then_branch", {})); },
-      [&] { return plain_values(c, body_of(c, "else_branch", {})); }));
+      predicate, [&] { return yes = plain_values(c, body_of(c, "then_branch", {})); }, otherwise));
 }
 
 /// A loop is first built as one that never ends early and whose known sizes stay. If its body shows

@@ -16,6 +16,7 @@ Terms suppression(C c) {
   const Value scores = c.setting(1);
   require(boxes.rank() == 3 && scores.rank() == 3, "the boxes {} do not fit the scores {}",
           boxes.shape(), scores.shape());
+  if (scores.shape().elements() == 0) return zeros(c.graph(), {0, 3}, i64);
   const auto number = [&](std::size_t input, DType dtype) {
     return c.has(input) ? reshape(c.setting(input), {}) : zeros(c.graph(), {}, dtype);
   };

@@ -192,6 +192,7 @@ Value true_positions(const Value& flags) {
 }
 
 Value as_rows(const Value& x, int count) {
+  require(count <= x.rank(), "it needs at least {} axes, not {}", count, x.shape());
   Sizes sizes = dims(x);
   sizes.erase(sizes.begin(), sizes.begin() + count);
   sizes.insert(sizes.begin(), count_along(x, axis_range(0, count), i64));

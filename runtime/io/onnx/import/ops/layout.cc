@@ -54,7 +54,8 @@ Terms squeezed(C c) {
   const Term& x = c[0];
   std::set<int> gone;
   const std::optional<Ints> axes = c.numbers(1, "axes");
-  require(axes || x.shape().known(), "without axes, it needs to know the sizes {}", x.shape());
+  require(axes || x.shape().known(),
+          "without axes, it needs to know the sizes {}; fix those of the inputs", x.shape());
   for (const std::int64_t axis : axes.value_or(Ints())) gone.insert(x.axis(axis));
   Sizes sizes = dims(x.stored);
   std::vector<int> places;
@@ -137,6 +138,9 @@ Terms sliced(C c) {
   std::vector<Range> ranges(c[0].rank());
   for (std::size_t i = 0; i < axes.size(); ++i) {
     Range& range = ranges[c[0].place(axes[i])] = {starts[i], ends[i], steps[i]};
+    if (steps[i] < 0 && (starts[i].value.defined() || starts[i].number < -1))
+      range.begin = c.size(maximum(size_value(c.graph(), starts[i], "Slice"),
+                                   -dim(c[0].stored, c[0].place(axes[i]), i64)));
     if (steps[i] > 0 && ends[i].number > kPastAnyEnd) range.end = {};
   }
   return c[0].with(slice(c[0].stored, ranges));

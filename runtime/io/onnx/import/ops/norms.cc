@@ -87,8 +87,14 @@ Terms group_normalization(C c) {
       c.integer("num_groups", channels < 0 ? c[1].shape().elements() : channels);
   const Term unit =
       normalized_groups(c[0].with(in_f32_if_half(c[0].stored)), groups, epsilon_of(c));
-  return unit.with(cast(
-      (unit.stored * wide_input(c, 1, unit.stored)) + wide_input(c, 2, unit.stored), c[0].dtype()));
+  const auto for_channels = [&](std::size_t input) {
+    Value given = wide_input(c, input, unit.stored);
+    if (c.operation.op != "GroupNormalization" || c.opset >= 21) return given;
+    // Before that opset there is one for each group.
+    const Value count = dim(unit.stored, -1, i64);
+    return gather(given, range(c.graph(), count, i64) / (count / dim(given, 0, i64)));
+  };
+  return unit.with(cast((unit.stored * for_channels(1)) + for_channels(2), c[0].dtype()));
 }
 
 Terms lp_normalization(C c) {

@@ -8,13 +8,24 @@ using C = const Call&;
 
 /// One direction's weights and activations.
 struct Direction {
-  Value activate(std::size_t which, const Value& x) const {
+  Value activate(int which, const Value& x) const {
     const double limit = call.real("clip", 0);
     const Value y = limit > 0 ? clip(x, -limit, limit) : x;
     return unclipped(which, y);
   }
-  Value unclipped(std::size_t which, const Value& x) const {
-    const std::string& name = activations[which];
+  Value unclipped(int which, const Value& x) const {
+    const std::string& name = activations[first + which];
+    if (name == "HardSigmoid") {
+      // Each that has parameters takes the next of both lists.
+      const auto before = static_cast<std::size_t>(
+          std::count(activations.begin(), activations.begin() + first + which, name));
+      const auto parameter = [&](std::string_view list, double otherwise) {
+        const auto* all = call.find<std::vector<double>>(list);
+        return all != nullptr && before < all->size() ? (*all)[before] : otherwise;
+      };
+      return clip((x * parameter("activation_alpha", 0.2)) + parameter("activation_beta", 0.5), 0,
+                  1);
+    }
     require(name == "Sigmoid" || name == "Tanh" || name == "Relu" || name == "Softsign",
             "it has an activation that is not supported");
     return name == "Sigmoid" ? sigmoid(x)
@@ -24,7 +35,9 @@ struct Direction {
   }
 
   C call;
+  /// Those of all directions, and where this one's start.
   std::span<const std::string> activations;
+  int first;
   /// [units, gates · units], and the bias that goes with that.
   Value kernel;
   Value bias;
@@ -80,7 +93,7 @@ Terms recurrence(C c, Step step, std::vector<std::string> activations, std::size
     const Value kernel = transpose(gather(c.plain(2), i));
     const Values biases = c.has(3) ? split(own(3), 2, 0)
                                    : Values(2, zeros(c.graph(), {dim(kernel, 1, i64)}, x.dtype()));
-    const Direction d{c, std::span(activations).subspan(i * each, each), kernel, biases[1], own(7)};
+    const Direction d{c, activations, static_cast<int>(i * each), kernel, biases[1], own(7)};
     Values initial;
     for (std::size_t input = 5; input < 5 + states; ++input) {
       initial.push_back(c.has(input)
@@ -97,7 +110,10 @@ Terms recurrence(C c, Step step, std::vector<std::string> activations, std::size
          .time_major = true,
          .reverse = way == "reverse" || i == 1});
     results[0].push_back(all.output);
-    for (std::size_t j = 0; j < states; ++j) results[1 + j].push_back(all.state[j]);
+    // An empty sequence leaves zeros, as in ONNX Runtime.
+    for (std::size_t j = 0; j < states; ++j)
+      results[1 + j].push_back(c.has(4) ? select(expand_dims(c.plain(4), 1) > 0, all.state[j], 0)
+                                        : all.state[j]);
   }
   // It is stored as [time, batch, direction, units], which is what exporters make of it next.
   Terms terms = Term(stack(results[0], 2), batch_first ? Layout{1, 0, 2, 3} : Layout{0, 2, 1, 3});
@@ -108,9 +124,9 @@ Terms recurrence(C c, Step step, std::vector<std::string> activations, std::size
 
 // clang-format off
 constexpr std::array kOps = std::to_array<Translator>({
-    {"GRU", "activations clip direction hidden_size layout linear_before_reset", [](C c) { return recurrence(c, gru_step, {"Sigmoid", "Tanh"}, 1); }},
-    {"LSTM", "activations clip direction hidden_size input_forget layout", [](C c) { return recurrence(c, lstm_step, {"Sigmoid", "Tanh", "Tanh"}, 2); }},
-    {"RNN", "activations clip direction hidden_size layout", [](C c) { return recurrence(c, rnn_step, {"Tanh"}, 1); }},
+    {"GRU", "activation_alpha activation_beta activations clip direction hidden_size layout linear_before_reset", [](C c) { return recurrence(c, gru_step, {"Sigmoid", "Tanh"}, 1); }},
+    {"LSTM", "activation_alpha activation_beta activations clip direction hidden_size input_forget layout", [](C c) { return recurrence(c, lstm_step, {"Sigmoid", "Tanh", "Tanh"}, 2); }},
+    {"RNN", "activation_alpha activation_beta activations clip direction hidden_size layout", [](C c) { return recurrence(c, rnn_step, {"Tanh"}, 1); }},
 });
 // clang-format on
 

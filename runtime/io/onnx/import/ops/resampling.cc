@@ -25,6 +25,14 @@ struct Stretch {
   /// The part of the axis that is taken, from 0 to 1.
   Value start{};
   Value end{};
+  /// Whether the file gives the scale, in f32. Only a quotient in f32 is then whole where it should
+  /// be.
+  bool is_rounded = false;
+
+  Value shrunk(const Value& x) const {
+    const Value exact = x * below / above;
+    return is_rounded ? cast(cast(exact, f32), f64) : exact;
+  }
 };
 
 std::string_view coordinates_of(C c) {
@@ -38,13 +46,13 @@ std::string_view coordinates_of(C c) {
 Value sources(C c, const Stretch& s) {
   const std::string_view mode = coordinates_of(c);
   const Value x = range(c.graph(), c.size(s.to), f64);
-  if (mode == "asymmetric") return x * s.below / s.above;
+  if (mode == "asymmetric") return s.shrunk(x);
   const Value spread = x * (s.from - 1) / maximum(s.to - 1, 1);
   if (mode == "align_corners") return spread;
   if (mode == "tf_crop_and_resize")
     return select(s.to > 1, (spread * (s.end - s.start)) + (s.start * (s.from - 1)),
                   (s.start + s.end) * (s.from - 1) / 2);
-  Value middles = (x + 0.5) * s.below / s.above;
+  Value middles = s.shrunk(x + 0.5);
   if (mode == "tf_half_pixel_for_nn") return middles;
   if (mode == "pytorch_half_pixel") return select(s.to > 1, middles - 0.5, 0);
   return mode == "half_pixel" ? middles - 0.5
@@ -117,6 +125,7 @@ std::vector<std::optional<Stretch>> stretches(C c, const std::vector<int>& place
     if (common.defined() || !has_sizes) {
       s.above = common.defined() ? common : s.above;
       s.below = ones_like(s.above);
+      s.is_rounded = !has_sizes;
       // Scales are f32, and so is their product with a size.
       s.to = floor(common.defined() ? (s.from * s.above) + 0.5
                                     : cast(cast(s.from * s.above, f32), f64));
