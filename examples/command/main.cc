@@ -157,7 +157,7 @@ void bench(const examples::Flags& flags, const Own& own) {
     total += times.emplace_back(time());
   std::ranges::sort(times);
   fmt::print(
-      "median {:.3f} ms, best {:.3f} ms, in {} runs on {} threads; the first took {:.1f} ms\n",
+      "median {:.4g} ms, best {:.4g} ms, in {} runs on {} threads; the first took {:.1f} ms\n",
       times[times.size() / 2], times[0], times.size(), ready.session.threads(), first);
   fmt::print("peak memory {:.1f} MiB\n",
              static_cast<double>(ready.session.memory().peak) / (1 << 20));
