@@ -1,12 +1,12 @@
 // Running the example programs as a user would.
 #include "tests/programs.h"
 
-#include "tests/image_files.h"
-
 #include <sys/wait.h>
 
 #include <cstdio>
 #include <filesystem>
+
+#include "tests/image_files.h"
 
 Outcome run(const std::string& arguments, const std::string& launcher) {
   const std::string folder = std::filesystem::read_symlink("/proc/self/exe").parent_path();

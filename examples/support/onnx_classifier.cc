@@ -66,6 +66,15 @@ struct Backbone {
     return rows(g.input(input, images.dtype, images.shape), false).shape();
   }
 
+  bool takes_other_batches(const fr::Type& images) const {
+    const std::int64_t other = (6 * images.shape[0]) + 1;
+    try {
+      return trial({images.dtype, images.shape.with(0, other)}) == trial(images).with(0, other);
+    } catch (const fr::Error&) {
+      return false;
+    }
+  }
+
   /// A model that takes one size of batch gets pieces of that size, and keeps its statistics.
   fr::Value in_pieces(const fr::Value& images, const fr::Shape& piece) const {
     const fr::Value count = fr::dim(images, 0, fr::i64);
@@ -91,11 +100,12 @@ OnnxClassifier classifier_of(const fr::OnnxModel& model, std::int64_t image_size
   const fr::Shape declared = *inputs[0].shape;
   const auto is_colour = [](std::int64_t size) { return size == 1 || size == 3; };
   const bool channels_first = is_colour(declared[1]) || !is_colour(declared[3]);
+  const std::int64_t wanted = image_size > 0 ? image_size : 224;
   const auto side = [&](int axis) {
     const std::int64_t own = declared[channels_first ? axis + 1 : axis];
     if (own > 0 && image_size > 0 && own != image_size)
       throw fr::Error(fmt::format("its input is {}, so leave --image-size out", inputs[0].text));
-    return own > 0 ? own : image_size > 0 ? image_size : 224;
+    return own > 0 ? own : wanted;
   };
   const std::int64_t channels = declared[channels_first ? 1 : 3];
   const fr::Shape image{side(1), side(2), channels < 0 ? 3 : channels};
@@ -105,20 +115,14 @@ OnnxClassifier classifier_of(const fr::OnnxModel& model, std::int64_t image_size
                               ? fr::Shape{std::abs(declared[0]), image[2], image[0], image[1]}
                               : fr::Shape{std::abs(declared[0]), image[0], image[1], image[2]};
   Backbone backbone{model, inputs[0].name, features_in(model), false};
-  for (const Node& node : model.nodes())
-    backbone.pools = backbone.pools || (node.op == "Conv" && !node.inputs.empty() &&
-                                        node.inputs[0] == backbone.features);
+  backbone.pools = std::ranges::any_of(model.nodes(), [&](const Node& node) {
+    return node.op == "Conv" && !node.inputs.empty() && node.inputs[0] == backbone.features;
+  });
   const fr::Shape rows = backbone.trial({inputs[0].dtype, piece});
   if (!rows.known() || rows[0] != piece[0] || piece[0] == 0)
     throw fr::Error(
         fmt::format("its last layer is given {}, and not a row for each image", to_string(rows)));
-  bool is_free = declared[0] < 0;
-  try {
-    const std::int64_t other = (6 * piece[0]) + 1;
-    is_free =
-        is_free || backbone.trial({inputs[0].dtype, piece.with(0, other)}) == rows.with(0, other);
-  } catch (const fr::Error&) {  // NOLINT(bugprone-empty-catch): it takes only its own batch
-  }
+  const bool is_free = declared[0] < 0 || backbone.takes_other_batches({inputs[0].dtype, piece});
   const auto features = [=](const fr::Value& images, const fr::nn::Training& training) {
     const fr::Value all = is_free || images.shape() == piece ? backbone.rows(images, training)
                                                              : backbone.in_pieces(images, piece);

@@ -130,7 +130,9 @@ def main() -> None:
                 if verdict == "WRONG" or (verdict == "refused" and flags.refusals):
                     print(f"{verdict} {way} {case.name}: {why[:300]}", flush=True)
     for way, count in counts.items():
-        print(f"{way}: {count['passed']} passed, {count['refused']} refused, {count['WRONG']} wrong")
+        print(
+            f"{way}: {count['passed']} passed, {count['refused']} refused, {count['WRONG']} wrong"
+        )
     is_short = not flags.only and counts["imported"]["passed"] < FEWEST
     sys.exit(is_short or any(count["WRONG"] for count in counts.values()))
 

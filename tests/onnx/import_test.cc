@@ -1,6 +1,8 @@
 // Imported models against the same ones written in the API: layouts, variables, training, frames.
 #include <onnx/onnx_pb.h>
 
+#include <cmath>
+
 #include "runtime/io/onnx/import/call.h"
 #include "tests/onnx/onnx_text.h"
 

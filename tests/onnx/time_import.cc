@@ -16,7 +16,10 @@ constexpr int kRounds = 21;
 
 fr::Value resnet50(const fr::Value& images, const fr::Value& training) {
   const auto layer = [&](const fr::Value& x, int filters, int window, int stride) {
-    return fr::nn::batch_norm(fr::nn::conv2d(x, filters, window, {.strides = stride, .padding = window / 2, .bias = false}), training);
+    return fr::nn::batch_norm(
+        fr::nn::conv2d(x, filters, window,
+                       {.strides = stride, .padding = window / 2, .bias = false}),
+        training);
   };
   fr::Value x = fr::max_pool(fr::relu(layer(images, 64, 7, 2)), 3, {.strides = 2, .padding = 1});
   for (int width = 64; const int blocks : {3, 4, 6, 3}) {
@@ -32,14 +35,18 @@ fr::Value resnet50(const fr::Value& images, const fr::Value& training) {
 }
 
 struct Contender {
-  Contender(const fr::Shape& shape, const std::function<fr::Value(const fr::Value&, const fr::Value&)>& build) {
+  Contender(const fr::Shape& shape,
+            const std::function<fr::Value(const fr::Value&, const fr::Value&)>& build) {
     const fr::Value images = graph.input("images", fr::f32, shape.with(0, -1));
     const fr::Value labels = graph.input("labels", fr::i32, {-1});
     const fr::Value training = graph.input("training", fr::boolean, {});
     const fr::Value loss = fr::mean(fr::nn::softmax_cross_entropy(build(images, training), labels));
-    for (const fr::Variable& variable : graph.trainable_variables()) weights += variable.shape().elements();
-    step = session.prepare({loss}, {images, labels, training}, {fr::Sgd({.learning_rate = 1e-3, .momentum = 0.9}).minimize(loss)});
-    feeds = {session.run({fr::random_normal(graph, shape)})[0], fr::Tensor(fr::i32, {kBatch}), true};
+    for (const fr::Variable& variable : graph.trainable_variables())
+      weights += variable.shape().elements();
+    step = session.prepare({loss}, {images, labels, training},
+                           {fr::Sgd({.learning_rate = 1e-3, .momentum = 0.9}).minimize(loss)});
+    feeds = {session.run({fr::random_normal(graph, shape)})[0], fr::Tensor(fr::i32, {kBatch}),
+             true};
     seconds();
   }
 
@@ -61,9 +68,13 @@ struct Contender {
 int main(int argc, char** argv) try {
   if (argc != 2) throw fr::Error("give a model");
   Contender written({kBatch, 224, 224, 3}, resnet50);
-  Contender imported({kBatch, 3, 224, 224}, [&](const fr::Value& images, const fr::Value& training) {
-    return fr::import_onnx(images.graph(), argv[1], {.inputs = {{"images", images}}, .training = training}).outputs[0].second;
-  });
+  Contender imported(
+      {kBatch, 3, 224, 224}, [&](const fr::Value& images, const fr::Value& training) {
+        return fr::import_onnx(images.graph(), argv[1],
+                               {.inputs = {{"images", images}}, .training = training})
+            .outputs[0]
+            .second;
+      });
   if (written.weights != imported.weights) throw fr::Error("the two have other numbers of weights");
   std::vector<double> ratios;
   double best = INFINITY;
@@ -73,8 +84,9 @@ int main(int argc, char** argv) try {
     ratios.push_back(imported.seconds() / own);
   }
   std::ranges::sort(ratios);
-  std::cout << "an imported ResNet-50's step takes " << ratios[kRounds / 2] << " times as long (quartiles "
-            << ratios[kRounds / 4] << " to " << ratios[3 * kRounds / 4] << "); the written one's best is " << best << " s\n";
+  std::cout << "an imported ResNet-50's step takes " << ratios[kRounds / 2]
+            << " times as long (quartiles " << ratios[kRounds / 4] << " to "
+            << ratios[3 * kRounds / 4] << "); the written one's best is " << best << " s\n";
   return ratios[kRounds / 2] > 1.05 ? 1 : 0;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

@@ -81,7 +81,8 @@ double Call::real(std::string_view name, double otherwise) const {
 std::string_view Call::choice(std::string_view name,
                               std::initializer_list<std::string_view> choices) const {
   const auto* given = find<std::string>(name);
-  const auto* found = given != nullptr ? std::ranges::find(choices, *given) : choices.begin();
+  if (given == nullptr) return *choices.begin();
+  const auto* found = std::ranges::find(choices, *given);
   if (found == choices.end()) fail("the {} \"{}\" is not supported", name, excerpt(*given));
   return *found;
 }

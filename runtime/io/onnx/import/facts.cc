@@ -122,9 +122,10 @@ void Facts::learn(Node& node) {
   if (inputs.size() == node.inputs.size()) {
     if (passes_on) return void(tensors_[{&node}] = inputs[0]);
     for (int i = 0; const Tensor& result : run(node, inputs)) tensors_[{&node, i++}] = result;
-  } else if (!std::ranges::all_of(node.types, is_followed)) {
     return;
-  } else if (node.primitive == &count_record()) {
+  }
+  if (!std::ranges::all_of(node.types, is_followed)) return;
+  if (node.primitive == &count_record()) {
     note({&node}, {{.port = {&node}, .is_size = true}});
   } else if (!is_followed(node.inputs[0].type())) {
     return;

@@ -17,6 +17,18 @@ bool holds_weights(const Tensor& tensor) {
   return std::ranges::all_of(wide.data<float>(), [&](float x) { return std::abs(x) < largest; });
 }
 
+/// PyTorch's newer exporter gives such names to the scales and masks that it works out, and to the
+/// weights that it transposes, which may all be zero.
+bool is_folded_fill(const std::string& name, const Tensor& tensor) {
+  const std::span<const std::byte> bytes = tensor.bytes();
+  const std::size_t one = size_of(tensor.dtype());
+  return name.starts_with("val_") &&
+         std::ranges::equal(bytes.subspan(one), bytes.first(bytes.size() - one)) &&
+         (tensor.size() == 1 || std::ranges::any_of(bytes.first(one), [](std::byte each) {
+            return each != std::byte{0};
+          }));
+}
+
 std::string without_slashes(std::string_view name) { return join_names("", name); }
 
 }  // namespace
@@ -50,7 +62,7 @@ void Importer::declare_weights(const Body& body, Names& names) {
     const bool is_marked = mark != model_.is_parameter.end();
     // Most exporters keep every constant among the initializers.
     const bool is_variable =
-        is_float(tensor->dtype()) && tensor->size() > 0 &&
+        is_float(tensor->dtype()) && tensor->size() > 0 && !is_folded_fill(name, *tensor) &&
         (tensor->shape().rank() > 0 || is_traced || (is_marked && mark->second));
     Term& term = names.terms[name] = {};
     term.weight =

@@ -1,5 +1,6 @@
 // Finds the composites that exporters spell out. Each is recognized at its last node, by looking
 // back; the nodes that were built for its parts are then left with no users.
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 
@@ -267,16 +268,18 @@ std::optional<Term> attention(const Call& last) {
   if (product == nullptr || (*product)[0].rank() != rank || (*product)[1].rank() != rank ||
       last[1].rank() != rank)
     return {};
-  Attention found{without_factor((*product)[0], scoring.scale),
-                  keys_in(without_factor((*product)[1], scoring.scale)), last[1]};
-  found.scale = scoring.scale;
+  double factor = 1;
+  Attention found{without_factor((*product)[0], factor),
+                  keys_in(without_factor((*product)[1], factor)), last[1]};
+  found.scale = factor * scoring.scale;
   for (const auto& [condition, added] : scoring.masks)
     found.hide(condition.stored.defined() ? select(condition.plain(), 0, added.plain())
                                           : added.plain());
   if (guard != nullptr && test == nullptr) found.need(sum((*guard)[0].stored) == 0);
   return found.result([&] {
     Importer& importer = last.importer;
-    Term term = importer.again(*product, 0, (*product)[0]);
+    // The scaled operands lie outside the branch, where every run would compute them.
+    Term term = matmul(found.queries.plain() * factor, found.keys.plain(), {.transpose_b = true});
     for (std::size_t i = scoring.steps.size(); i-- > 0;)
       term = importer.again(*scoring.steps[i].first, scoring.steps[i].second, term);
     term = importer.again(*softmax, 0, term);

@@ -1,6 +1,8 @@
 // Moving between layouts.
 #include "runtime/io/onnx/import/term.h"
 
+#include <algorithm>
+
 #include "runtime/io/onnx/import/facts.h"
 
 namespace freshet::internal::onnx {
@@ -63,7 +65,7 @@ std::optional<Layout> layout_after(const Sizes& from, Layout layout, const Sizes
     std::erase_if(axes, [&](int axis) { return is_number(sizes[axis], 1); });
     return axes;
   };
-  const Layout all = plain_layout(static_cast<int>(to.size()));
+  Layout all = plain_layout(static_cast<int>(to.size()));
   layout = wide_axes(from, layout);
   if (std::ranges::is_sorted(layout)) return all;
   Run rest{layout, wide_axes(to, all)};

@@ -59,6 +59,14 @@ Value allowed(C c, const Value& queries, const Value& keys) {
   return seen;
 }
 
+/// It hides the keys that it is too short for.
+Value mask_of(C c, const Value& keys) {
+  const Value mask = c.plain(3);
+  Widths widths(mask.rank(), {0, 0});
+  if (mask.rank() > 0) widths.back().second = c.size(maximum(keys - dim(mask, -1, i64), 0));
+  return mask.dtype() == boolean ? pad(mask, widths) : pad(mask, widths, -INFINITY);
+}
+
 Terms attention(C c) {
   const Term queries = in_heads(c, 0, "q_num_heads");
   Terms results{{}, in_heads(c, 1, "kv_num_heads"), in_heads(c, 2, "kv_num_heads")};
@@ -70,14 +78,8 @@ Terms attention(C c) {
   if (const auto* scale = c.find<double>("scale")) all.scale = *scale;
   const Value count = dim(all.keys.stored, all.keys.place(2), i64);
   all.seen = allowed(c, dim(queries.stored, queries.place(2), i64), count);
-  Value bias;
-  if (c.has(3)) {
-    const Value mask = c.plain(3);
-    Widths widths(mask.rank(), {0, 0});
-    if (mask.rank() > 0) widths.back().second = c.size(maximum(count - dim(mask, -1, i64), 0));
-    if (mask.dtype() == boolean) all.seen = both(all.seen, pad(mask, widths));
-    if (mask.dtype() != boolean) bias = pad(mask, widths, -INFINITY);
-  }
+  Value bias = c.has(3) ? mask_of(c, count) : Value();
+  if (bias.defined() && bias.dtype() == boolean) all.seen = both(all.seen, std::exchange(bias, {}));
   const Value seen = all.seen;
   const double cap = c.real("softcap", 0);
   // The products, those capped, those masked, the weights and the result.

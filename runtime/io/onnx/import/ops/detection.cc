@@ -2,6 +2,7 @@
 #include <freshet/scan.h>
 
 #include <cfloat>
+#include <cmath>
 
 #include "runtime/io/onnx/import/call.h"
 

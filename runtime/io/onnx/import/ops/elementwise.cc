@@ -43,6 +43,18 @@ Terms arithmetic(C c) {
   return binary<Function>(c);
 }
 
+/// Under mixed precision, a product's bias is narrowed as a dense layer's is.
+Terms added(C c) {
+  Terms terms = c.all();
+  require(terms.size() == 2, "it takes two inputs");
+  for (const std::size_t i : {0, 1}) {
+    const Call* product = terms[1 - i].origin;
+    if (terms[i].weight != nullptr && product != nullptr && product->operation.op == "MatMul")
+      terms[i].stored = narrowed(terms[i].stored);
+  }
+  return combined(terms, [](const Values& both) { return both[0] + both[1]; });
+}
+
 Terms power(C c) {
   const std::optional<Tensor> known = c.facts().tensor(c[1].stored);
   const double exponent = known && known->size() == 1 ? known->item<double>() : NAN;
@@ -134,7 +146,7 @@ constexpr std::array kOps = std::to_array<Translator>({
     {"Abs", "", same<abs>},
     {"Acos", "", unary<[](X x) { return atan2(other_side(x), x); }>},
     {"Acosh", "", unary<[](X x) { return log1p((x - 1) + (sqrt(x - 1) * sqrt(x + 1))); }>},
-    {"Add", "", arithmetic<(operator+)>},
+    {"Add", "", added},
     {"And", "", arithmetic<(operator&&)>},
     {"Asin", "", unary<[](X x) { return atan2(x, other_side(x)); }>},
     {"Asinh", "", unary<asinh>},

@@ -1,6 +1,8 @@
 // Ops that move elements by index.
 #include <freshet/scan.h>
 
+#include <algorithm>
+
 #include "runtime/io/onnx/import/call.h"
 
 namespace freshet::internal::onnx {

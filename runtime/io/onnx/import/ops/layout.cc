@@ -1,4 +1,6 @@
 // Ops that move elements by position.
+#include <algorithm>
+
 #include "runtime/io/onnx/import/importer.h"
 
 namespace freshet::internal::onnx {

@@ -1,4 +1,6 @@
 // Matrix products and convolutions.
+#include <algorithm>
+
 #include "runtime/io/onnx/import/ops/windows.h"
 
 namespace freshet::internal::onnx {

@@ -76,6 +76,14 @@ Values lstm_step(const Direction& d, const Value& x, const Values& state) {
   return {gate(1, memory) * d.unclipped(2, memory), memory};
 }
 
+Values initial_state(C c, std::size_t direction, std::size_t count, const Value& otherwise) {
+  Values state;
+  for (std::size_t input = 5; input < 5 + count; ++input)
+    state.push_back(c.has(input) ? gather(c.plain(input), direction, c.flag("layout") ? 1 : 0)
+                                 : otherwise);
+  return state;
+}
+
 Terms recurrence(C c, Step step, std::vector<std::string> activations, std::size_t states) {
   const std::string_view way = c.choice("direction", {"forward", "reverse", "bidirectional"});
   const std::size_t directions = way == "bidirectional" ? 2 : 1;
@@ -94,12 +102,8 @@ Terms recurrence(C c, Step step, std::vector<std::string> activations, std::size
     const Values biases = c.has(3) ? split(own(3), 2, 0)
                                    : Values(2, zeros(c.graph(), {dim(kernel, 1, i64)}, x.dtype()));
     const Direction d{c, activations, static_cast<int>(i * each), kernel, biases[1], own(7)};
-    Values initial;
-    for (std::size_t input = 5; input < 5 + states; ++input) {
-      initial.push_back(c.has(input)
-                            ? gather(c.plain(input), i, batch_first ? 1 : 0)
-                            : zeros(c.graph(), {dim(x, 1, i64), dim(kernel, 0, i64)}, x.dtype()));
-    }
+    const Values initial = initial_state(
+        c, i, states, zeros(c.graph(), {dim(x, 1, i64), dim(kernel, 0, i64)}, x.dtype()));
     const auto cell = [&](const Value& row, const Values& state) {
       const Values next = step(d, row, state);
       return nn::Recurrent{next[0], next};

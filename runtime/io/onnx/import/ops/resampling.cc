@@ -47,7 +47,7 @@ Value sources(C c, const Stretch& s) {
   const std::string_view mode = coordinates_of(c);
   const Value x = range(c.graph(), c.size(s.to), f64);
   if (mode == "asymmetric") return s.shrunk(x);
-  const Value spread = x * (s.from - 1) / maximum(s.to - 1, 1);
+  Value spread = x * (s.from - 1) / maximum(s.to - 1, 1);
   if (mode == "align_corners") return spread;
   if (mode == "tf_crop_and_resize")
     return select(s.to > 1, (spread * (s.end - s.start)) + (s.start * (s.from - 1)),
@@ -97,26 +97,28 @@ Value resized_along(C c, const Value& x, int axis, const Stretch& s, const Value
   return total;
 }
 
+Value scales_of(C c) {
+  const auto* listed = c.find<std::vector<double>>("scales");
+  return listed != nullptr ? c.graph().constant(*listed) : c.setting(c.opset < 11 ? 1 : 2);
+}
+
 /// For each of `places`, or nothing for an axis that stays as it is.
 std::vector<std::optional<Stretch>> stretches(C c, const std::vector<int>& places) {
   const Value& x = c[0].stored;
   const bool has_sizes = c.has(3) && c[3].shape().elements() != 0;
-  const auto* listed = c.find<std::vector<double>>("scales");
-  const Value given = listed != nullptr ? c.graph().constant(*listed)
-                                        : c.setting(has_sizes      ? 3
-                                                    : c.opset < 11 ? 1
-                                                                   : 2);
+  const Value given = has_sizes ? c.setting(3) : scales_of(c);
   const auto count = std::ssize(places);
   require(compatible(given.shape(), {count}), "it needs {} sizes or scales, not {}", count,
           given.shape());
   const auto element = [](const Value& all, std::int64_t i) { return cast(gather(all, i), f64); };
   const std::string_view policy =
       c.choice("keep_aspect_ratio_policy", {"stretch", "not_larger", "not_smaller"});
+  const auto keep = policy == "not_larger" ? min : max;
   Value common;
   if (has_sizes && policy != "stretch") {
     Values ratios;
     for (int i = 0; i < count; ++i) ratios.push_back(element(given, i) / dim(x, places[i], f64));
-    common = (policy == "not_larger" ? min : max)(stack(ratios), {}, false);
+    common = keep(stack(ratios), {}, false);
   }
   const bool crops = coordinates_of(c) == "tf_crop_and_resize";
   std::vector<std::optional<Stretch>> all;

@@ -1,4 +1,6 @@
 // Splits, and sequences. A sequence exists only while the model is imported.
+#include <algorithm>
+
 #include "runtime/io/onnx/import/importer.h"
 
 namespace freshet::internal::onnx {

@@ -1,6 +1,7 @@
 // Sliding windows, and pooling.
 #include "runtime/io/onnx/import/ops/windows.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace freshet::internal::onnx {
