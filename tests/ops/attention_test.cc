@@ -1,4 +1,5 @@
 // Attention's kernels against its definition: dropout, padding that is not finite, and memory.
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -57,8 +58,11 @@ TEST(Attention, WhatIsNotSeenMayHoldAnything) {
         return fr::Session(g, options)
             .run({fr::concat({y, fr::gradients(fr::sum(fr::sin(y)), {x})[0]}, 0)})[0];
       };
-      EXPECT_TRUE(near(results(std::nan("")), numbers(results(0))));
-      EXPECT_TRUE(near(results(std::numeric_limits<double>::infinity()), numbers(results(0))));
+      const Numbers expected = numbers(results(0));
+      // A GPU computes a product that has a NaN again, and adds in another order than cuBLAS.
+      const double within = 1e-6 * (fr::gpu_count() > 0 ? std::ranges::max(expected) : 1);
+      EXPECT_TRUE(near(results(std::nan("")), expected, within));
+      EXPECT_TRUE(near(results(std::numeric_limits<double>::infinity()), expected, within));
     }
   }
 }
