@@ -10,7 +10,8 @@ target_compile_definitions(freshet_ops PRIVATE
 set_source_files_properties(cpu/elementwise/fusion.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_FLAGS -ffp-contract=off)
 if(CMAKE_CXX_FLAGS MATCHES "sanitize=address")
   # These checks would keep every vector out of its register. Accesses to tensors are still checked.
-  set_source_files_properties(cpu/elementwise/fusion.cc cpu/products/attention.cc cpu/products/gemm.cc cpu/products/thin.cc cpu/products/winograd_transforms.cc PROPERTIES
+  set_source_files_properties(cpu/elementwise/fusion.cc cpu/products/attention.cc cpu/products/depthwise.cc cpu/products/epilogue.cc
+    cpu/products/gemm.cc cpu/products/packing.cc cpu/products/thin.cc cpu/products/winograd_transforms.cc PROPERTIES
     SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS
     "-fno-sanitize-address-use-after-scope;-fno-sanitize=null,alignment,pointer-overflow,object-size")
 endif()

@@ -1,20 +1,43 @@
 // Conversion between dtypes, as an op and around kernels that lack the 16-bit types.
 #include <algorithm>
 
-#include "core/tensor/elements.h"
 #include "core/tensor/storage.h"
 #include "ops/cpu/kernels.h"
 
-namespace freshet::internal::cpu {
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "ops/cpu/convert.cc"
+#include <hwy/foreach_target.h>  // must come before any other Highway header
+
+#include "ops/cpu/pack-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace freshet::internal::cpu::HWY_NAMESPACE {
 namespace {
 
-void convert(const KernelContext& c, const Tensor& from, const Tensor& to) {
-  const Converter function = converter(from.dtype(), to.dtype());
-  c.parallel_for(from.size(), kGrain, [&](std::int64_t first, std::int64_t last) {
-    function(raw<std::byte>(from) + (first * size_of(from.dtype())),
-             raw<std::byte>(to) + (first * size_of(to.dtype())), last - first);
-  });
+template <class From, class To>
+void convert_floats(const void* source, void* target, std::int64_t count) {
+  constexpr std::int64_t kLanes = Pack<float>::kLanes;
+  const auto* from = static_cast<const From*>(source);
+  auto* to = static_cast<To*>(target);
+  for (; count >= kLanes; count -= kLanes, from += kLanes, to += kLanes)
+    store(load(from, kLanes), to, kLanes);
+  if (count > 0) store(load(from, count), to, count);
 }
+
+Converter bf16_converter(bool widens) {
+  return widens ? convert_floats<BFloat16, float> : convert_floats<float, BFloat16>;
+}
+
+}  // namespace
+}  // namespace freshet::internal::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace freshet::internal::cpu {
+
+HWY_EXPORT(bf16_converter);
+
+namespace {
 
 bool widen(Types& types) {
   bool changed = false;
@@ -29,19 +52,37 @@ bool widen(Types& types) {
 void run_widened(const KernelContext& c, const Kernel& kernel, std::size_t inputs,
                  std::size_t outputs) {
   std::vector<Tensor> tensors;
-
-  for (std::size_t i = 0; i < inputs + outputs; ++i) {
-    const Tensor& tensor = i < inputs ? c.input_tensor(i) : c.output_tensor(i - inputs);
-    tensors.push_back(is_half(tensor.dtype()) ? c.allocate(f32, tensor.shape()) : tensor);
-    if (i < inputs && is_half(tensor.dtype())) convert(c, tensor, tensors.back());
-  }
+  for (std::size_t i = 0; i < inputs; ++i) tensors.push_back(widened(c, c.input_tensor(i)));
+  for (const Tensor& output : c.call().outputs)
+    tensors.push_back(is_half(output.dtype()) ? c.allocate(f32, output.shape()) : output);
   run_on(c, kernel, tensors, inputs);
   for (std::size_t i = 0; i < outputs; ++i) {
-    if (is_half(c.output_tensor(i).dtype())) convert(c, tensors[inputs + i], c.output_tensor(i));
+    if (is_half(c.output_tensor(i).dtype()))
+      convert_all(c, tensors[inputs + i], c.output_tensor(i));
   }
 }
 
 }  // namespace
+
+Converter vector_converter(DType from, DType to) {
+  const bool is_known = (from == bf16 && to == f32) || (from == f32 && to == bf16);
+  return is_known ? HWY_DYNAMIC_DISPATCH(bf16_converter)(to == f32) : converter(from, to);
+}
+
+void convert_all(const KernelContext& c, const Tensor& from, const Tensor& to) {
+  const Converter function = vector_converter(from.dtype(), to.dtype());
+  c.parallel_for(from.size(), kGrain, [&](std::int64_t first, std::int64_t last) {
+    function(raw<std::byte>(from) + (first * size_of(from.dtype())),
+             raw<std::byte>(to) + (first * size_of(to.dtype())), last - first);
+  });
+}
+
+Tensor widened(const KernelContext& c, const Tensor& tensor) {
+  if (!is_half(tensor.dtype())) return tensor;
+  Tensor wide = c.allocate(f32, tensor.shape());
+  convert_all(c, tensor, wide);
+  return wide;
+}
 
 void run_on(const KernelContext& c, const Kernel& kernel, std::span<Tensor> tensors,
             std::size_t inputs) {
@@ -54,7 +95,7 @@ void run_on(const KernelContext& c, const Kernel& kernel, std::span<Tensor> tens
 }
 
 Kernel cast(const Signature& /*s*/) {
-  return [](const KernelContext& c) { convert(c, c.input_tensor(0), c.output_tensor(0)); };
+  return [](const KernelContext& c) { convert_all(c, c.input_tensor(0), c.output_tensor(0)); };
 }
 
 KernelMaker in_f32(KernelMaker make) {
@@ -68,3 +109,4 @@ KernelMaker in_f32(KernelMaker make) {
 }
 
 }  // namespace freshet::internal::cpu
+#endif

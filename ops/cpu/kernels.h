@@ -4,6 +4,7 @@
 
 #include <freshet/primitive.h>
 
+#include "core/tensor/elements.h"
 #include "ops/defs/array/random_bits.h"
 #include "ops/defs/array/strided_copy.h"
 #include "ops/defs/elementwise/elementwise.h"
@@ -26,6 +27,16 @@ constexpr std::int64_t grain_for(std::int64_t work) { return (kGrain / (work + 1
 void run_on(const KernelContext& c, const Kernel& kernel, std::span<Tensor> tensors,
             std::size_t inputs);
 
+/// An uninitialized tensor for this thread alone. A small one is where its last were, and so in
+/// this core's cache and no other's.
+Tensor scratch(const KernelContext& c, DType dtype, const Shape& shape);
+
+/// As `converter`, but faster.
+Converter vector_converter(DType from, DType to);
+void convert_all(const KernelContext& c, const Tensor& from, const Tensor& to);
+/// A copy in f32, if it has 16 bits.
+Tensor widened(const KernelContext& c, const Tensor& tensor);
+
 using KernelMaker = std::function<Kernel(const Signature&)>;
 /// Lets a kernel for f32 serve f16 and bf16: it computes in f32 and rounds its results once.
 KernelMaker in_f32(KernelMaker make);
@@ -40,30 +51,73 @@ Kernel strided_copy(const StridedCopies& work, const Signature& s);
 /// Folds the axes along which `result` would be broadcast to the input.
 Kernel reduce(Fold fold, const Type& input, const Shape& result);
 
-/// A product of its first two inputs, with the gradient's zeros giving zero whatever they meet.
-/// `exact` computes the same from those inputs alone, and is used only if one is not finite.
-Kernel chained(Kernel product, GradientIn gradient, const Signature& s, Kernel exact = {});
+/// Over all axes but the last, of f32 or bf16: the sums, the sums of the squared distances from
+/// their means, and the count.
+Kernel moments(const Signature& s);
 
-Kernel matmul(const Signature& s);
+/// What a product is given beside its operands. It then gives
+/// `clamp((product + offset) * scale + shift + residual)`, in f32 or bf16. Beside a first operand
+/// in bf16, the second may be in f32.
+struct Extras {
+  /// Each is the number of an input, or 0. With the second operand packed, only a gradient needs
+  /// more of that than its shape.
+  int packed = 0;
+  /// In f32, with an element for each column.
+  int offset = 0;
+  int scale = 0;
+  int shift = 0;
+  int residual = 0;
+  double low = -std::numeric_limits<double>::infinity();
+  double high = std::numeric_limits<double>::infinity();
+  /// What a filter was packed for.
+  int winograd_tile = 0;
+  FRESHET_FIELDS(packed, offset, scale, shift, residual, low, high, winograd_tile)
+
+  bool has_epilogue() const {
+    return offset + scale + shift + residual > 0 || low > Extras().low || high < Extras().high;
+  }
+};
+
+// These have the signature of the plain product.
+Kernel matmul(const Signature& s, const Extras& extras = {});
 Kernel strided_matmul(const Signature& s);
+Kernel convolution(ConvPass pass, const Window& w, const Signature& signature,
+                   const Extras& given = {});
+Kernel winograd(ConvPass pass, const Window& window, const Signature& s, const Extras& extras = {});
+
+/// One of several convolutions in a row. Its first operand is the result of the one before, if any.
+struct Layer {
+  Attributes convolving;
+  /// Which of the kernel's inputs it has, that operand aside.
+  std::vector<std::size_t> inputs;
+  Extras extras;
+  /// The result's.
+  DType dtype;
+};
+std::vector<Window> windows_of(const std::vector<Layer>& layers, const Signature& s);
+/// Takes a band of rows through all the layers at a time. Only the last may have a residual.
+Kernel banded(const std::vector<Layer>& layers, const Signature& s);
+
 /// Whether it is a few rows times a large transposed matrix, which packing would not speed up.
 /// A gradient is not: its loop mostly keeps the packed matrix in the cache.
 bool is_thin(const Signature& s);
-Kernel thin_matmul();
-/// An f32 matrix in the form that `packed_matmul` takes as its third input, and that form's size.
-/// The attribute of all three is the product's.
-Kernel pack_matrix(const Signature& s);
-std::int64_t packed_size(const Signature& s);
-Kernel packed_matmul(const Signature& s);
-
-Kernel convolution(ConvPass pass, const Window& window, const Signature& s);
-/// For f32 and nothing empty: in one group, and in several.
-Kernel gemm_convolution(ConvPass pass, const Window& window);
-Kernel grouped_convolution(ConvPass pass, const Window& window, const Signature& s);
-/// Whether Winograd's algorithm suits the window and is faster; the kernel is for f32.
-bool winograd_pays(const Window& window);
-Kernel winograd(ConvPass pass, const Window& window, GradientIn gradient, const Signature& s);
+/// If Winograd's algorithm suits the window and is faster, perhaps with its filter at hand: the
+/// outputs along a tile that are best. Else 0.
+int winograd_tile(const Window& window, DType dtype, bool is_packed);
 double convolution_cost(const Window& window);
+
+/// How a matrix or a filter is made ready for a product. The inputs are its elements and its shape.
+struct Packing {
+  /// The product's.
+  DType dtype = f32;
+  bool transposed = false;
+  int winograd_tile = 0;
+  FRESHET_FIELDS(dtype, transposed, winograd_tile)
+};
+Type packed_type(const Signature& s);
+Kernel pack(const Signature& s);
+/// Gives the elements back. It is empty if packing loses something.
+std::function<void(const Tensor& packed, const Tensor& elements)> unpacker(const Signature& s);
 
 Kernel pooling(PoolPass pass, const Window& window, bool count_padding, DType dtype);
 

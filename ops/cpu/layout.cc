@@ -35,12 +35,35 @@ class Copy {
   }
 
  private:
+  static constexpr std::int64_t kShort = 8;
+
+  /// For short rows, as of an image's colours.
+  template <class Item>
+  void by_columns(const Item* source, Item* target, std::int64_t rows, std::int64_t columns) const {
+    constexpr std::int64_t kBlock = 256;
+    const std::int64_t from_step = walk_.row_strides()[0];
+    const std::int64_t to_step = walk_.row_strides()[1];
+    for (std::int64_t first = 0; first < rows; first += kBlock) {
+      const std::int64_t last = std::min(first + kBlock, rows);
+      for (std::int64_t i = 0; i < columns; ++i) {
+        const Item* from = source + (i * walk_.column_strides()[0]);
+        Item* to = target + (i * walk_.column_strides()[1]);
+#pragma GCC unroll 8
+        for (std::int64_t row = first; row < last; ++row) to[row * to_step] = from[row * from_step];
+      }
+    }
+  }
+
   template <std::size_t Bytes>
   void run(const KernelContext& c, const Tensor& from, const Tensor& to) const {
     using Item = std::array<std::byte, Bytes>;
     walk_.run(c, [&](const Offsets& offsets, std::int64_t rows, std::int64_t columns) {
       const std::int64_t from_step = walk_.column_strides()[0];
       const std::int64_t to_step = walk_.column_strides()[1];
+      if (columns <= kShort && from_step > 1) {
+        const Item* source = raw<Item>(from) + (from_ + offsets[0]);
+        return by_columns(source, raw<Item>(to) + (to_ + offsets[1]), rows, columns);
+      }
       for (std::int64_t row = 0; row < rows; ++row) {
         const Item* source =
             raw<Item>(from) + (from_ + offsets[0] + (row * walk_.row_strides()[0]));

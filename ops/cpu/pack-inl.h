@@ -14,6 +14,8 @@
 #include <cstdint>
 #include <limits>
 
+#include "core/tensor/numbers.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace freshet::internal::cpu::HWY_NAMESPACE {
 
@@ -96,6 +98,65 @@ HWY_INLINE Pack<T> larger(Pack<T> a, Pack<T> b) {
 template <class T>
 HWY_INLINE Pack<T> smaller(Pack<T> a, Pack<T> b) {
   return where(hn::Or(a <= b, is_nan(a)), a, b);
+}
+
+using Words = hn::ScalableTag<std::uint32_t>;
+
+/// Up to a vector of bf16, each in the lower half of a word.
+HWY_INLINE hn::Vec<Words> load_halves(const BFloat16* from, std::int64_t count) {
+  const hn::Rebind<std::uint16_t, Words> tag;
+  const auto* bits = reinterpret_cast<const std::uint16_t*>(from);
+  if (count >= Pack<float>::kLanes) return hn::PromoteTo(Words(), hn::LoadU(tag, bits));
+#if HWY_MEM_OPS_MIGHT_FAULT
+  std::array<std::uint16_t, Pack<float>::kLanes> lanes{};
+  for (std::int64_t i = 0; i < count; ++i) lanes[i] = bits[i];
+  return hn::PromoteTo(Words(), hn::LoadU(tag, lanes.data()));
+#else
+  return hn::PromoteTo(Words(), hn::MaskedLoad(hn::FirstN(tag, count), tag, bits));
+#endif
+}
+
+/// The same, of floats that are rounded as `BFloat16::from` does.
+HWY_INLINE hn::Vec<Words> halves_of(Pack<float> x) {
+  const Words tag;
+  const auto bits = hn::BitCast(tag, x.v);
+  const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(tag, 1));
+  return hn::IfThenElse(hn::RebindMask(tag, x == x),
+                        hn::ShiftRight<16>(hn::Add(hn::Add(bits, hn::Set(tag, 0x7fff)), odd)),
+                        hn::Set(tag, 0x7fc0));
+}
+HWY_INLINE hn::Vec<Words> load_halves(const float* from, std::int64_t count) {
+  return halves_of(Pack<float>::load(from, count));
+}
+
+HWY_INLINE Pack<float> from_halves(hn::Vec<Words> halves) {
+  return hn::BitCast(Pack<float>::Tag(), hn::ShiftLeft<16>(halves));
+}
+
+// Floats from and to memory, which may hold them as bf16.
+template <std::floating_point T>
+HWY_INLINE Pack<T> load(const T* from, std::int64_t count) {
+  return Pack<T>::load(from, count);
+}
+HWY_INLINE Pack<float> load(const BFloat16* from, std::int64_t count) {
+  return from_halves(load_halves(from, count));
+}
+template <class T>
+HWY_INLINE void store(Pack<T> x, T* to, std::int64_t count) {
+  x.store(to, count);
+}
+HWY_INLINE void store(Pack<float> x, BFloat16* to, std::int64_t count) {
+  const hn::Rebind<std::uint16_t, Words> tag;
+  auto* bits = reinterpret_cast<std::uint16_t*>(to);
+  const auto halves = hn::TruncateTo(tag, halves_of(x));
+  if (count >= Pack<float>::kLanes) return hn::StoreU(halves, tag, bits);
+#if HWY_MEM_OPS_MIGHT_FAULT
+  std::array<std::uint16_t, Pack<float>::kLanes> lanes{};
+  hn::StoreU(halves, tag, lanes.data());
+  for (std::int64_t i = 0; i < count; ++i) bits[i] = lanes[i];
+#else
+  hn::BlendedStore(halves, hn::FirstN(tag, count), tag, bits);
+#endif
 }
 
 /// For the rare functions that the C library does better over their whole range.

@@ -15,7 +15,7 @@ HWY_BEFORE_NAMESPACE();
 namespace freshet::internal::cpu::HWY_NAMESPACE {
 namespace {
 
-/// Work is shared out by image and by this many channels.
+/// A gradient is shared out by image and by this many channels.
 constexpr std::int64_t kChannelBlock = 64;
 
 /// The part of one window that lies in the image, as offsets from the start of the batch.
@@ -31,34 +31,40 @@ struct Patch {
   }
 };
 
+template <class Stored>
+using PackOf = decltype(load(static_cast<const Stored*>(nullptr), 0));
+
 /// `values` at the first maximum, or else a NaN, of `image`; without `values`, that position.
 template <class T>
-HWY_INLINE Pack<T> at_maximum(const T* image, const T* values, const Patch& patch,
-                              std::int64_t count) {
-  using P = Pack<T>;
-  P best = P::load(image + patch.first, count);
-  P chosen = values != nullptr ? P::load(values + patch.first, count) : P(0);
+HWY_INLINE PackOf<T> at_maximum(const T* image, const T* values, const Patch& patch,
+                                std::int64_t count) {
+  using P = PackOf<T>;
+  P best = load(image + patch.first, count);
+  P chosen = values != nullptr ? load(values + patch.first, count) : P(0);
   P position(0);
   for (std::int64_t row = 0; row < patch.rows; ++row) {
     for (std::int64_t column = 0; column < patch.columns; ++column) {
-      const P candidate = P::load(image + patch.at(row, column), count);
+      const P candidate = load(image + patch.at(row, column), count);
       const auto better = hn::Or(candidate > best, is_nan(candidate));
       best = where(better, candidate, best);
-      chosen = where(better,
-                     values != nullptr ? P::load(values + patch.at(row, column), count) : position,
-                     chosen);
+      chosen =
+          where(better, values != nullptr ? load(values + patch.at(row, column), count) : position,
+                chosen);
       position = position + P(1);
     }
   }
   return chosen;
 }
 
-template <class T>
-HWY_INLINE Pack<T> sum_over(const T* values, const Patch& patch, std::int64_t count) {
-  Pack<T> total(0);
+template <bool IsMax, class T>
+HWY_INLINE PackOf<T> fold_over(const T* values, const Patch& patch, std::int64_t count) {
+  using P = PackOf<T>;
+  P total(IsMax ? -P::kInfinity : 0);
   for (std::int64_t row = 0; row < patch.rows; ++row) {
-    for (std::int64_t column = 0; column < patch.columns; ++column)
-      total = total + Pack<T>::load(values + patch.at(row, column), count);
+    for (std::int64_t column = 0; column < patch.columns; ++column) {
+      const P each = load(values + patch.at(row, column), count);
+      total = IsMax ? larger(total, each) : total + each;
+    }
   }
   return total;
 }
@@ -79,21 +85,51 @@ HWY_INLINE void spread(Pack<T> amount, const T* image, T* out, const Patch& patc
   }
 }
 
-/// One vector of channels of one window. `pooled` is its offset in the pooled array.
-template <class T, bool IsMax, bool Shardings>
-HWY_INLINE void pool_patch(const T* in, const T* image, T* out, const Patch& patch,
-                           std::int64_t pooled, std::int64_t count, T share) {
-  if constexpr (Shardings) {
-    spread<T, IsMax>(Pack<T>::load(in + pooled, count) * Pack<T>(share), image, out, patch, count);
-  } else if constexpr (IsMax) {
-    at_maximum(image, in, patch, count).store(out + pooled, count);
-  } else {
-    (sum_over(in, patch, count) * Pack<T>(share)).store(out + pooled, count);
+struct Pooling {
+  /// Calls `body(patch, pooled, count, share)` for each vector of those channels of each window in
+  /// a line of the pooled batch. `pooled` is its offset there.
+  template <class P, class Body>
+  HWY_INLINE void for_line(std::int64_t line, std::int64_t first, std::int64_t last,
+                           const Body& body) const {
+    const std::int64_t channels = w.input_channels;
+    const std::int64_t row_stride = w.columns.input * channels;
+    const std::int64_t y = line % w.rows.output;
+    const auto [top, rows] = w.rows.covered(y);
+    const std::int64_t start = ((line / w.rows.output * w.rows.input) + top) * row_stride;
+    for (std::int64_t x = 0; x < w.columns.output; ++x) {
+      const auto [left, columns] = w.columns.covered(x);
+      const std::int64_t area =
+          count_padding ? w.rows.padded(y) * w.columns.padded(x) : rows * columns;
+      const P share = P(1) / P(static_cast<float>(area));
+      const std::int64_t pooled = ((line * w.columns.output) + x) * channels;
+      for (std::int64_t i = first; i < last; i += P::kLanes)
+        body(Patch{start + (left * channels) + i, rows, columns, row_stride, channels}, pooled + i,
+             last - i, share);
+    }
   }
+
+  Window w;
+  bool count_padding;
+};
+
+template <class T, bool IsMax>
+void pool_line(const KernelContext& c, const Pooling& p, std::int64_t line) {
+  const T* in = c.input<T>(0);
+  const T* image = c.input<T>(1);
+  T* out = c.output<T>(0);
+  p.for_line<PackOf<T>>(
+      line, 0, p.w.input_channels,
+      [&](const Patch& patch, std::int64_t pooled, std::int64_t count, PackOf<T> share) HWY_ATTR {
+        if (IsMax && in != image)
+          return store(at_maximum(image, in, patch, count), out + pooled, count);
+        const auto all = fold_over<IsMax>(in, patch, count);
+        store(IsMax ? all : all * share, out + pooled, count);
+      });
 }
 
-template <class T, bool IsMax, bool Shardings>
-void pool_block(const KernelContext& c, const Window& w, bool count_padding, std::int64_t block) {
+template <class T, bool IsMax>
+void spread_block(const KernelContext& c, const Pooling& p, std::int64_t block) {
+  const Window& w = p.w;
   const T* in = c.input<T>(0);
   const T* image = c.input<T>(1);
   T* out = c.output<T>(0);
@@ -101,44 +137,40 @@ void pool_block(const KernelContext& c, const Window& w, bool count_padding, std
   const std::int64_t blocks = ceil_div(channels, kChannelBlock);
   const std::int64_t first = block % blocks * kChannelBlock;
   const std::int64_t last = std::min(first + kChannelBlock, channels);
-  const std::int64_t row_stride = w.columns.input * channels;
-  const std::int64_t start = block / blocks * w.rows.input * row_stride;
-  if constexpr (Shardings) {
-    for (std::int64_t at = start; at < start + (w.rows.input * row_stride); at += channels) {
-      for (std::int64_t i = first; i < last; i += Pack<T>::kLanes)
-        Pack<T>(0).store(out + at + i, last - i);
-    }
+  const std::int64_t size = w.rows.input * w.columns.input * channels;
+  const std::int64_t which = block / blocks;
+  for (std::int64_t at = which * size; at < (which + 1) * size; at += channels) {
+    for (std::int64_t i = first; i < last; i += Pack<T>::kLanes)
+      Pack<T>(0).store(out + at + i, last - i);
   }
-  std::int64_t pooled = block / blocks * w.rows.output * w.columns.output * channels;
-  for (std::int64_t y = 0; y < w.rows.output; ++y) {
-    const auto [top, rows] = w.rows.covered(y);
-    for (std::int64_t x = 0; x < w.columns.output; ++x, pooled += channels) {
-      const auto [left, columns] = w.columns.covered(x);
-      const std::int64_t area =
-          count_padding ? w.rows.padded(y) * w.columns.padded(x) : rows * columns;
-      const T share = IsMax ? 1 : 1 / static_cast<T>(area);
-      for (std::int64_t i = first; i < last; i += Pack<T>::kLanes) {
-        const Patch patch{start + (top * row_stride) + (left * channels) + i, rows, columns,
-                          row_stride, channels};
-        pool_patch<T, IsMax, Shardings>(in, image, out, patch, pooled + i, last - i, share);
-      }
-    }
+  for (std::int64_t line = which * w.rows.output; line < (which + 1) * w.rows.output; ++line) {
+    p.for_line<Pack<T>>(
+        line, first, last,
+        [&](const Patch& patch, std::int64_t pooled, std::int64_t count, Pack<T> share) HWY_ATTR {
+          const auto amount = Pack<T>::load(in + pooled, count);
+          spread<T, IsMax>(IsMax ? amount : amount * share, image, out, patch, count);
+        });
   }
 }
 
-template <class T>
-auto block_loop(PoolPass pass) {
-  if (pass.is_max) return pass.spreads ? pool_block<T, true, true> : pool_block<T, true, false>;
-  return pass.spreads ? pool_block<T, false, true> : pool_block<T, false, false>;
+template <bool IsMax>
+auto loop_for(bool spreads, DType dtype) {
+  if (spreads) return dtype == f32 ? spread_block<float, IsMax> : spread_block<double, IsMax>;
+  return dtype == f32    ? pool_line<float, IsMax>
+         : dtype == bf16 ? pool_line<BFloat16, IsMax>
+                         : pool_line<double, IsMax>;
 }
 
-Kernel make_pooling(PoolPass pass, const Window& window, bool count_padding, DType dtype) {
-  const auto loop = dtype == f32 ? block_loop<float>(pass) : block_loop<double>(pass);
-  const std::int64_t blocks = window.batch * ceil_div(window.input_channels, kChannelBlock);
-  const std::int64_t grain = grain_for(window.rows.input * window.columns.input * kChannelBlock);
-  return [=](const KernelContext& c) {
-    c.parallel_for(blocks, grain, [&](std::int64_t first, std::int64_t last) {
-      for (std::int64_t block = first; block < last; ++block) loop(c, window, count_padding, block);
+Kernel make_pooling(PoolPass pass, const Window& w, bool count_padding, DType dtype) {
+  const auto loop = (pass.is_max ? loop_for<true> : loop_for<false>)(pass.spreads, dtype);
+  const std::int64_t items =
+      w.batch * (pass.spreads ? ceil_div(w.input_channels, kChannelBlock) : w.rows.output);
+  const std::int64_t grain =
+      grain_for(w.columns.input *
+                (pass.spreads ? w.rows.input * kChannelBlock : w.rows.window * w.input_channels));
+  return [=, pooling = Pooling{w, count_padding}](const KernelContext& c) {
+    c.parallel_for(items, grain, [&](std::int64_t first, std::int64_t last) {
+      for (std::int64_t item = first; item < last; ++item) loop(c, pooling, item);
     });
   };
 }

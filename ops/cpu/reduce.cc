@@ -3,6 +3,7 @@
 // A long axis is folded in blocks, and then the blocks' results are. That keeps rounding errors
 // near those of pairwise summation, and the blocks, hence the bits, do not depend on the threads.
 #include <algorithm>
+#include <numeric>
 
 #include "core/tensor/elements.h"
 #include "core/tensor/shapes.h"
@@ -18,13 +19,14 @@ constexpr std::int64_t kBlockElements = 2048;
 
 template <Fold F, class T>
 void fold_integers(const T* in, std::int64_t rows, std::int64_t columns, T* out) {
+  const auto combine = [](T a, T b) {
+    if constexpr (F == Fold::sum) return static_cast<T>(a + b);
+    return F == Fold::max ? std::max(a, b) : std::min(a, b);
+  };
+  if (columns == 1) return void(*out = std::accumulate(in, in + rows, identity_of<T>(F), combine));
   std::fill_n(out, columns, identity_of<T>(F));
-  for (const T* row = in; row < in + (rows * columns); row += columns) {
-    std::transform(out, out + columns, row, out, [](T a, T b) {
-      if constexpr (F == Fold::sum) return static_cast<T>(a + b);
-      return F == Fold::max ? std::max(a, b) : std::min(a, b);
-    });
-  }
+  for (const T* row = in; row < in + (rows * columns); row += columns)
+    std::transform(out, out + columns, row, out, combine);
 }
 
 template <class T>

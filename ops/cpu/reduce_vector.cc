@@ -1,6 +1,8 @@
 // The inner loops of reductions, compiled for each instruction set and chosen at run time.
 #include "ops/cpu/reduce_vector.h"
 
+#include <cstring>
+
 #include "ops/defs/elementwise/scalar_math.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -121,6 +123,24 @@ Magnitudes row_magnitudes(const float* in, std::int64_t rows, std::int64_t colum
           lowest.lanes()[0] == 0};
 }
 
+/// Whether no element has all the bits of `exponent`.
+template <class Bits>
+bool lack_bits(const void* elements, std::int64_t count, Bits exponent) {
+  Bits found = 0;  // a loop with no exit becomes vector code
+  for (std::int64_t i = 0; i < count; ++i) {
+    Bits each;
+    std::memcpy(&each, static_cast<const Bits*>(elements) + i, sizeof(each));
+    found |= (each & exponent) == exponent ? 1 : 0;
+  }
+  return found == 0;
+}
+
+bool are_finite(DType dtype, const void* elements, std::int64_t count) {
+  if (dtype == bf16) return lack_bits<std::uint16_t>(elements, count, 0x7f80);
+  return dtype == f32 ? lack_bits<std::uint32_t>(elements, count, 0x7f800000)
+                      : lack_bits(elements, count, std::uint64_t{0x7ff} << 52U);
+}
+
 template <class T>
 ReduceLoops<T> all_loops() {
   return {{fold_rows<Fold::sum, T>, fold_rows<Fold::max, T>, fold_rows<Fold::min, T>},
@@ -142,6 +162,11 @@ namespace freshet::internal::cpu {
 HWY_EXPORT(float_loops);
 HWY_EXPORT(double_loops);
 HWY_EXPORT(row_magnitudes);
+HWY_EXPORT(are_finite);
+
+bool all_finite(DType dtype, const void* elements, std::int64_t count) {
+  return HWY_DYNAMIC_DISPATCH(are_finite)(dtype, elements, count);
+}
 
 Magnitudes magnitudes(const float* in, std::int64_t rows, std::int64_t columns) {
   return HWY_DYNAMIC_DISPATCH(row_magnitudes)(in, rows, columns);

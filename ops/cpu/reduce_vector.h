@@ -24,6 +24,9 @@ struct ReduceLoops {
 ReduceLoops<float> reduce_loops(float);
 ReduceLoops<double> reduce_loops(double);
 
+/// Of f32, f64 or bf16.
+bool all_finite(DType dtype, const void* elements, std::int64_t count);
+
 /// Of rows' sums of absolute values.
 struct Magnitudes {
   /// The least above zero, and the most, which is NaN if any is.

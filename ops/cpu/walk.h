@@ -18,6 +18,7 @@ class Walk {
   const Offsets& row_strides() const { return axes_[1].strides; }
   const Offsets& column_strides() const { return axes_[0].strides; }
 
+  std::int64_t rows() const { return rows_; }
   std::int64_t columns() const { return axes_[0].size; }
 
   /// Covers the space, in parallel, with calls of `tile(offsets, rows, columns)`.
@@ -33,14 +34,17 @@ class Walk {
       return;
     }
     c.parallel_for(columns > 0 ? rows_ : 0, (grain / (columns + 1)) + 1,
-                   [&](std::int64_t row, std::int64_t last) {
-                     while (row < last) {
-                       const std::int64_t rows =
-                           std::min(last - row, axes_[1].size - (row % axes_[1].size));
-                       tile(offsets_of(row, 1), rows, columns);
-                       row += rows;
-                     }
-                   });
+                   [&](std::int64_t row, std::int64_t last) { run_rows(row, last, tile); });
+  }
+
+  /// Covers some of the rows, on this thread.
+  template <class Tile>
+  void run_rows(std::int64_t row, std::int64_t last, const Tile& tile) const {
+    while (row < last) {
+      const std::int64_t count = std::min(last - row, axes_[1].size - (row % axes_[1].size));
+      tile(offsets_of(row, 1), count, columns());
+      row += count;
+    }
   }
 
   /// Where each array has the element (`from_axis` 0) or the row (1) of that number.

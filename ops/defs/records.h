@@ -15,6 +15,7 @@ std::optional<Elementwise> table_op(const Primitive* primitive);
 
 const Primitive& broadcast_record();
 const Primitive& cast_record();
+const Primitive& centered_sums_record();
 const Primitive& concat_record();
 const Primitive& convolution_record(ConvPass pass);
 const Primitive& count_record();

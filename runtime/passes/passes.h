@@ -20,6 +20,7 @@ struct BackendPasses {
   /// The most elements of a constant that planning computes, beside scalars.
   std::int64_t largest_folded;
   bool fuses_scalars;
+  bool fuses_sums = false;
 };
 
 const BackendPasses& cpu_passes();
@@ -61,5 +62,9 @@ void choose_winograd(Editor& editor);
 void split_rows(Editor& editor);
 void pack_weights(Editor& editor);
 void strided_products(Editor& editor);
+void add_epilogues(Editor& editor);
+void keep_settled(Editor& editor);
+void join_bands(Editor& editor);
+void join_moments(Editor& editor);
 
 }  // namespace freshet::internal

@@ -280,6 +280,11 @@ class Lowering {
 
   void lower_kernel(const Node& node) {
     Device& device = placement_.device_of(node);
+    if (node.primitive == &kept_record()) {
+      placed_[node.id] = {out_.add_argument(node.types.front())};
+      plan_.kept.emplace_back(Recipe(node, device, planning_.threads), placed_[node.id].slot);
+      return;
+    }
     Prepared prepared;
     const SymbolSet symbols = planning_.symbols.used_by(
         [&](const Binding& b) { prepared = prepare(node, b, device, planning_.threads); });

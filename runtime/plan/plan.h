@@ -13,6 +13,7 @@
 #include "core/device/device.h"
 #include "core/ir/ir.h"
 #include "runtime/plan/planning.h"
+#include "runtime/plan/recipe.h"
 
 namespace freshet::internal {
 
@@ -185,6 +186,8 @@ struct Plan {
   std::vector<Argument> feeds;
   std::vector<Argument> reads;
   std::vector<Argument> writes;
+  /// The values that the session keeps for it.
+  std::vector<std::pair<Recipe, Slot>> kept;
   std::vector<Slot> fetches;
   bool fetches_to_host = true;
   /// Kernels that overwrite the variable in their first donor, once the root has succeeded.

@@ -5,6 +5,7 @@
 #include "runtime/exec/spares.h"
 #include "runtime/passes/passes.h"
 #include "runtime/plan/plan.h"
+#include "runtime/session/kept_values.h"
 #include "runtime/session/replication.h"
 
 namespace freshet::internal {
@@ -18,6 +19,8 @@ struct CompiledPlan {
   std::optional<Replicated> replicated;
   Rewritten optimized;
   Plan plan;
+  /// For each of the plan's recipes.
+  std::vector<std::shared_ptr<Kept>> kept;
   mutable Spares<Workspace> workspaces;
 
   bool takes_flags(const std::vector<Tensor>& feeds) const;

@@ -60,6 +60,9 @@ std::shared_ptr<const CompiledPlan> SessionState::make_plan(const PlanRequest& r
       threads_, decomposes_,       checks_nans_, initialize_from};
   if (text != nullptr) planning.show = stage_printer(compiled->symbols, *text);
   planner_.make(request, feeds, planning, *compiled);
+  const std::scoped_lock lock(values_mutex_);
+  for (const auto& [recipe, slot] : compiled->plan.kept)
+    compiled->kept.push_back(kept_.share(recipe));
   return compiled;
 }
 
@@ -134,10 +137,41 @@ void SessionState::initialize(int count, const Limits& limits, const Held& given
   }
 }
 
-const Tensor& SessionState::value_of(int variable) const {
+const Tensor& SessionState::value_of(int variable, bool is_for_recipe) {
   if (const auto failure = failed_.find(variable); failure != failed_.end())
     fail("{}", failure->second);
+  kept_.note_read(variable, !is_for_recipe);
   return values_[variable];
+}
+
+void SessionState::take_snapshot(const CompiledPlan& compiled, Activation& root, ThreadPool& pool,
+                                 const Limits& limits) {
+  struct Missing {
+    std::size_t index;
+    std::uint64_t version;
+    std::vector<Tensor> sources{};
+  };
+  std::vector<Missing> missing;
+  std::unique_lock lock(values_mutex_);
+  for (const Plan::Argument read : compiled.plan.reads) root[read.slot] = value_of(read.index);
+  for (std::size_t i = 0; i < compiled.kept.size(); ++i) {
+    const Kept& kept = *compiled.kept[i];
+    if (kept.value) {
+      root[compiled.plan.kept[i].second] = *kept.value;
+      continue;
+    }
+    missing.push_back({i, kept.version});
+    for (const int variable : kept.recipe.variables)
+      missing.back().sources.push_back(value_of(variable, true));
+  }
+  for (Missing& each : missing) {
+    lock.unlock();
+    if (const char* reason = limits.exceeded()) fail("{} while its weights were packed", reason);
+    const auto& [recipe, slot] = compiled.plan.kept[each.index];
+    root[slot] = recipe.compute(std::move(each.sources), pool);
+    lock.lock();
+    kept_.keep(compiled.kept[each.index], each.version, root[slot]);
+  }
 }
 
 std::vector<Tensor> SessionState::run(BoundPlan& bound, std::vector<Tensor> feeds,
@@ -184,10 +218,7 @@ std::vector<Tensor> SessionState::execute(BoundPlan& bound, std::vector<Tensor> 
   std::unique_ptr<ThreadPool> pool = pools_.take(threads_);
   Activation& root = workspace->acquire(plan.root, nullptr);
   for (const Plan::Argument feed : plan.feeds) root[feed.slot] = std::move(feeds[feed.index]);
-  {
-    const std::scoped_lock lock(values_mutex_);
-    for (const Plan::Argument read : plan.reads) root[read.slot] = value_of(read.index);
-  }
+  take_snapshot(compiled, root, *pool, limits);
   Execution execution(*workspace, *pool, limits, random, recorder);
   run_root(execution, root);
   std::map<std::size_t, Tensor> from_gpus;
@@ -224,7 +255,10 @@ std::vector<Tensor> SessionState::commit(const Plan& plan, Execution& execution,
   // Nothing below can fail.
   for (const Instruction& update : plan.commit)
     execution.call(update, execution.prepared(update).kernel, root);
-  for (const Plan::Argument write : plan.writes) values_[write.index] = root[write.slot];
+  for (const Plan::Argument write : plan.writes) {
+    values_[write.index] = root[write.slot];
+    kept_.note_write(write.index);
+  }
   for (const Slot fetch : plan.fetches) results.push_back(root[fetch]);
   return results;
 }
@@ -272,6 +306,7 @@ void SessionState::set(const std::vector<std::pair<const Node*, Tensor>>& values
   const std::scoped_lock lock(values_mutex_);
   for (auto& [index, tensor] : held) {
     values_[index] = std::move(tensor);
+    kept_.note_write(index);
     failed_.erase(index);
   }
   if (!random) return;

@@ -91,7 +91,10 @@ class SessionState {
   void compute_initial_values(std::span<Node* const> variables, const Limits& limits,
                               const Held& given);
   /// The caller holds the values' mutex.
-  const Tensor& value_of(int variable) const;
+  const Tensor& value_of(int variable, bool is_for_recipe = false);
+  /// Fills the root with the variables and what is kept of them, as they are at one moment.
+  void take_snapshot(const CompiledPlan& compiled, Activation& root, ThreadPool& pool,
+                     const Limits& limits);
   std::vector<Tensor> execute(BoundPlan& bound, std::vector<Tensor> feeds, const Limits& limits,
                               RandomSteps& random, Recorder* recorder = nullptr);
   std::vector<Tensor> commit(const Plan& plan, Execution& execution, Activation& root);
@@ -125,6 +128,7 @@ class SessionState {
   /// Held only to take a snapshot or to commit.
   std::mutex values_mutex_;
   std::vector<Tensor> values_;
+  KeptValues kept_{values_};
   /// Why a variable has no value, until it is set. Only the runs that use it fail.
   std::map<int, std::string> failed_;
 };

@@ -1,9 +1,10 @@
-// The CPU's f32 products and convolutions at sizes that fill several tiles and blocks, against the
+// The CPU's products and convolutions at sizes that fill several tiles and blocks, against the
 // plain f64 loops, which the op table checks.
 #include <hwy/targets.h>
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <set>
 
 #include "tests/support.h"
@@ -14,27 +15,31 @@ using Build = std::function<fr::Value(const fr::Value&, const fr::Value&)>;
 
 /// The result and both gradients.
 std::vector<fr::Tensor> results(const Build& build, const fr::Shape& a, const fr::Shape& b,
-                                fr::DType dtype, const fr::SessionOptions& options) {
+                                fr::DType dtype, fr::DType exact_in,
+                                const fr::SessionOptions& options) {
+  const auto given = [&](const fr::Shape& shape, unsigned seed) {
+    return noise(shape, fr::f32, seed).to(exact_in).to(dtype);
+  };
   fr::Graph g;
   const fr::Values inputs{g.input("a", dtype, a), g.input("b", dtype, b)};
   const fr::Value y = build(inputs[0], inputs[1]);
-  fr::Values fetches =
-      fr::gradients({y}, inputs, {g.constant(noise(y.shape(), fr::f32, 3).to(dtype))});
+  fr::Values fetches = fr::gradients({y}, inputs, {g.constant(given(y.shape(), 3))});
   fetches.push_back(y);
-  return fr::Session(g, options)
-      .run(fetches, {{inputs[0], noise(a).to(dtype)}, {inputs[1], noise(b, fr::f32, 2).to(dtype)}});
+  return fr::Session(g, options).run(fetches, {{inputs[0], given(a, 1)}, {inputs[1], given(b, 2)}});
 }
 
 /// Gives the ops that ran with the passes on.
 std::set<std::string> check(const Build& build, const fr::Shape& a, const fr::Shape& b,
                             double precision) {
   SCOPED_TRACE(to_string(a) + " with " + to_string(b));
-  const std::vector<fr::Tensor> expected =
-      results(build, a, b, fr::f64, {.passes = fr::Passes::none()});
-  const auto expect_with = [&](const fr::SessionOptions& options, double within) {
-    const std::vector<fr::Tensor> actual = results(build, a, b, fr::f32, options);
+  std::map<fr::DType, std::vector<fr::Tensor>> expected;
+  for (const fr::DType dtype : {fr::f32, fr::bf16})
+    expected[dtype] = results(build, a, b, fr::f64, dtype, {.passes = fr::Passes::none()});
+  const auto expect_with = [&](const fr::SessionOptions& options, double within,
+                               fr::DType dtype = fr::f32) {
+    const std::vector<fr::Tensor> actual = results(build, a, b, dtype, dtype, options);
     for (std::size_t i = 0; i < actual.size(); ++i) {
-      const Numbers wanted = numbers(expected[i]);
+      const Numbers wanted = numbers(expected[dtype][i]);
       EXPECT_TRUE(near(actual[i], wanted, within * std::ranges::max(wanted))) << "result " << i;
     }
   };
@@ -47,6 +52,8 @@ std::set<std::string> check(const Build& build, const fr::Shape& a, const fr::Sh
     expect_with({.threads = 1, .trace = trace}, precision);
     expect_with({.threads = 3}, precision);
     expect_with({.threads = 2, .passes = fr::Passes::none()}, 5e-6);
+    // Sums are taken in f32, so there is one rounding, to 8 bits.
+    expect_with({.threads = 2}, 5e-3, fr::bf16);
     hwy::SetSupportedTargetsForTest(0);
   }
   std::set<std::string> ops;
@@ -93,6 +100,17 @@ TEST(CpuProducts, DirectConvolutionsMatchPlainLoops) {
   check(convolution({}), {4, 14, 14, 80}, {1, 1, 80, 32}, 5e-6);
   check(convolution({.padding = fr::Padding::same}), {9, 28, 28, 1}, {3, 3, 1, 32}, 5e-6);
   check(convolution({}), {1, 5, 5, 600}, {1, 1, 600, 300}, 5e-6);
+}
+
+TEST(CpuProducts, DepthwiseConvolutionsMatchPlainLoops) {
+  for (const std::int64_t channels : {7, 48, 81}) {
+    for (const auto& [window, stride] : {std::pair(3, 1), {3, 2}, {5, 1}, {7, 2}, {2, 3}}) {
+      check(convolution({.strides = stride, .padding = fr::Padding::same, .groups = channels}),
+            {2, 13, 22, channels}, {window, window, 1, channels}, 5e-6);
+    }
+    check(convolution({.padding = 3, .dilations = 2, .groups = channels}), {1, 6, 5, channels},
+          {3, 2, 1, channels}, 5e-6);
+  }
 }
 
 TEST(CpuProducts, MatrixProductsMatchPlainLoops) {

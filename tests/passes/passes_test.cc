@@ -240,11 +240,22 @@ TEST_F(Passes, AResidualNetworkAgreesInF64AndInMixedPrecision) {
   const fr::Value wide =
       fr::sum(fr::square(own::resnet(fed(noise({4, 6, 6, 2}, fr::f64)), 4, 2, 3)));
   EXPECT_GT(check(with_gradients(wide), 1e-10).calls("fused"), 10);
-  const auto precision = fr::mixed_precision(g, fr::bf16);
+  const auto precision = fr::mixed_precision(g, fr::f16);
   const fr::Value narrow = own::resnet(fed(noise({4, 6, 6, 2})), 4, 2, 3);
-  // A sweep rounds each step as its op would.
+  // In f16, a sweep rounds each step as its op would.
   expect_close(run({narrow}, with(fr::Passes::none(), &fr::Passes::fuse, true)),
                run({narrow}, fr::Passes::none()), 1e-6);
+}
+
+TEST(CpuSweeps, RoundToBf16OnlyAtCastsAndStores) {
+  fr::Graph g;
+  const fr::Value x = g.input("x", fr::bf16, {2});
+  const fr::Value wide = fr::cast(x, fr::f32) + 1024;
+  const fr::Feeds feeds{{x, fr::Tensor({1.5F, 7.0F}, {2}).to(fr::bf16)}};
+  fr::Session session(g);
+  EXPECT_TRUE(near(session.run({(x + 1024) - 1024}, feeds)[0], {1.5, 7}));
+  // Numbers from 1,024 on are 8 apart.
+  EXPECT_TRUE(near(session.run({fr::cast(wide, fr::bf16) - 1024}, feeds)[0], {0, 8}));
 }
 
 TEST_F(CpuPasses, OnePixelChangesOnlyTheOutputsWhoseWindowsHaveIt) {

@@ -222,7 +222,11 @@ fetch %3
 == cpu: split_rows: no change
 == cpu: pack_weights: no change
 == cpu: strided_products: no change
+== cpu: epilogues: no change
+== cpu: keep_settled: no change
+== cpu: bands: no change
 == cpu: rematerialize: no change
+== cpu: moments: no change
 == cpu: fuse, n0 = 5
 %0 = input {name="x", split_axis=0} : f32[n0, 8]
 %4 = fused(%0) {exp, add, relu} : f32[n0, 8]

@@ -215,7 +215,10 @@ Result check_precision(const std::function<Case(Graph&)>& build, DType dtype, To
   Graph narrow;
   // A scale that overflows at first would skip the step that is compared.
   const auto policy = mixed_precision(narrow, dtype, {.initial = 128});
-  return Judge{tolerance, dtype}.compare({build(narrow), options}, {build(wide), options});
+  // A fused sweep skips roundings that another plan or device would make.
+  SessionOptions rounding = options;
+  rounding.passes.fuse = false;
+  return Judge{tolerance, dtype}.compare({build(narrow), rounding}, {build(wide), options});
 }
 
 }  // namespace freshet::testing

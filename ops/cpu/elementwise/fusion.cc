@@ -3,6 +3,8 @@
 // A fusion is interpreted a block at a time. Each step is a tight loop over dense arrays that are
 // in the first-level cache, or are the tensors themselves.
 #include "core/tensor/elements.h"
+#include "core/tensor/shapes.h"
+#include "core/tensor/storage.h"
 #include "ops/cpu/elementwise/functor.h"
 #include "ops/cpu/walk.h"
 
@@ -54,6 +56,7 @@ void run_step(const T* const* values, const std::uint8_t* operands, T* out, std:
   using P = Pack<T>;
   const std::array in{values[operands[K]]...};
   std::int64_t i = 0;
+#pragma GCC unroll 2
   for (; i + P::kLanes <= count; i += P::kLanes)
     evaluate<Op, T>(P::load(in[K] + i)...).store(out + i);
   if (i < count) evaluate<Op, T>(P::load(in[K] + i, count - i)...).store(out + i, count - i);
@@ -74,6 +77,16 @@ StepLoop<T> step_loop(Elementwise op) {
   };
   return kLoops.at(static_cast<std::size_t>(op));
 }
+
+struct RoundToBf16 {
+  static constexpr Domain kDomain = Domain::floats;
+
+  template <class V>
+  static HWY_INLINE V apply(V a) {
+    if constexpr (std::is_same_v<V, Pack<float>>) return from_halves(halves_of(a));
+    return a;
+  }
+};
 
 /// Two or three of these in a row take one loop, which keeps the values between them in registers.
 /// Each is rounded as it would be alone, since this file is compiled without contraction.
@@ -140,10 +153,30 @@ void copy_block(const T* from, Pitch from_pitch, T* to, Pitch to_pitch, Extent e
   }
 }
 
-/// The same between dtypes whose elements have those sizes.
+/// Adds a dense block's rows to `sums`.
+template <class T>
+void add_rows(const T* from, Extent extent, T* sums) {
+  using P = Pack<T>;
+  const auto [rows, columns] = extent;
+  for (std::int64_t i = 0; i < columns; i += P::kLanes) {
+    P even(0);
+    P odd(0);
+    std::int64_t row = 0;
+    for (; row + 1 < rows; row += 2) {
+      even = even + P::load(from + (row * columns) + i, columns - i);
+      odd = odd + P::load(from + ((row + 1) * columns) + i, columns - i);
+    }
+    if (row < rows) even = even + P::load(from + (row * columns) + i, columns - i);
+    (P::load(sums + i, columns - i) + (even + odd)).store(sums + i, columns - i);
+  }
+}
+
+/// Copies between dtypes whose elements have those sizes.
 void convert_block(Converter convert, const std::byte* from, Pitch from_pitch,
                    std::int64_t from_size, std::byte* to, Pitch to_pitch, std::int64_t to_size,
                    Extent extent) {
+  if (extent.is_dense(from_pitch) && extent.is_dense(to_pitch))
+    return convert(from, to, extent.rows * extent.columns);
   const bool runs = from_pitch.column == 1 && to_pitch.column == 1;
   for (std::int64_t row = 0; row < extent.rows; ++row) {
     for (std::int64_t i = 0; i < (runs ? 1 : extent.columns); ++i) {
@@ -160,30 +193,47 @@ class Interpreter {
   explicit Interpreter(const Fusion& fusion) : walk_(fusion.space, fusion.strides()) {
     for (const Fusion::Access& load : fusion.loads) loads_.push_back(array_for(load, true));
     for (const Fusion::Step& step : fusion.steps) {
-      const bool rounds = is_half(step.dtype);
+      const bool rounds = step.dtype == f16;
       const auto [a, b, c] = step.operands;
-      steps_.push_back({step.op ? step_loop<T>(*step.op) : nullptr,
+      steps_.push_back({step.op  ? step_loop<T>(*step.op)
+                        : rounds ? nullptr
+                                 : run_step<RoundToBf16, T, 0>,
                         {a, b, c},
                         loads_.size() + steps_.size(),
-                        rounds ? converter(kType, step.dtype) : nullptr,
-                        rounds ? converter(step.dtype, kType) : nullptr});
+                        rounds ? converter(kType, f16) : nullptr,
+                        rounds ? converter(f16, kType) : nullptr});
     }
-    for (const Fusion::Access& store : fusion.stores) {
+    const Uses uses = uses_in(fusion);
+    for (Fusion::Access store : fusion.stores) {
       const auto step = store.value - std::ssize(loads_);
-      if (step >= 0 && store.dtype == kType) steps_[step].store = static_cast<int>(stores_.size());
+      // Sums are taken last, so the loads must last.
+      if (step >= 0 && store.dtype == kType && !fusion.has_sums())
+        steps_[step].store = static_cast<int>(stores_.size());
+      if (step >= 0 && store.dtype == bf16 && !store.sums && !fusion.steps[step].op &&
+          uses[store.value] == 1 && steps_[step].operands[0] >= loads_.size()) {
+        steps_[step].loop = nullptr;  // the store rounds
+        store.value = steps_[step].operands[0];
+      }
+      sums_ += store.sums ? 1 : 0;
       stores_.push_back(array_for(store, false));
     }
-    join_chains(fusion);
-    block_ = std::min(kLongestBlock,
-                      kScratch / (std::ssize(loads_) + std::ssize(steps_)) / kUnit * kUnit);
+    join_chains(fusion, uses);
+    if (sums_ > 0) {
+      rows_per_sum_ = std::max<std::int64_t>(64, 16 * kLongestBlock / walk_.columns());
+      add_up_ = reduce(Fold::sum,
+                       {kType, {ceil_div(walk_.rows(), rows_per_sum_), sums_ * walk_.columns()}},
+                       {sums_ * walk_.columns()});
+    }
+    block_ = std::min(kLongestBlock, kScratch / assign_slots() / kUnit * kUnit);
     grain_ = 3 * kGrain / (std::ssize(loads_) + std::ssize(steps_) + std::ssize(stores_));
   }
 
   void operator()(const KernelContext& c) const {
+    if (sums_ > 0) return run_with_sums(c);
     walk_.run(
         c,
         [&](const Offsets& offsets, std::int64_t rows, std::int64_t columns) {
-          run_tile(c, offsets, {rows, columns});
+          run_tile(c, offsets, {rows, columns}, nullptr);
         },
         grain_);
   }
@@ -193,6 +243,8 @@ class Interpreter {
   static constexpr std::int64_t kScratch = kScratchBytes / sizeof(T);
   static constexpr std::int64_t kUnit = 64 / sizeof(T);
 
+  /// By value.
+  using Uses = std::array<int, Fusion::kMaxValues>;
   struct Array {
     Fusion::Access access;
     std::size_t index;  // in the walk
@@ -200,6 +252,8 @@ class Interpreter {
     std::int64_t size;  // of an element
     /// Null if it holds T.
     Converter convert;
+    /// For a load: its place in the scratch memory, if it may need one.
+    std::int64_t slot = 0;
   };
   struct Step {
     StepLoop<T> loop;
@@ -209,6 +263,8 @@ class Interpreter {
     Converter widen;
     /// A store that it can write straight to, or -1.
     int store = -1;
+    /// Its place in the scratch memory.
+    std::int64_t slot = 0;
   };
   /// One thread's state. It is left uninitialized, since a tiny fusion must be cheap.
   struct Work {
@@ -226,16 +282,21 @@ class Interpreter {
     has_gaps_ = has_gaps_ || (pitch.column == 1 && pitch.row > walk_.columns());
     Converter convert = nullptr;
     if (access.dtype != kType)
-      convert = loads ? converter(access.dtype, kType) : converter(kType, access.dtype);
+      convert =
+          loads ? vector_converter(access.dtype, kType) : vector_converter(kType, access.dtype);
     return {access, index, pitch, static_cast<std::int64_t>(size_of(access.dtype)), convert};
   }
 
-  void join_chains(const Fusion& fusion) {
-    std::array<int, Fusion::kMaxValues> uses{};
+  static Uses uses_in(const Fusion& fusion) {
+    Uses uses{};
     for (const Fusion::Access& store : fusion.stores) ++uses[store.value];
     for (const Fusion::Step& step : fusion.steps) {
       for (const std::uint8_t operand : step.operands) ++uses[operand];
     }
+    return uses;
+  }
+
+  void join_chains(const Fusion& fusion, const Uses& uses) {
     // By value: the chain that gives it.
     std::array<std::size_t, Fusion::kMaxValues> codes{};
     std::array<std::size_t, Fusion::kMaxValues> lengths{};
@@ -261,7 +322,58 @@ class Interpreter {
                   [](const Step& step) { return step.loop == nullptr && step.narrow == nullptr; });
   }
 
-  void run_tile(const KernelContext& c, const Offsets& offsets, Extent tile) const {
+  /// A step takes the place of a value that has had its last use. Gives how many there are.
+  std::int64_t assign_slots() {
+    std::int64_t count = 0;
+    for (Array& array : loads_) {
+      if (array.convert != nullptr || !Extent{walk_.rows(), walk_.columns()}.is_dense(array.pitch))
+        array.slot = count++;
+    }
+    std::array<std::size_t, Fusion::kMaxValues> last_use{};
+    for (const Step& step : steps_) {
+      for (const std::uint8_t operand : step.operands) last_use[operand] = step.value;
+    }
+    for (const Array& array : stores_) last_use[array.access.value] = Fusion::kMaxValues;
+    std::vector<std::size_t> held_until;
+    for (Step& step : steps_) {
+      auto free =
+          std::ranges::find_if(held_until, [&](std::size_t use) { return use <= step.value; });
+      if (free == held_until.end()) free = held_until.emplace(free);
+      *free = last_use[step.value];
+      step.slot = count + (free - held_until.begin());
+    }
+    return std::max<std::int64_t>(count + std::ssize(held_until), 1);
+  }
+
+  /// Each block of rows has sums of its own, so that the bits do not depend on the threads.
+  void run_with_sums(const KernelContext& c) const {
+    const std::int64_t width = sums_ * walk_.columns();
+    const std::int64_t blocks = ceil_div(walk_.rows(), rows_per_sum_);
+    std::array sums{c.allocate(kType, {blocks, width}),
+                    blocks > 1 ? c.allocate(kType, {width}) : Tensor()};
+    c.parallel_for(blocks, (grain_ / (rows_per_sum_ * walk_.columns())) + 1,
+                   [&](std::int64_t i, std::int64_t last) {
+                     for (; i < last; ++i) {
+                       T* own = raw<T>(sums[0]) + (i * width);
+                       std::fill_n(own, width, 0);
+                       walk_.run_rows(
+                           i * rows_per_sum_, std::min((i + 1) * rows_per_sum_, walk_.rows()),
+                           [&](const Offsets& offsets, std::int64_t rows, std::int64_t columns) {
+                             run_tile(c, offsets, {rows, columns}, own);
+                           });
+                     }
+                   });
+    if (blocks > 1) run_on(c, add_up_, sums, 1);
+    const T* totals = raw<T>(sums[blocks > 1 ? 1 : 0]);
+    for (const Array& array : stores_) {
+      if (!array.access.sums) continue;
+      converter(kType, array.access.dtype)(totals, c.output<void>(array.access.tensor),
+                                           walk_.columns());
+      totals += walk_.columns();
+    }
+  }
+
+  void run_tile(const KernelContext& c, const Offsets& offsets, Extent tile, T* sums) const {
     Work work;
     std::fill_n(work.copied.begin(), loads_.size(), nullptr);
     const bool by_row = tile.columns > block_ || (has_gaps_ && tile.columns >= kLongRow);
@@ -281,6 +393,7 @@ class Interpreter {
                             std::min(block_, tile.columns - column)};
         load(work, extent);
         compute(work, extent);
+        if (sums != nullptr) add_sums(work, extent, sums + column);
         store(work, extent);
       }
     }
@@ -290,7 +403,7 @@ class Interpreter {
     for (std::size_t k = 0; k < loads_.size(); ++k) {
       const Array& array = loads_[k];
       const T* from = reinterpret_cast<const T*>(work.from[k]);
-      T* own = work.scratch.data() + (k * block_);
+      T* own = work.scratch.data() + (array.slot * block_);
       const bool in_place = array.convert == nullptr && extent.is_dense(array.pitch);
       work.values[k] = in_place ? from : own;
       if (in_place || std::exchange(work.copied[k], work.from[k]) == work.from[k]) continue;
@@ -305,11 +418,10 @@ class Interpreter {
 
   void compute(Work& work, Extent extent) const {
     const std::int64_t count = extent.rows * extent.columns;
-    std::size_t row = loads_.size();
     for (const Step& step : steps_) {
       const bool in_place = step.store >= 0 && extent.is_dense(stores_[step.store].pitch);
       T* out = in_place ? reinterpret_cast<T*>(work.to[step.store])
-                        : work.scratch.data() + (row++ * block_);
+                        : work.scratch.data() + (step.slot * block_);
       if (step.loop != nullptr) step.loop(work.values.data(), step.operands.data(), out, count);
       if (step.narrow != nullptr) {
         std::array<std::uint16_t, kLongestBlock> narrow;
@@ -321,9 +433,18 @@ class Interpreter {
     }
   }
 
+  void add_sums(const Work& work, Extent extent, T* sums) const {
+    for (const Array& array : stores_) {
+      if (!array.access.sums) continue;
+      add_rows(work.values[array.access.value], extent, sums);
+      sums += walk_.columns();
+    }
+  }
+
   void store(const Work& work, Extent extent) const {
     for (std::size_t k = 0; k < stores_.size(); ++k) {
       const Array& array = stores_[k];
+      if (array.access.sums) continue;
       const T* from = work.values[array.access.value];
       T* to = reinterpret_cast<T*>(work.to[k]);
       if (array.convert != nullptr) {
@@ -339,6 +460,9 @@ class Interpreter {
   std::int64_t grain_ = 0;
   std::int64_t block_ = 0;
   bool has_gaps_ = false;
+  std::int64_t sums_ = 0;
+  std::int64_t rows_per_sum_ = 0;
+  Kernel add_up_;
   std::vector<Array> loads_;
   std::vector<Step> steps_;
   std::vector<Array> stores_;

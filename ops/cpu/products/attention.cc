@@ -10,7 +10,7 @@
 #define HWY_TARGET_INCLUDE "ops/cpu/products/attention.cc"
 #include <hwy/foreach_target.h>  // must come before any other Highway header
 
-#include "ops/cpu/pack-inl.h"
+#include "ops/cpu/transpose-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace freshet::internal::cpu::HWY_NAMESPACE {
@@ -51,9 +51,12 @@ struct Matrix {
   }
   void take_transposed(HeadRows<float> from, Index first, Index count, Index width,
                        float scale) const {
-    for (Index i = 0; i < width; ++i) {
-      for (Index row = 0; row < count; ++row) (*this)[i][row] = from[first + row][i] * scale;
-    }
+    transpose(from[first], from.pitch, count, width, data, pitch);
+    for (Index i = 0; i < width * pitch && scale != 1; i += P::kLanes)
+      (P::load(data + i) * P(scale)).store(data + i);
+  }
+  void give_transposed(HeadRows<float> to, Index first, Index count, Index width) const {
+    transpose(data, pitch, width, count, to[first], to.pitch);
   }
   void clear(Index rows) const { std::fill_n(data, rows * pitch, 0.0F); }
   /// So that a weight of 0 gives 0.
@@ -82,12 +85,16 @@ class Tiles {
       multiply(values_.transposed(), scores_, sums_, h_.value_width, tile_.keys, tile_.queries,
                true);
     }
-    const HeadRows<float> out = h_.rows(c_.output_tensor(0), head);
-    for (Index i = 0; i < tile_.queries; ++i) {
-      const float share = total[i] == 0 ? 0 : 1 / total[i];
-      for (Index k = 0; k < h_.value_width; ++k) out[tile_.query + i][k] = sums_[k][i] * share;
-      c_.output<float>(1)[(head * h_.queries) + tile_.query + i] = top[i] + std::log(total[i]);
+    for (Index i = 0; i < tile_.queries; i += P::kLanes) {
+      const P all = P::load(&total[i]);
+      const P share = where(all == P(0), all, P(1) / all);
+      for (Index k = 0; k < h_.value_width; ++k)
+        (P::load(sums_[k] + i) * share).store(sums_[k] + i);
+      (P::load(&top[i]) + log(all))
+          .store(c_.output<float>(1) + (head * h_.queries) + tile_.query + i, tile_.queries - i);
     }
+    sums_.give_transposed(h_.rows(c_.output_tensor(0), head), tile_.query, tile_.queries,
+                          h_.value_width);
   }
 
   /// Makes the room that only `backward` needs.
@@ -115,10 +122,7 @@ class Tiles {
                tile_.queries, h_.width, true);
       multiply(keys_.transposed(), slopes_, sums_, h_.width, tile_.keys, tile_.queries, true);
     }
-    const HeadRows<float> out = h_.rows(c_.output_tensor(0), head);
-    for (Index i = 0; i < tile_.queries; ++i) {
-      for (Index k = 0; k < h_.width; ++k) out[tile_.query + i][k] = sums_[k][i];
-    }
+    sums_.give_transposed(h_.rows(c_.output_tensor(0), head), tile_.query, tile_.queries, h_.width);
   }
 
  private:
@@ -162,9 +166,29 @@ class Tiles {
     keys_are_finite_ = keys_.take(input(kKeys), tile_.key, tile_.keys, h_.width);
     values_are_finite_ = values_.take(input(kValues), tile_.key, tile_.keys, h_.value_width);
     multiply(keys_.plain(), query_columns_, scores_, tile_.keys, h_.width, tile_.queries, false);
-    sight_.hide(tile_, scores_.data, scores_.pitch);
+    sight_.hide_later(tile_, scores_.data, scores_.pitch);
+    if (sight_.mask_has(tile_, false)) hide_masked();
     if (drops_) h_.draw_factors(c_, head_, tile_, factors_.data, factors_.pitch);
     return true;
+  }
+
+  void hide_masked() const {
+    constexpr Index kBits = 32;
+    for (Index key = 0; key < tile_.keys; key += kBits) {
+      const Index count = std::min(kBits, tile_.keys - key);
+      std::array<std::uint32_t, kLongBlock> seen{};
+      for (Index i = 0; i < tile_.queries; ++i)
+        seen[i] = sight_.mask_bits(tile_.query + i, tile_.key + key, count);
+      for (Index i = 0; i < tile_.queries; i += P::kLanes) {
+        const auto bits = hn::LoadU(Words(), &seen[i]);
+        for (Index j = 0; j < count; ++j) {
+          float* scores = scores_[key + j] + i;
+          const auto is_seen =
+              hn::RebindMask(P::Tag(), hn::TestBit(bits, hn::Set(Words(), 1U << j)));
+          where(is_seen, P::load(scores), P(Sight::kHidden)).store(scores);
+        }
+      }
+    }
   }
 
   /// Turns a vector of queries' scores into weights relative to their highest score so far, and

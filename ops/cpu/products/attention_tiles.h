@@ -43,14 +43,23 @@ struct Sight {
     }
     return false;
   }
-  void hide(const ScoreTile& tile, float* scores, std::int64_t pitch) const {
-    const bool masks = mask_has(tile, false);
-    for (std::int64_t key = tile.key; key < tile.key + tile.keys; ++key, scores += pitch) {
+  /// A bit for each of up to 32 keys.
+  std::uint32_t mask_bits(std::int64_t query, std::int64_t key, std::int64_t count) const {
+    if (key_step == 0) return *mask[query] ? ~0U : 0;
+    std::uint32_t bits = 0;
+    std::int64_t i = 0;
+    for (std::uint64_t eight = 0; i + 8 <= count; i += 8) {
+      std::memcpy(&eight, mask[query] + key + i, sizeof(eight));
+      bits |= static_cast<std::uint32_t>((eight * 0x0102040810204080U) >> 56U) << i;
+    }
+    for (; i < count; ++i) bits |= (mask[query][key + i] ? 1U : 0U) << i;
+    return bits;
+  }
+  /// Hides the keys that lie too far past their queries.
+  void hide_later(const ScoreTile& tile, float* scores, std::int64_t pitch) const {
+    for (std::int64_t key = tile.key; key < tile.key + tile.keys; ++key, scores += pitch)
       std::fill_n(scores, std::clamp<std::int64_t>(key - lead - tile.query, 0, tile.queries),
                   kHidden);
-      for (std::int64_t i = 0; masks && i < tile.queries; ++i)
-        scores[i] = mask[tile.query + i][key * key_step] ? scores[i] : kHidden;
-    }
   }
 
   HeadRows<const bool> mask;

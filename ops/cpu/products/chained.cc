@@ -1,92 +1,81 @@
 // Keeps a gradient's zeros from turning into NaNs in a product.
 //
 // The usual kernel runs first. Only if it met a number that is not finite is anything done again.
-#include <algorithm>
 #include <atomic>
 #include <cmath>
 
-#include "core/tensor/elements.h"
 #include "core/tensor/storage.h"
-#include "ops/cpu/kernels.h"
+#include "ops/cpu/products/products.h"
+#include "ops/cpu/reduce_vector.h"
 
 namespace freshet::internal::cpu {
 namespace {
 
-template <class T>
-class Chained {
- public:
-  Chained(Kernel product, Kernel exact, GradientIn gradient, const Signature& s)
-      : product_(std::move(product)),
-        exact_(exact ? std::move(exact) : product_),
-        gradient_(static_cast<std::size_t>(gradient)),
-        other_(1 - gradient_),
-        output_size_(s.outputs[0].shape.elements()),
-        other_size_(s.shape(other_).elements()) {}
+bool is_finite(const KernelContext& c, const Tensor& x) {
+  std::atomic<bool> finite = true;
+  c.parallel_for(x.size(), 4 * kGrain, [&](std::int64_t first, std::int64_t last) {
+    if (!all_finite(x.dtype(), raw<std::byte>(x) + (first * size_of(x.dtype())), last - first))
+      finite = false;
+  });
+  return finite;
+}
 
+/// Calls `function` on each element of a tensor of floats, with its index.
+template <class F>
+void change(const Tensor& x, const F& function) {
+  visit_any(x.dtype(), [&]<class T>(T) {
+    for (std::int64_t i = 0; i < x.size(); ++i)
+      raw<T>(x)[i] = convert<T>(function(convert<double>(raw<T>(x)[i]), i));
+  });
+}
+
+struct Chained {
   void operator()(const KernelContext& c) const {
-    product_(c);
+    product(c);
     // Either the output or the other input tells, and the smaller is quicker.
-    if (output_size_ < other_size_ && is_finite(c, c.output<T>(0), output_size_)) return;
-    if (!is_finite(c, c.input<T>(other_), other_size_)) mend(c);
+    const Tensor& out = c.output_tensor(0);
+    const Tensor& other = c.input_tensor(1 - gradient);
+    if ((out.size() < other.size() && is_finite(c, out)) || is_finite(c, other)) return;
+    const std::vector<double> finite_terms = product_of(
+        c, [](double g) { return g; }, [](double x) { return std::isfinite(x) ? x : 0; });
+    const std::vector<double> bad_terms = product_of(
+        c, [](double g) { return g != 0 ? 1. : 0; },
+        [](double x) { return std::isfinite(x) ? 0. : 1; });
+    change(out,
+           [&](double sum, std::int64_t i) { return bad_terms[i] == 0 ? finite_terms[i] : sum; });
   }
 
- private:
-  static bool is_finite(const T* x, std::int64_t size) {
-    int others = 0;  // a loop with no exit becomes vector code
-    for (std::int64_t i = 0; i < size; ++i)
-      others |= std::abs(x[i]) <= std::numeric_limits<T>::max() ? 0 : 1;
-    return others == 0;
-  }
-
-  static bool is_finite(const KernelContext& c, const T* x, std::int64_t size) {
-    constexpr std::int64_t kLarge = 8 * kGrain;
-    if (size <= kLarge) return is_finite(x, size);
-    std::atomic<bool> finite = true;
-    c.parallel_for(size, kLarge, [&](std::int64_t first, std::int64_t last) {
-      if (!is_finite(x + first, last - first)) finite = false;
-    });
-    return finite;
-  }
-
-  /// The product of the inputs, with each element of theirs changed by a function.
-  Tensor product_of(const KernelContext& c, T (*of_gradient)(T), T (*of_other)(T)) const {
+  /// The product of the operands, with each element of theirs changed by a function.
+  std::vector<double> product_of(const KernelContext& c, double (*of_gradient)(double),
+                                 double (*of_other)(double)) const {
     std::array<Tensor, 3> tensors;
-    for (const auto& [input, function] : {std::pair(gradient_, of_gradient), {other_, of_other}}) {
+    for (const std::size_t input : {0, 1}) {
       const Tensor& x = c.input_tensor(input);
-      tensors.at(input) = c.allocate(x.dtype(), x.shape());
-      std::transform(raw<T>(x), raw<T>(x) + x.size(), raw<T>(tensors.at(input)), function);
+      convert_all(c, x, tensors.at(input) = c.allocate(x.dtype(), x.shape()));
+      change(tensors.at(input), [&](double each, std::int64_t) {
+        return (input == gradient ? of_gradient : of_other)(each);
+      });
     }
-    tensors[2] = c.allocate(dtype_of<T>(), c.output_tensor(0).shape());
-    run_on(c, exact_, tensors, 2);
-    return tensors[2];
+    tensors[2] = c.allocate(c.output_tensor(0).dtype(), c.output_tensor(0).shape());
+    run_on(c, unpacked, tensors, 2);
+    return tensors[2].to_vector<double>();
   }
 
-  void mend(const KernelContext& c) const {
-    const Tensor finite_terms =
-        product_of(c, [](T g) { return g; }, [](T x) { return std::isfinite(x) ? x : 0; });
-    const Tensor bad_terms = product_of(
-        c, [](T g) -> T { return g != 0 ? 1 : 0; },
-        [](T x) -> T { return std::isfinite(x) ? 0 : 1; });
-    for (std::int64_t i = 0; i < output_size_; ++i) {
-      if (raw<T>(bad_terms)[i] == 0) c.output<T>(0)[i] = raw<T>(finite_terms)[i];
-    }
-  }
-
-  Kernel product_;
-  Kernel exact_;
-  std::size_t gradient_;
-  std::size_t other_;
-  std::int64_t output_size_;
-  std::int64_t other_size_;
+  Kernel product;
+  Kernel unpacked;
+  std::size_t gradient;
 };
 
 }  // namespace
 
-Kernel chained(Kernel product, GradientIn gradient, const Signature& s, Kernel exact) {
+Kernel guarded(const std::function<Kernel(const Signature&, const Extras&)>& make,
+               GradientIn gradient, const Signature& s, const Extras& extras) {
+  if (s.dtype(0) == f16)
+    return in_f32([&](const Signature& wide) { return guarded(make, gradient, wide, extras); })(s);
+  Kernel product = make(s, extras);
   if (gradient == GradientIn::neither) return product;
-  return visit_float(s.dtype(0), [&]<class T>(T) -> Kernel {
-    return Chained<T>(std::move(product), std::move(exact), gradient, s);
-  });
+  return Chained{product, extras.packed > 0 ? make(s, {}) : product,
+                 static_cast<std::size_t>(gradient)};
 }
 
 }  // namespace freshet::internal::cpu

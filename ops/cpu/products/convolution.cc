@@ -1,7 +1,7 @@
 // Convolution: the choice of kernel, and the plain loops that f64 is left with.
 #include <algorithm>
 
-#include "ops/cpu/kernels.h"
+#include "ops/cpu/products/products.h"
 
 namespace freshet::internal::cpu {
 namespace {
@@ -50,16 +50,22 @@ double convolution_cost(const Window& w) {
          static_cast<double>(taps);
 }
 
-Kernel convolution(ConvPass pass, const Window& window, const Signature& s) {
-  const bool empty = window.image().elements() == 0 || window.output().elements() == 0;
-  if (s.dtype(0) == f32 && !empty) {
-    return window.groups == 1 ? gemm_convolution(pass, window)
-                              : grouped_convolution(pass, window, s);
-  }
-  return [=](const KernelContext& c) {
-    std::fill_n(c.output<std::byte>(0), c.output_tensor(0).bytes().size(), std::byte{0});
-    if (!empty) plain_convolution(c, pass, window);
+Kernel convolution(ConvPass pass, const Window& w, const Signature& signature,
+                   const Extras& given) {
+  const bool empty = w.image().elements() == 0 || w.output().elements() == 0;
+  const bool is_depthwise = w.groups == w.input_channels && w.groups == w.output_channels;
+  const auto untiled = [&](const Signature& s) -> Kernel {
+    if (s.dtype(0) == f32 && !empty) return grouped_convolution(pass, w, s);
+    return [=](const KernelContext& c) {
+      std::fill_n(c.output<std::byte>(0), c.output_tensor(0).bytes().size(), std::byte{0});
+      if (!empty) plain_convolution(c, pass, w);
+    };
   };
+  const auto make = [&](const Signature& s, const Extras& extras) {
+    const bool has_tiles = s.dtype(0) != f64 && !empty && (w.groups == 1 || is_depthwise);
+    return has_tiles ? gemm_convolution(pass, w, s.dtype(0), extras) : finished(untiled, s, extras);
+  };
+  return guarded(make, signature.get<Convolving>().gradient, signature, given);
 }
 
 }  // namespace freshet::internal::cpu

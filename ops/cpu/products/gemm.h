@@ -1,5 +1,8 @@
-// The f32 matrix product under products and convolutions: rows of A, wherever they lie, times a B
-// that has been packed into panels.
+// The matrix product under products and convolutions: rows of A, wherever they lie, times a B that
+// has been packed into panels.
+//
+// The loops work on words of 32 bits. A word is an f32 or, where the processor multiplies those, a
+// pair of bf16 that are neighbours along the depth. Sums are in f32 either way.
 #pragma once
 
 #include "ops/cpu/kernels.h"
@@ -30,6 +33,8 @@ struct Patches {
   std::vector<Tap> taps;
   /// Whether the rows are simply the source's pixels, and those of the product are evenly spaced.
   bool is_matrix = false;
+  /// The taps come in runs of this many that are neighbours, in the source and in the filter.
+  std::int64_t run = 1;
 
   std::int64_t rows() const { return batch * grid.height * grid.width; }
   std::int64_t depth() const { return std::ssize(taps) * channels; }
@@ -45,10 +50,40 @@ struct Targets {
 
 /// A stack of `taps` matrices of `depth` rows, each dense and perhaps transposed.
 struct Weights {
+  /// Of a matrix or a filter, for a product in that dtype.
+  static Weights of(const Shape& shape, bool transposed, DType dtype);
+
   std::int64_t taps;
   std::int64_t depth;
   std::int64_t columns;
   bool transposed;
+  /// Whether they are packed as pairs.
+  bool is_paired = false;
+
+  std::int64_t words() const { return is_paired ? depth / 2 : depth; }
+  Type packed_type() const;
+};
+
+/// Extras, as found in a kernel's context.
+struct Epilogue {
+  Epilogue(const KernelContext& c, const Extras& extras);
+
+  /// Stores `count` columns from `first` on, of rows of sums that lie `pitch` apart and whose
+  /// column 0 goes to the elements `at`.
+  void (*finish)(const Epilogue&, const float* sums, std::int64_t pitch,
+                 std::span<const std::int64_t> at, std::int64_t first, std::int64_t count);
+  const float* offset;
+  const float* scale;
+  const float* shift;
+  const void* residual;
+  float low;
+  float high;
+  void* out;
+  /// Of an element of each.
+  std::int64_t residual_bytes;
+  std::int64_t out_bytes;
+  /// Whether `finish` would only copy.
+  bool is_plain;
 };
 
 /// A product for one thread, whose operands are used where they are.
@@ -63,6 +98,8 @@ struct DenseProduct {
     const float* data;
     std::int64_t step;  // along the depth
     std::int64_t panel_pitch;
+    /// If it is not null, as many panels that will be needed next.
+    const float* next = nullptr;
   };
 
   Left left;
@@ -74,27 +111,35 @@ struct DenseProduct {
   std::int64_t columns;
   /// Whether it is added to what `out` holds.
   bool adds;
+  bool is_paired = false;
 };
 
-/// This machine's loops. Those that take a context share their work out among its threads.
+/// This machine's loops.
 struct Gemm {
   /// The rows that are multiplied together, and the columns of a panel.
   std::int64_t rows;
   std::int64_t panel;
+  /// Whether it multiplies pairs of bf16, and faster than as many f32.
+  bool has_pairs;
   void (*multiply_dense)(const DenseProduct& product);
-  /// Writes `packed_size` elements.
-  void (*pack)(const KernelContext& c, const Weights& weights, const float* from, float* packed);
-  /// patches × weights.
-  void (*multiply)(const KernelContext& c, const Patches& patches, const float* source,
-                   const Weights& weights, const float* packed, const Targets& targets, float* out);
-  /// The transposed patches × a dense matrix of that many columns, into a dense matrix.
-  void (*multiply_transposed)(const KernelContext& c, const Patches& patches, const float* source,
-                              const float* right, std::int64_t columns, float* out);
-
-  std::int64_t packed_size(const Weights& w) const {
-    return (w.columns + panel - 1) / panel * panel * w.taps * w.depth;
-  }
 };
 Gemm gemm();
+
+// These share their work out among the context's threads. Operands are in f32 or bf16.
+
+void pack(const KernelContext& c, const Weights& weights, const Tensor& from, float* packed);
+void unpack(const Weights& weights, const Tensor& packed, const Tensor& to);
+/// patches × weights. The source is in bf16 if they are paired, and else in f32.
+void multiply(const KernelContext& c, const Patches& patches, const void* source,
+              const Weights& weights, const float* packed, const Targets& targets,
+              const Epilogue& epilogue);
+/// The transposed patches × a dense matrix of that many columns, into a dense matrix.
+void multiply_transposed(const KernelContext& c, const Patches& patches, const Tensor& source,
+                         const Tensor& right, std::int64_t columns, float* out);
+/// The same two for each channel by itself, with weights of [taps, channels].
+void multiply_depthwise(const KernelContext& c, const Patches& patches, const Tensor& source,
+                        const float* weights, const Targets& targets, const Epilogue& epilogue);
+void multiply_depthwise_transposed(const KernelContext& c, const Patches& patches,
+                                   const Tensor& source, const Tensor& right, float* out);
 
 }  // namespace freshet::internal::cpu

@@ -1,15 +1,10 @@
 // Convolution as products of an image's patches.
 #include "core/tensor/shapes.h"
 #include "core/tensor/storage.h"
-#include "ops/cpu/products/gemm.h"
+#include "ops/cpu/products/products.h"
 
 namespace freshet::internal::cpu {
 namespace {
-
-struct Part {
-  Patches patches;
-  Targets targets;
-};
 
 bool is_pointwise(const Window& w) {
   const auto keeps = [](const Slide& s) {
@@ -26,7 +21,8 @@ Part forward_part(const Window& w) {
              {w.rows.stride, w.columns.stride},
              w.input_channels,
              {},
-             is_pointwise(w)},
+             is_pointwise(w),
+             w.columns.dilation == 1 ? w.columns.window : 1},
             {w.rows.output * line, line, w.output_channels}};
   for (std::int64_t y = 0; y < w.rows.window; ++y) {
     for (std::int64_t x = 0; x < w.columns.window; ++x) {
@@ -69,27 +65,28 @@ std::vector<Part> image_parts(const Window& w) {
 
 }  // namespace
 
-Kernel gemm_convolution(ConvPass pass, const Window& w) {
-  const Gemm loops = gemm();
+Kernel gemm_convolution(ConvPass pass, const Window& w, DType dtype, const Extras& extras) {
+  std::vector parts = pass == ConvPass::image ? image_parts(w) : std::vector{forward_part(w)};
+  if (w.groups == 1 && pass == ConvPass::filter)
+    return tiled_transposed(parts[0].patches, w.output_channels, extras);
+  if (w.groups == 1) {
+    const Shape filter{w.rows.window, w.columns.window, w.input_channels, w.output_channels};
+    return tiled(std::move(parts), Weights::of(filter, pass == ConvPass::image, dtype), extras);
+  }
   if (pass == ConvPass::filter) {
-    return [loops, patches = forward_part(w).patches,
-            columns = w.output_channels](const KernelContext& c) {
-      loops.multiply_transposed(c, patches, c.input<float>(0), c.input<float>(1), columns,
-                                c.output<float>(0));
+    return [parts, extras](const KernelContext& c) {
+      finish_after(c, extras, [&](const Tensor& sums) {
+        multiply_depthwise_transposed(c, parts[0].patches, c.input_tensor(0), c.input_tensor(1),
+                                      raw<float>(sums));
+      });
     };
   }
-  const bool forward = pass == ConvPass::forward;
-  const Weights weights{w.rows.window * w.columns.window,
-                        forward ? w.input_channels : w.output_channels,
-                        forward ? w.output_channels : w.input_channels, !forward};
-  return [loops, weights,
-          parts = forward ? std::vector{forward_part(w)} : image_parts(w)](const KernelContext& c) {
-    const Tensor packed = c.allocate(f32, {loops.packed_size(weights)});
-    loops.pack(c, weights, c.input<float>(1), raw<float>(packed));
-    for (const Part& part : parts) {
-      loops.multiply(c, part.patches, c.input<float>(0), weights, raw<float>(packed), part.targets,
-                     c.output<float>(0));
-    }
+  return [parts, extras](const KernelContext& c) {
+    const Tensor filter = widened(c, c.input_tensor(1));
+    const Epilogue epilogue(c, extras);
+    for (const Part& part : parts)
+      multiply_depthwise(c, part.patches, c.input_tensor(0), raw<float>(filter), part.targets,
+                         epilogue);
   };
 }
 

@@ -3,6 +3,7 @@
 
 #include "core/tensor/storage.h"
 #include "ops/cpu/products/onednn.h"
+#include "ops/cpu/products/products.h"
 #include "ops/defs/array/layout.h"
 
 namespace freshet::internal::cpu {

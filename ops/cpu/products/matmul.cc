@@ -1,12 +1,12 @@
-// Matrix products. A large f32 one is packed into panels. A thin or batched one goes to oneDNN,
+// Matrix products. A large one is packed into panels. A thin or batched one goes to oneDNN,
 // with the output cut into one block for each thread.
 #include <freshet/math.h>
 
 #include "core/tensor/elements.h"
 #include "core/tensor/shapes.h"
 #include "core/tensor/storage.h"
-#include "ops/cpu/products/gemm.h"
 #include "ops/cpu/products/onednn.h"
+#include "ops/cpu/products/products.h"
 #include "ops/cpu/walk.h"
 
 namespace freshet::internal::cpu {
@@ -76,27 +76,6 @@ void multiply_block(Product g, std::int64_t size, std::int64_t index, const T* a
 constexpr std::int64_t kPackedRows = 32;
 constexpr std::int64_t kPackedColumns = 8;
 
-Weights weights_of(const Shape& b, bool transposed) {
-  return {1, b[transposed ? 1 : 0], b[transposed ? 0 : 1], transposed};
-}
-
-Kernel by_panels(const Product& p) {
-  if (p.flip_a) {
-    return
-        [loops = gemm(), patches = Patches::of_matrix(p.k, p.m), n = p.n](const KernelContext& c) {
-          loops.multiply_transposed(c, patches, c.input<float>(0), c.input<float>(1), n,
-                                    c.output<float>(0));
-        };
-  }
-  return [loops = gemm(), patches = Patches::of_matrix(p.m, p.k),
-          weights = Weights{1, p.k, p.n, p.flip_b}](const KernelContext& c) {
-    const Tensor packed = c.allocate(f32, {loops.packed_size(weights)});
-    loops.pack(c, weights, c.input<float>(1), raw<float>(packed));
-    loops.multiply(c, patches, c.input<float>(0), weights, raw<float>(packed),
-                   {0, 0, weights.columns}, c.output<float>(0));
-  };
-}
-
 /// `strides` are those of both operands and the result, along the axes of `out`.
 Kernel by_blocks(const Signature& s, const Product& sizes, const Shape& out,
                  const std::vector<Strides>& strides) {
@@ -123,40 +102,31 @@ Kernel by_blocks(const Signature& s, const Product& sizes, const Shape& out,
   });
 }
 
-}  // namespace
-
-std::int64_t packed_size(const Signature& s) {
-  return gemm().packed_size(weights_of(s.shape(0), s.get<Matmul>().transpose_b));
-}
-
-Kernel pack_matrix(const Signature& s) {
-  return [loops = gemm(),
-          weights = weights_of(s.shape(0), s.get<Matmul>().transpose_b)](const KernelContext& c) {
-    loops.pack(c, weights, c.input<float>(0), c.output<float>(0));
-  };
-}
-
-Kernel packed_matmul(const Signature& s) {
-  Kernel product =
-      [loops = gemm(), patches = Patches::of_matrix(s.shape(0)[0], s.shape(0)[1]),
-       weights = Weights{1, s.shape(0)[1], s.outputs[0].shape[1], false}](const KernelContext& c) {
-        loops.multiply(c, patches, c.input<float>(0), weights, c.input<float>(2),
-                       {0, 0, weights.columns}, c.output<float>(0));
-      };
-  return chained(std::move(product), s.get<Matmul>().gradient, s, matmul(s));
-}
-
-Kernel matmul(const Signature& s) {
+Kernel plain_matmul(const Signature& s, const Extras& extras) {
   const auto [flip_a, flip_b, gradient] = s.get<Matmul>();
   const Shape& out = s.outputs[0].shape;
-  const Product sizes{flip_a, flip_b, out[-2], out[-1], s.shape(0)[flip_a ? -2 : -1]};
-  if (is_thin(s)) return thin_matmul();
-  if (s.dtype(0) == f32 && out.rank() == 2 && !(flip_a && flip_b) && sizes.k > 0 &&
-      sizes.m >= kPackedRows && sizes.n >= kPackedColumns)
-    return by_panels(sizes);
-  return by_blocks(s, sizes, out,
-                   {strides_of(s.shape(0), out.rank()), strides_of(s.shape(1), out.rank()),
-                    strides_of(out, out.rank())});
+  const Product p{flip_a, flip_b, out[-2], out[-1], s.shape(0)[flip_a ? -2 : -1]};
+  // Widening a matrix would cost what packing it does.
+  const bool repays =
+      (s.dtype(0) == bf16 || (s.dtype(0) == f32 && p.m >= kPackedRows)) && p.n >= kPackedColumns;
+  if (extras.packed > 0 || (repays && out.rank() == 2 && !(flip_a && flip_b) && p.k > 0)) {
+    if (flip_a) return tiled_transposed(Patches::of_matrix(p.k, p.m), p.n, extras);
+    return tiled({{Patches::of_matrix(p.m, p.k), {0, 0, p.n}}},
+                 Weights::of(s.shape(1), flip_b, s.dtype(0)), extras);
+  }
+  const auto untiled = [&](const Signature& wide) {
+    if (is_thin(wide)) return thin_matmul();
+    return by_blocks(wide, p, out,
+                     {strides_of(s.shape(0), out.rank()), strides_of(s.shape(1), out.rank()),
+                      strides_of(out, out.rank())});
+  };
+  return finished(untiled, s, extras);
+}
+
+}  // namespace
+
+Kernel matmul(const Signature& s, const Extras& extras) {
+  return guarded(plain_matmul, s.get<Matmul>().gradient, s, extras);
 }
 
 Kernel strided_matmul(const Signature& s) {
@@ -176,7 +146,9 @@ Kernel strided_matmul(const Signature& s) {
   sizes.a_stride = std::max(sizes.a_stride, strides[0][rank - 2]);
   sizes.b_stride = std::max(sizes.b_stride, strides[1][rank - 2]);
   sizes.c_stride = std::max(sizes.c_stride, strides[2][rank - 2]);
-  return chained(by_blocks(s, sizes, out, strides), gradient, s);
+  return guarded(
+      [&](const Signature& own, const Extras&) { return by_blocks(own, sizes, out, strides); },
+      gradient, s, {});
 }
 
 }  // namespace freshet::internal::cpu

@@ -1,7 +1,7 @@
 // A few rows times a transposed matrix, as in decoding. The matrix is read once, where it lies, so
 // the time is that of the memory.
 #include "core/tensor/shapes.h"
-#include "ops/cpu/kernels.h"
+#include "ops/cpu/products/products.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "ops/cpu/products/thin.cc"

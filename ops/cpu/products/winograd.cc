@@ -12,7 +12,7 @@
 #include "core/device/cpu/thread_pool.h"
 #include "core/tensor/shapes.h"
 #include "core/tensor/storage.h"
-#include "ops/cpu/products/gemm.h"
+#include "ops/cpu/products/products.h"
 #include "ops/cpu/products/winograd_transforms.h"
 #include "ops/cpu/reduce_vector.h"
 
@@ -31,8 +31,23 @@ constexpr Index kRowPadding = 16;
 /// How the output of a convolution with strides of one is cut into tiles.
 class Tiling {
  public:
-  explicit Tiling(const Window& window)
-      : w(window), down(*winograd_axis(w.rows.window)), across(*winograd_axis(w.columns.window)) {}
+  Tiling(const Window& window, int tile)
+      : w(window),
+        down(*winograd_axis(w.rows.window, tile)),
+        across(*winograd_axis(w.columns.window, tile)) {}
+
+  /// In multiplications of a direct convolution.
+  double cost(bool is_packed) const {
+    // What a value costs at a point: of a tile, and of the filter, which is at least read.
+    constexpr double kPerValue = 90;
+    const double per_weight = is_packed ? 14 : 40;
+    const auto channels = static_cast<double>(w.input_channels + w.output_channels);
+    const auto matrix = static_cast<double>(w.input_channels * w.output_channels);
+    const double axes = (w.rows.window > 1 ? 0.5 : 0) + (w.columns.window > 1 ? 0.5 : 0);
+    return static_cast<double>(points()) *
+           ((static_cast<double>(count()) * (matrix + (axes * kPerValue * channels / 4))) +
+            (per_weight * matrix));
+  }
 
   Index count() const { return w.batch * tiles_down() * tiles_across(); }
   Index points() const { return down.points * across.points; }
@@ -88,22 +103,24 @@ Window turned(Window w) {
 
 class Convolution {
  public:
-  Convolution(const Window& window, bool turns)
-      : tiling_(turns ? turned(window) : window), turns_(turns) {}
+  Convolution(const Window& window, int tile) : tiling_(window, tile) {}
 
-  void operator()(const KernelContext& c) const {
-    const Tensor filter = transformed_filter(c);
+  void operator()(const KernelContext& c, const float* filter) const {
     const Index unit = gemm_.rows;
+    const Index pitches = tiling_.pitch(inputs()) + tiling_.pitch(outputs());
+    // With few tiles, threads share each stage, and so read the filter only once between them.
+    if (tiling_.count() < 2 * tiling_.block()) {
+      const Tensor room = c.allocate(f32, {tiling_.count(), pitches});
+      return run_block(c, 0, tiling_.count(), filter, raw<float>(room), true);
+    }
     c.parallel_for(
         ceil_div(tiling_.count(), unit), tiling_.block() / unit, [&](Index first, Index last) {
           const Index end = std::min(last * unit, tiling_.count());
           const Index block =
               ceil_div(last - first, ceil_div((last - first) * unit, tiling_.block())) * unit;
-          const Tensor scratch = c.allocate(
-              f32, {tiling_.block(), tiling_.pitch(inputs()) + tiling_.pitch(outputs())});
+          const Tensor room = scratch(c, f32, {tiling_.block(), pitches});
           for (Index tile = first * unit; tile < end; tile += block)
-            run_block(c, tile, std::min(block, end - tile), raw<float>(filter),
-                      raw<float>(scratch));
+            run_block(c, tile, std::min(block, end - tile), filter, raw<float>(room), false);
         });
   }
 
@@ -111,66 +128,49 @@ class Convolution {
   Index inputs() const { return tiling_.w.input_channels; }
   Index outputs() const { return tiling_.w.output_channels; }
 
-  /// Panels of a matrix for each point.
-  Tensor transformed_filter(const KernelContext& c) const {
-    const Index width = tiling_.w.columns.window;
-    const Weights taps{tiling_.w.rows.window * width, inputs(), outputs(), turns_};
-    const Tensor packed = c.allocate(f32, {gemm_.packed_size(taps)});
-    gemm_.pack(c, taps, c.input<float>(1), raw<float>(packed));
-    const Index matrix = inputs() * gemm_.panel;
-    const Index panels = ceil_div(outputs(), gemm_.panel);
-    Tensor result = c.allocate(f32, {panels, tiling_.points(), matrix});
-    c.parallel_for(panels, grain_for(tiling_.points() * matrix), [&](Index panel, Index last) {
-      for (; panel < last; ++panel) {
-        const Index step = turns_ ? -matrix : matrix;
-        const Index first = (panel * taps.taps) + (turns_ ? taps.taps - 1 : 0);
-        transform(
-            tiling_.down.filter, tiling_.across.filter,
-            Pixels::all(raw<float>(packed) + (first * matrix), width * step, step),
-            tiling_.at_points(raw<float>(result) + (panel * tiling_.points() * matrix), matrix),
-            matrix);
-      }
-    });
-    return result;
-  }
-
-  void run_block(const KernelContext& c, Index first, Index count, const float* filter,
-                 float* in) const {
+  void run_block(const KernelContext& c, Index first, Index count, const float* filter, float* in,
+                 bool shares) const {
     const Index in_pitch = tiling_.pitch(inputs());
     const Index out_pitch = tiling_.pitch(outputs());
     const Index matrix = inputs() * gemm_.panel;
+    const Index panels = ceil_div(outputs(), gemm_.panel);
     float* out = in + (count * in_pitch);
-    for (Index i = 0; i < count; ++i) {
+    const auto for_each = [&](Index items, Index work, const auto& body) {
+      c.parallel_for(items, shares ? grain_for(work) : items, [&](Index i, Index last) {
+        for (; i < last; ++i) body(i);
+      });
+    };
+    for_each(count, 2 * in_pitch, [&](Index i) {
       transform(tiling_.down.image, tiling_.across.image,
                 tiling_.input(c.input<float>(0), first + i),
                 tiling_.at_points(in + (i * in_pitch), inputs()), inputs());
-    }
-    for (Index point = 0; point < tiling_.points(); ++point) {
+    });
+    for_each(tiling_.points(), count * inputs() * outputs() / 16, [&](Index point) {
       gemm_.multiply_dense({{in + (point * inputs()), in_pitch, 1},
-                            {filter + (point * matrix), gemm_.panel, tiling_.points() * matrix},
+                            {filter + (point * panels * matrix), gemm_.panel, matrix,
+                             filter + ((point + 1) % tiling_.points() * panels * matrix)},
                             out + (point * outputs()),
                             out_pitch,
                             count,
                             inputs(),
                             outputs(),
                             false});
-    }
-    for (Index i = 0; i < count; ++i) {
+    });
+    for_each(count, 2 * out_pitch, [&](Index i) {
       transform(tiling_.down.output, tiling_.across.output,
                 tiling_.at_points(out + (i * out_pitch), outputs()),
                 tiling_.output(c.output<float>(0), first + i), outputs());
-    }
+    });
   }
 
   Gemm gemm_ = gemm();
   Tiling tiling_;
-  bool turns_;
 };
 
 /// Each thread adds up its tiles' products at the points, and their sum is interpolated once.
 class FilterGradient {
  public:
-  explicit FilterGradient(const Window& window) : tiling_(window) {}
+  FilterGradient(const Window& window, int tile) : tiling_(window, tile) {}
 
   void operator()(const KernelContext& c) const {
     const Index matrix = tiling_.w.input_channels * tiling_.w.output_channels;
@@ -209,8 +209,8 @@ class FilterGradient {
     const Index out_pitch = tiling_.pitch(outputs);
     const Index most = 2 * tiling_.block();
     const Index block = ceil_div(last - first, ceil_div(last - first, most));
-    const Tensor scratch = c.allocate(f32, {most, in_pitch + out_pitch});
-    float* in = raw<float>(scratch);
+    const Tensor room = scratch(c, f32, {most, in_pitch + out_pitch});
+    float* in = raw<float>(room);
     float* out = in + (block * in_pitch);
     for (Index tile = first; tile < last; tile += block) {
       const Index count = std::min(block, last - tile);
@@ -254,23 +254,23 @@ struct Survey {
   std::atomic<bool> has_blank_pixel = false;
 };
 
-void look_at(const KernelContext& c, ConvPass pass, GradientIn gradient, std::size_t input,
+/// Each of the images is a row of pixels.
+void look_at(const KernelContext& c, const Tensor& x, Index images, Index channels, float widest,
              Survey& survey) {
-  const Tensor& x = c.input_tensor(input);
-  const bool is_filter = input == 1 && pass != ConvPass::filter;
-  const Index images = is_filter ? 1 : x.shape()[0];
-  const Index channels = x.shape()[3] * (is_filter ? x.shape()[2] : 1);
   const Index size = x.size() / images;
-  const float other = pass == ConvPass::filter ? kWidestTerms : kWidestOther;
-  const float widest =
-      is_filter || gradient == static_cast<GradientIn>(input) ? other : kWidestImage;
   c.parallel_for(images, grain_for(size / 4), [&](Index i, Index last) {
     for (; i < last; ++i) {
       const Magnitudes found = magnitudes(raw<float>(x) + (i * size), size / channels, channels);
       if (!(found.most <= std::min(kLargestPixel, widest * found.least))) survey.is_even = false;
-      if (found.has_zero && input == 0) survey.has_blank_pixel = true;
+      if (found.has_zero) survey.has_blank_pixel = true;
     }
   });
+}
+
+bool is_even_filter(const KernelContext& c, const Tensor& filter) {
+  Survey survey;
+  look_at(c, filter, 1, filter.shape()[2] * filter.shape()[3], kWidestOther, survey);
+  return survey.is_even;
 }
 
 /// An output whose window has only zeros is exactly zero, which a ReLU or a masked gradient relies
@@ -304,38 +304,103 @@ void clear_blank_windows(const KernelContext& c, const Window& w) {
 
 }  // namespace
 
-bool winograd_pays(const Window& w) {
+int winograd_tile(const Window& w, DType dtype, bool is_packed) {
   const auto fits = [](const Slide& s) {
-    return s.stride == 1 && s.dilation == 1 && s.input > 0 && winograd_axis(s.window).has_value();
+    return s.stride == 1 && s.dilation == 1 && s.input > 0 &&
+           winograd_axis(s.window, 2).has_value();
   };
-  if (w.groups != 1 || !fits(w.rows) || !fits(w.columns)) return false;
-  const Tiling tiling(w);
-  if (tiling.points() > kMostPoints) return false;
-  // What a value costs at a point, in multiplications: of a tile, and of the filter.
-  constexpr double kPerValue = 90;
-  constexpr double kPerWeight = 40;
-  const auto channels = static_cast<double>(w.input_channels + w.output_channels);
-  const auto matrix = static_cast<double>(w.input_channels * w.output_channels);
-  const auto tiles = static_cast<double>(tiling.count());
-  const double axes = (w.rows.window > 1 ? 0.5 : 0) + (w.columns.window > 1 ? 0.5 : 0);
-  const double cost =
-      static_cast<double>(tiling.points()) *
-      ((tiles * (matrix + (axes * kPerValue * channels / 4))) + (kPerWeight * matrix));
-  return cost < 0.9 * convolution_cost(w) / kNanosecondsPerMultiply;
+  if (dtype == f64 || (dtype == bf16 && gemm().has_pairs)) return 0;
+  if (w.groups != 1 || !fits(w.rows) || !fits(w.columns)) return 0;
+  int best = 0;
+  double least = 0.9 * convolution_cost(w) / kNanosecondsPerMultiply;
+  for (const int tile : {4, 2}) {
+    const Tiling tiling(w, tile);
+    if (tiling.points() <= kMostPoints && tiling.cost(is_packed) < least)
+      std::tie(best, least) = std::pair(tile, tiling.cost(is_packed));
+  }
+  return best;
 }
 
-Kernel winograd(ConvPass pass, const Window& window, GradientIn gradient, const Signature& s) {
-  return [pass, gradient, window, direct = chained(convolution(pass, window, s), gradient, s),
-          tiled = pass == ConvPass::filter
-                      ? Kernel(FilterGradient(window))
-                      : Convolution(window, pass == ConvPass::image)](const KernelContext& c) {
+// Panels of a matrix for each point; and then an element that says whether they may be used.
+std::int64_t size_for_winograd(const Shape& filter, bool turns, int tile) {
+  const Index points =
+      winograd_axis(filter[0], tile)->points * winograd_axis(filter[1], tile)->points;
+  return (points * Weights::of(filter.axes(2, 4), turns, f32).packed_type().shape[0]) + 1;
+}
+
+void pack_for_winograd(const KernelContext& c, const Tensor& filter, bool turns, int tile,
+                       float* packed) {
+  const Weights taps = Weights::of(filter.shape(), turns, f32);
+  const Tensor plain = c.allocate(f32, taps.packed_type().shape);
+  pack(c, taps, filter, raw<float>(plain));
+  const WinogradAxis down = *winograd_axis(filter.shape()[0], tile);
+  const WinogradAxis across = *winograd_axis(filter.shape()[1], tile);
+  const Index matrix = taps.depth * gemm().panel;
+  const Index panels = ceil_div(taps.columns, gemm().panel);
+  c.parallel_for(
+      panels, grain_for(down.points * across.points * matrix), [&](Index panel, Index last) {
+        for (; panel < last; ++panel) {
+          const Index step = turns ? -matrix : matrix;
+          const Index first = (panel * taps.taps) + (turns ? taps.taps - 1 : 0);
+          transform(
+              down.filter, across.filter,
+              Pixels::all(raw<float>(plain) + (first * matrix), filter.shape()[1] * step, step),
+              Pixels::all(packed + (panel * matrix), across.points * panels * matrix,
+                          panels * matrix),
+              matrix);
+        }
+      });
+  packed[size_for_winograd(filter.shape(), turns, tile) - 1] = is_even_filter(c, filter) ? 1 : 0;
+}
+
+namespace {
+
+bool is_even(const KernelContext& c, ConvPass pass, GradientIn gradient, std::size_t input,
+             Survey& survey) {
+  const Tensor& x = c.input_tensor(input);
+  const float other = pass == ConvPass::filter ? kWidestTerms : kWidestOther;
+  look_at(c, x, x.shape()[0], x.shape()[3],
+          gradient == static_cast<GradientIn>(input) ? other : kWidestImage, survey);
+  return survey.is_even.load();
+}
+
+Kernel filter_gradient(const Window& window, int tile, GradientIn gradient, const Kernel& direct) {
+  return [=, tiled = FilterGradient(window, tile)](const KernelContext& c) {
     Survey survey;
-    for (const std::size_t input : {0, 1}) look_at(c, pass, gradient, input, survey);
-    if (!survey.is_even) return direct(c);
-    tiled(c);
-    if (survey.has_blank_pixel && pass != ConvPass::filter)
-      clear_blank_windows(c, pass == ConvPass::image ? turned(window) : window);
+    is_even(c, ConvPass::filter, gradient, 0, survey) &&
+            is_even(c, ConvPass::filter, gradient, 1, survey)
+        ? tiled(c)
+        : direct(c);
   };
+}
+
+}  // namespace
+
+Kernel winograd(ConvPass pass, const Window& window, const Signature& signature,
+                const Extras& extras) {
+  const GradientIn gradient = signature.get<Convolving>().gradient;
+  // A loop may have been split since the algorithm was chosen.
+  const int tile =
+      extras.packed > 0 ? extras.winograd_tile : std::max(winograd_tile(window, f32, false), 2);
+  const auto make = [&](const Signature& s) -> Kernel {
+    const Kernel direct = convolution(pass, window, s);
+    if (pass == ConvPass::filter) return filter_gradient(window, tile, gradient, direct);
+    const bool turns = pass == ConvPass::image;
+    const Window w = turns ? turned(window) : window;
+    return [=, tiled = Convolution(w, tile),
+            size = size_for_winograd(s.shape(1), turns, tile)](const KernelContext& c) {
+      Survey survey;
+      if (!is_even(c, pass, gradient, 0, survey)) return direct(c);
+      const Tensor filter =
+          extras.packed > 0 ? c.input_tensor(extras.packed) : c.allocate(f32, {size});
+      if (extras.packed == 0)
+        pack_for_winograd(c, c.input_tensor(1), turns, tile, raw<float>(filter));
+      if (raw<float>(filter)[size - 1] == 0) return direct(c);
+      tiled(c, raw<float>(filter));
+      if (survey.has_blank_pixel) clear_blank_windows(c, w);
+    };
+  };
+  return signature.dtype(0) == f16 ? in_f32(make)(signature) : finished(make, signature, extras);
 }
 
 }  // namespace freshet::internal::cpu

@@ -104,9 +104,9 @@ WinogradAxis axis() {
           Line<Map::output, Points, Outputs, true>::kMap};
 }
 
-std::optional<WinogradAxis> find_axis(std::int64_t window) {
+std::optional<WinogradAxis> find_axis(std::int64_t window, int tile) {
   if (window == 1) return axis<1, 1>();
-  if (window == 3) return axis<4, 3>();
+  if (window == 3) return tile == 2 ? axis<2, 3>() : axis<4, 3>();
   if (window == 5) return axis<2, 5>();
   return window == 7 ? std::optional(axis<2, 7>()) : std::nullopt;
 }
@@ -175,8 +175,8 @@ void map_both_ways(const LineMap& down, const LineMap& across, const Pixels& fro
 
 HWY_EXPORT(find_axis);
 
-std::optional<WinogradAxis> winograd_axis(std::int64_t window) {
-  return HWY_DYNAMIC_DISPATCH(find_axis)(window);
+std::optional<WinogradAxis> winograd_axis(std::int64_t window, int tile) {
+  return HWY_DYNAMIC_DISPATCH(find_axis)(window, tile);
 }
 
 void transform(const LineMap& down, const LineMap& across, const Pixels& from, const Pixels& to,

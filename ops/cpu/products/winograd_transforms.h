@@ -30,8 +30,8 @@ struct WinogradAxis {
   LineMap filter_gradient;
   LineMap output_gradient;
 };
-/// There is one for 1, 3, 5 and 7.
-std::optional<WinogradAxis> winograd_axis(std::int64_t window);
+/// There is one for 1, 3, 5 and 7. That for 3 has `tile` outputs, which is 2 or 4.
+std::optional<WinogradAxis> winograd_axis(std::int64_t window, int tile);
 
 /// A small grid of pixels. Those outside [first, last) do not exist: they read as zeros, and what
 /// is written to them is dropped.

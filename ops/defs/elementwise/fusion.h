@@ -1,6 +1,7 @@
 // Several element-wise ops in one pass over memory, as every device's kernel takes them.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 
 #include "ops/defs/array/strided_copy.h"
@@ -20,13 +21,18 @@ struct Fusion {
     Region region;
     /// What a store stores.
     int value = 0;
+    /// Whether a store takes the sum over all axes but the last. Only the CPU has those.
+    bool sums = false;
   };
   struct Step {
     /// Without an op, it only rounds its first operand.
     std::optional<Elementwise> op;
     std::array<std::uint8_t, kMaxArity> operands;
-    /// A 16-bit result is rounded, as it would be if it were stored.
+    /// A result in f16 is rounded, as it would be if it were stored. One in bf16 need not be,
+    /// unless there is no op.
     DType dtype;
+
+    friend bool operator==(const Step&, const Step&) = default;
   };
 
   Shape space;
@@ -36,6 +42,7 @@ struct Fusion {
   std::vector<Step> steps{};
   std::vector<Access> stores{};
 
+  bool has_sums() const { return std::ranges::any_of(stores, &Access::sums); }
   /// The strides of the loads, and then of the stores.
   std::vector<Strides> strides() const {
     std::vector<Strides> all;

@@ -81,10 +81,7 @@ Primitive make_record(ConvPass pass, Primitive record) {
   record.split = [pass](const Splits& s) {
     return pass == ConvPass::filter ? s.along({0, 0}, {kPartial}) : s.along({0, kWhole, 0}, {0});
   };
-  record.cpu = cpu::in_f32([pass](const Signature& s) {
-    return cpu::chained(cpu::convolution(pass, window_of(pass, s), s), s.get<Convolving>().gradient,
-                        s);
-  });
+  record.cpu = [pass](const Signature& s) { return cpu::convolution(pass, window_of(pass, s), s); };
   record.cuda = FRESHET_IF_CUDA([pass](const Signature& s) {
     return cuda::convolution(pass, window_of(pass, s), s.dtype(0), s.get<Convolving>().gradient);
   });

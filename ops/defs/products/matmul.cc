@@ -74,9 +74,7 @@ const Primitive& internal::matmul_record() {
                                 .infer = infer_matmul,
                                 .gradient = matmul_gradient,
                                 .split = shard_matmul,
-                                .cpu = cpu::in_f32([](const Signature& s) {
-                                  return cpu::chained(cpu::matmul(s), s.get<Matmul>().gradient, s);
-                                }),
+                                .cpu = [](const Signature& s) { return cpu::matmul(s); },
                                 .cuda = FRESHET_IF_CUDA(cuda::matmul),
                                 .cost = matmul_cost,
                                 .traits = {.pure = true}};

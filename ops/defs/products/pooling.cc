@@ -28,11 +28,14 @@ Primitive make_record(PoolPass pass, Primitive record) {
                           b.attributes);
   };
   record.split = [](const Splits& s) { return s.along({0, 0}, {0}); };
-  record.cpu = cpu::in_f32([pass](const Signature& s) {
+  const auto make = [pass](const Signature& s) {
     const auto& attributes = s.get<Pool>();
     return cpu::pooling(pass, pooling_window(s.shape(1), attributes),
                         attributes.options.count_padding, s.dtype(0));
-  });
+  };
+  record.cpu = [=](const Signature& s) {
+    return s.dtype(0) == bf16 && !pass.spreads ? make(s) : cpu::in_f32(make)(s);
+  };
   record.cuda = FRESHET_IF_CUDA([pass](const Signature& s) {
     const auto& attributes = s.get<Pool>();
     return cuda::pooling(pass, pooling_window(s.shape(1), attributes),

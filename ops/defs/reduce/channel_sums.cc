@@ -3,6 +3,7 @@
 
 #include "ops/defs/internal.h"
 #include "ops/defs/kernels.h"
+#include "ops/defs/records.h"
 #include "ops/defs/registry.h"
 
 FRESHET_KERNELS(centered_sums)
@@ -26,23 +27,6 @@ Values centered_sums_gradient(const Backward& b) {
   const Value da = ((in[2] - in[3]) * b.gradients[1]) + b.gradients[0];
   const Value db = (in[0] - in[1]) * b.gradients[1];
   return {da, -sum_to_shape(da, shape_of(in[1])), db, -sum_to_shape(db, shape_of(in[3]))};
-}
-
-const Primitive& centered_sums_record() {
-  static const Primitive record{.name = "centered_sums",
-                                .infer = infer_centered_sums,
-                                .gradient = centered_sums_gradient,
-                                .split =
-                                    [](const Splits& s) {
-                                      const int axis = s.sharding().axis;
-                                      return splits_rows(s) ? s.along({axis, kWhole, axis},
-                                                                      {kPartial, kPartial})
-                                                            : MaybeSharding();
-                                    },
-                                .cpu = cpu::in_f32(cpu::centered_sums),
-                                .cuda = FRESHET_IF_CUDA(cuda::centered_sums),
-                                .traits = {.pure = true}};
-  return record;
 }
 
 /// A reduction, and then a broadcast of its result.
@@ -81,6 +65,23 @@ const Primitive& shard_sums_record() {
 }
 
 }  // namespace
+
+const Primitive& centered_sums_record() {
+  static const Primitive record{.name = "centered_sums",
+                                .infer = infer_centered_sums,
+                                .gradient = centered_sums_gradient,
+                                .split =
+                                    [](const Splits& s) {
+                                      const int axis = s.sharding().axis;
+                                      return splits_rows(s) ? s.along({axis, kWhole, axis},
+                                                                      {kPartial, kPartial})
+                                                            : MaybeSharding();
+                                    },
+                                .cpu = cpu::in_f32(cpu::centered_sums),
+                                .cuda = FRESHET_IF_CUDA(cuda::centered_sums),
+                                .traits = {.pure = true}};
+  return record;
+}
 
 Values centered_sums(const Value& a, const Value& a_center, const Value& b, const Value& b_center) {
   return freshet::apply(centered_sums_record(), {a, a_center, b, b_center});

@@ -11,8 +11,6 @@
 #include <ranges>
 
 #include "core/tensor/elements.h"
-#include "ops/defs/array/layout.h"
-#include "ops/defs/internal.h"
 #include "ops/defs/records.h"
 #include "runtime/passes/common/fused.h"
 
@@ -26,48 +24,6 @@ DType held_as(DType dtype) {
 }
 
 bool agree(DType a, DType b) { return a == b || a == boolean || b == boolean; }
-
-/// The parts of a value along an axis, counted from the end. split(a + b) becomes split(a) +
-/// split(b), which can join the ops that use the parts.
-Values parts_of(const Editor& editor, Port port, const std::vector<std::int64_t>& sizes, int axis,
-                int depth) {
-  const Node& source = *port.node;
-  const BuildContext& here = editor.graph().context;
-  if (depth == 0 || source.frame != here.frame || source.device != here.device ||
-      !fusion_dtype(editor, source) || !source.controls.empty() || editor.users(source).size() != 1)
-    return split(editor.value(port), sizes, axis);
-  std::vector<Values> operands(sizes.size());
-  for (const Port input : source.inputs) {
-    const Shape& shape = input.type().shape;
-    const bool repeats = shape.rank() < -axis || shape[axis] != port.type().shape[axis];
-    const Values parts = repeats ? Values(sizes.size(), editor.value(input))
-                                 : parts_of(editor, input, sizes, axis, depth - 1);
-    for (std::size_t i = 0; i < parts.size(); ++i) operands[i].push_back(parts[i]);
-  }
-  Values parts;
-  for (const Values& each : operands)
-    parts.push_back(apply_one(*source.primitive, each, source.attributes));
-  return parts;
-}
-
-void distribute_split(Editor& editor, Node& split) {
-  constexpr int kDeepest = 3;
-  const Port source = split.inputs[0];
-  const auto is_fusible = [&](const Node* node) {
-    return node != nullptr && fusion_dtype(editor, *node);
-  };
-  if (!editor.is(split, split_record()) || !split.controls.empty() || !is_fusible(source.node) ||
-      !std::ranges::all_of(editor.users(split), is_fusible))
-    return;
-  const int axis = split.get<Split>().axis - source.type().shape.rank();
-  std::vector<std::int64_t> sizes;
-  for (const Type& part : split.types) sizes.push_back(part.shape[axis]);
-  if (editor.symbols.used_by(
-          [&](const Binding& b) { std::ranges::for_each(sizes, std::cref(b)); }) != 0)
-    return;
-  const Values parts = parts_of(editor, source, sizes, axis, kDeepest);
-  for (const Port part : outputs_of(&split)) editor.replace(part, port_of(parts[part.index]));
-}
 
 class Fuser {
  public:
@@ -91,6 +47,8 @@ class Fuser {
       for (const Node* control : node.controls) close(*control);
       if (const auto dtype = fusion_dtype(editor_, node)) {
         add_member(node, *dtype);
+      } else if (const auto added = sum_dtype(editor_, node)) {
+        add_member(node, *added);
       } else {
         add_concat(node);
         for (const Port input : node.inputs) close(*input.node);
@@ -106,7 +64,7 @@ class Fuser {
     const Group& group = groups_[index];
     const bool has_view = std::ranges::any_of(
         node.inputs, [&](Port input) { return view_of(editor_, *input.node) != nullptr; });
-    if (group.members.size() > 1 || has_view)
+    if (group.members.size() > 1 || has_view || (is_any_sum(node) && is_half(node.types[0].dtype)))
       add_fused(editor_, {{group.members, group.dtype}}, nullptr);
   }
 
@@ -144,7 +102,7 @@ class Fuser {
   /// The open group that the value is in and that `user` could be in too, or -1.
   int open_group(Port port, const Node& user) const {
     const int index = group_of_[port.node->id];
-    if (index < 0) return -1;
+    if (index < 0 || is_any_sum(*port.node)) return -1;
     const Group& group = groups_[index];
     const bool is_alike =
         port.node->device == user.device && update_of_[port.node->id] == update_of_[user.id];
@@ -171,8 +129,7 @@ class Fuser {
   void add_member(Node& node, DType dtype) {
     // Inputs that it cannot take from a group close theirs first.
     for (const Port input : node.inputs) {
-      if (open_group(input, node) < 0 || input.type().shape != node.types[0].shape)
-        close(*input.node);
+      if (open_group(input, node) < 0 || input.type().shape != space_of(node)) close(*input.node);
     }
     int own = static_cast<int>(groups_.size());
     groups_.push_back({{&node}, dtype, part_});
@@ -208,7 +165,9 @@ class Fuser {
       const auto stores = std::ranges::count_if(
           node.inputs, [&](Port other) { return group_of_[other.node->id] == index; });
       group.is_open = false;
-      group.in_concat = fits(group.members, stores);
+      group.in_concat = fits(group.members, stores) &&
+                        std::ranges::none_of(
+                            group.members, [](const Node* member) { return is_any_sum(*member); });
       if (group.in_concat) fusions.push_back({group.members, group.dtype});
     }
     if (!fusions.empty()) concats_[&node] = std::move(fusions);
@@ -244,10 +203,7 @@ std::optional<DType> fusion_dtype(const Editor& editor, const Node& node) {
 
 void fuse(Editor& editor) {
   Frame& root = *editor.graph().root();
-  editor.rebuild_all(root, [&](Node& node) {
-    if (node.primitive == &split_record()) distribute_split(editor, node);
-  });
-  editor.tidy();
+  prepare_for_fusion(editor);
   Fuser fuser(editor);
   fuser.find_groups(root);
   editor.rebuild_all(root, [&](Node& node) { fuser.build(node); });

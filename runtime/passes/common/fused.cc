@@ -21,6 +21,8 @@ std::string to_string(const Fused& fused) {
   for (const Fusion& fusion : fused.fusions) {
     for (const Fusion::Step& step : fusion.steps)
       text += (text.empty() ? "" : ", ") + (step.op ? Attributes(*step.op).text() : "cast");
+    for (const Fusion::Access& store : fusion.stores)
+      text += !store.sums ? "" : text.empty() ? "sum" : ", sum";
   }
   return "{" + text + "}";
 }
@@ -44,18 +46,19 @@ double fused_cost(const Signature& s) {
   return cost;
 }
 
-const Primitive& fused_record(bool in_place) {
-  const auto make = [](int donors) {
+const Primitive& fused_record(bool in_place, bool has_sums) {
+  const auto make = [](int donors, bool infallible) {
     return Primitive{
         .name = "fused",
         .infer = [](const Signature& s) { return s.get<Fused>().outputs; },
         .cpu = fused_kernel<cpu::fusion>,
         .cuda = FRESHET_IF_CUDA(fused_kernel<cuda::fusion>),
         .cost = fused_cost,
-        .traits = {.in_place = donors, .infallible = true, .takes_host_scalars = true}};
+        .traits = {.in_place = donors, .infallible = infallible, .takes_host_scalars = true}};
   };
-  static const std::array records{make(0), make(kMaxArrays)};
-  return records[in_place ? 1 : 0];
+  static const std::array records{make(0, true), make(kMaxArrays, true), make(0, false),
+                                  make(kMaxArrays, false)};
+  return records[(in_place ? 1 : 0) + (has_sums ? 2 : 0)];
 }
 
 /// A region of an array of `shape`, as that is broadcast to `rank` axes.
@@ -91,13 +94,14 @@ class Builder {
 
   void add_fusion(const Members& members) {
     const std::vector<Node*>& nodes = members.nodes;
-    Fusion& fusion = begin(nodes[0]->types[0].shape, members.dtype);
+    Fusion& fusion = begin(space_of(*nodes[0]), members.dtype);
     for (const Node* node : nodes) {
-      for (const Port input : node->inputs) {
+      for (const Port input : operands_of(*node)) {
         if (std::ranges::count(nodes, input.node) == 0 && !values_.contains(input))
           load(fusion, input);
       }
     }
+    last_ = nodes.back();
     for (Node* node : nodes) add_step(fusion, *node);
     std::erase_if(parts_, [&](std::size_t part) {
       const Port port = concat_->inputs[part];
@@ -111,11 +115,20 @@ class Builder {
       const auto is_inside = [&](const Node* user) {
         return user != nullptr && (user == concat_ || std::ranges::count(nodes, user) > 0);
       };
-      if (std::ranges::all_of(editor_.users(node), is_inside)) continue;
+      if (is_any_sum(node) || std::ranges::all_of(editor_.users(node), is_inside)) continue;
       // A cast that loses nothing has no step, so it would be stored before the inputs are read.
       if (node.primitive == &cast_record() && !is_half(node.types[0].dtype)) in_place_ = false;
       fusion.stores.push_back({add_output(node), node.types[0].dtype, {}, values_.at({&node})});
       regions_.push_back(whole_of(fusion.space));
+    }
+    for (Node* node : nodes) {
+      if (!is_any_sum(*node)) continue;
+      Region columns{};
+      columns.strides[fusion.space.rank() - 1] = 1;
+      in_place_ = in_place_ && !fusion.stores.empty();
+      fusion.stores.push_back(
+          {add_output(*node), node->types[0].dtype, {}, values_.at(node->inputs[0]), true});
+      regions_.emplace_back([columns](const Binding&) { return columns; });
     }
   }
 
@@ -127,6 +140,7 @@ class Builder {
       store_part(fusion, part);
     }
     const Types types = fused_.outputs;
+    const bool has_sums = fused_.fusions[0].has_sums();
     const Attributes attributes = editor_.symbols.derive_attributes(
         [unbound = std::move(fused_), regions = std::move(regions_)](const Binding& b) {
           Fused fused{unbound.fusions, b(unbound.outputs)};
@@ -139,7 +153,7 @@ class Builder {
           return fused;
         });
     Node& made = *add_node(editor_.graph(), Role::kernel, inputs_, types, attributes);
-    made.primitive = &fused_record(in_place_ && concat_ == nullptr);
+    made.primitive = &fused_record(in_place_ && concat_ == nullptr, has_sums);
     made.controls = std::move(controls_);
     for (int i = 0; i < std::ssize(outputs_); ++i) {
       editor_.replace({outputs_[i]}, {&made, i});
@@ -193,6 +207,7 @@ class Builder {
 
   void add_step(Fusion& fusion, Node& node) {
     wait_as(node);
+    if (is_any_sum(node)) return;
     Fusion::Step step{table_op(node.primitive), {}, node.types[0].dtype};
     for (std::size_t k = 0; k < node.inputs.size(); ++k)
       step.operands.at(k) = static_cast<std::uint8_t>(values_.at(node.inputs[k]));
@@ -200,8 +215,11 @@ class Builder {
       values_[{&node}] = step.operands[0];
       return;
     }
-    values_[{&node}] = static_cast<int>(fusion.loads.size() + fusion.steps.size());
-    fusion.steps.push_back(step);
+    // What is computed again for several users is the same each time.
+    const auto twin = std::ranges::find(fusion.steps, step);
+    values_[{&node}] = static_cast<int>(std::ssize(fusion.loads) + (twin - fusion.steps.begin()));
+    if (twin == fusion.steps.end()) return fusion.steps.push_back(step);
+    in_place_ = in_place_ && &node != last_;
   }
 
   Editor& editor_;
@@ -216,9 +234,21 @@ class Builder {
   std::vector<Node*> controls_;
   std::map<Port, int> values_;
   bool in_place_ = true;
+  /// The member whose step must come after all that read the inputs.
+  const Node* last_ = nullptr;
 };
 
 }  // namespace
+
+bool is_any_sum(const Node& node) { return is_sum(node) || node.primitive == &sum_to_record(); }
+
+const Shape& space_of(const Node& member) {
+  return (is_any_sum(member) ? member.inputs[0].type() : member.types[0]).shape;
+}
+
+std::span<const Port> operands_of(const Node& member) {
+  return std::span(member.inputs).first(is_any_sum(member) ? 1 : member.inputs.size());
+}
 
 CopiesOf view_of(const Editor& editor, const Node& node) {
   return editor.is(node, split_record())       ? split_copies
