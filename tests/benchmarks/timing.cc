@@ -32,6 +32,15 @@ double median(std::vector<double> values) {
   return values[values.size() / 2];
 }
 
+void trace_if_asked(const std::function<void(const fr::RunOptions&)>& run) {
+  const std::string path = setting("FRESHET_TRACE", "");
+  if (path.empty()) return;
+  const fr::Trace trace;
+  run({.trace = trace});
+  trace.write(path);
+  std::cerr << trace.summary();
+}
+
 void time_step(benchmark::State& state, fr::Session& session, const fr::Step& step,
                const std::vector<fr::Tensor>& feeds) {
   state.counters["planning_s"] = seconds_of([&] { step.traffic(feeds); });
@@ -48,12 +57,7 @@ void time_step(benchmark::State& state, fr::Session& session, const fr::Step& st
   state.counters["median_ms"] = 1e3 * median(times);
   state.counters["allocations"] =
       static_cast<double>(session.memory().system_allocations - allocations);
-  if (const std::string path = setting("FRESHET_TRACE", ""); !path.empty()) {
-    const fr::Trace trace;
-    staged({.trace = trace});
-    trace.write(path);
-    std::cerr << trace.summary();
-  }
+  trace_if_asked([&](const fr::RunOptions& options) { staged(options); });
 
   state.counters["peak_tensor_mb"] = static_cast<double>(session.memory().peak) / (1 << 20);
   if (session.replicas() == 1) return;

@@ -2,7 +2,9 @@
 
 Usage: torch_peer.py WORKLOAD DEVICE [SECONDS]. `lstm` and `lstm_small` use the fused kernel, and
 `lstm_cell` and `lstm_small_cell` a loop over the cell. `_compiled` after a name adds torch.compile.
-Under torchrun, each rank takes its share of an image batch, with DistributedDataParallel.
+With `-` for SECONDS it times as many as each line of its input says, and with `flops` for DEVICE it
+prints a step's FLOPs instead. Under torchrun, each rank takes its share of an image batch, with
+DistributedDataParallel.
 """
 
 import os
@@ -11,8 +13,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from timing import LEARNING_RATE, LSTMS, MOMENTUM, VOCABULARY, milliseconds
+from timing import LEARNING_RATE, LSTMS, MOMENTUM, VOCABULARY, Step, milliseconds, serve
 from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 
 @dataclass
@@ -122,7 +125,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
 }
 
 
-def time_training(name: str, device: torch.device, seconds: float) -> float:
+def training(name: str, device: torch.device) -> Step:
     work = WORKLOADS[name.removesuffix("_compiled")]()
     model, x, y = work.model.to(device), work.x.to(device), work.y.to(device)
     ranks = int(os.environ.get("WORLD_SIZE", "1"))
@@ -141,12 +144,25 @@ def time_training(name: str, device: torch.device, seconds: float) -> float:
         optimizer.step()
         return float(loss.item())
 
-    # Ranks must all take the same number of steps.
-    return milliseconds(step, seconds) if ranks == 1 else milliseconds(step, 0, least=17)
+    return step
+
+
+def main(name: str, device: str, seconds: str = "2") -> None:
+    if device == "flops":
+        with FlopCounterMode(display=False) as counter:
+            training(name, torch.device("cpu"))()
+        print(counter.get_total_flops())
+        return
+    step = training(name, torch.device(device))
+    if seconds == "-":
+        serve(step)
+    elif "WORLD_SIZE" in os.environ:  # whose ranks must all take the same number of steps
+        print(f"{milliseconds(step, 0, least=17):.4g}")
+    else:
+        print(f"{milliseconds(step, float(seconds)):.4g}")
 
 
 if __name__ == "__main__":
     torch.backends.cudnn.allow_tf32 = False  # as in Freshet by default
     torch.backends.cudnn.benchmark = True
-    duration = float(sys.argv[3]) if len(sys.argv) > 3 else 2.0
-    print(f"{time_training(sys.argv[1], torch.device(sys.argv[2]), duration):.4g}")
+    main(*sys.argv[1:])

@@ -30,9 +30,10 @@ void gpt_step(benchmark::State& state) { time_gpt(state, gpt(4, 384, 6, 4096, 12
 void gpt_long(benchmark::State& state) { time_gpt(state, gpt(2, 256, 4, 4096, 2048), 1); }
 
 /// 64 greedy tokens after a prompt of 8, with the shapes of distilgpt2.
-void time_generation(benchmark::State& state, std::int64_t batch) {
+void time_generation(benchmark::State& state, std::int64_t batch, fr::DType dtype = fr::f32) {
   const examples::Decoder model = gpt(6, 768, 12, 50257, 1024);
   fr::Graph g;
+  const auto precision = fr::mixed_precision(g, dtype);
   const fr::Value prompts = g.input("prompts", fr::i32, {-1, -1});
   const fr::Value tokens =
       examples::generate(model, prompts, {.tokens = 64, .sampling = {.temperature = 0}});
@@ -41,6 +42,7 @@ void time_generation(benchmark::State& state, std::int64_t batch) {
             session.run({random_classes(g, {batch, 8}, model.vocabulary)}));
 }
 void generate_1(benchmark::State& state) { time_generation(state, 1); }
+void generate_1_bf16(benchmark::State& state) { time_generation(state, 1, fr::bf16); }
 void generate_8(benchmark::State& state) { time_generation(state, 8); }
 
 /// Plain SGD on the squares of 8,192 rows of a table of 1,000,000 by 32.
@@ -58,6 +60,7 @@ void sparse_sgd(benchmark::State& state) {
 BENCHMARK(gpt_step)->Apply(in_real_time);
 BENCHMARK(gpt_long)->Apply(in_real_time);
 BENCHMARK(generate_1)->Apply(in_real_time);
+BENCHMARK(generate_1_bf16)->Apply(in_real_time);
 BENCHMARK(generate_8)->Apply(in_real_time);
 BENCHMARK(sparse_sgd)->Apply(in_real_time);
 

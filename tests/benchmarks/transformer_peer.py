@@ -38,8 +38,11 @@ class Gpt(nn.Module):
         blocks = (Block(width, heads) for _ in range(layers))
         self.body = nn.Sequential(*blocks, nn.LayerNorm(width))
 
-    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+    def forward(self, x: Tensor, y: Tensor | None = None) -> Tensor:
+        """The loss, or without targets the logits."""
         logits = self.body(functional.embedding(x, self.words) + self.places) @ self.words.T
+        if y is None:
+            return logits
         return functional.cross_entropy(logits.flatten(0, 1), y.flatten())
 
 
