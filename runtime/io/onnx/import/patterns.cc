@@ -278,8 +278,12 @@ std::optional<Term> attention(const Call& last) {
   if (guard != nullptr && test == nullptr) found.need(sum((*guard)[0].stored) == 0);
   return found.result([&] {
     Importer& importer = last.importer;
-    // The scaled operands lie outside the branch, where every run would compute them.
-    Term term = matmul(found.queries.plain() * factor, found.keys.plain(), {.transpose_b = true});
+    // The scaled operands lie outside the branch, where every run would compute them. In 16 bits
+    // they are needed all the same, for their rounding.
+    Term term = size_of(found.queries.dtype()) == 2
+                    ? importer.again(*product, 0, (*product)[0])
+                    : Term(matmul(found.queries.plain() * factor, found.keys.plain(),
+                                  {.transpose_b = true}));
     for (std::size_t i = scoring.steps.size(); i-- > 0;)
       term = importer.again(*scoring.steps[i].first, scoring.steps[i].second, term);
     term = importer.again(*softmax, 0, term);
