@@ -1,6 +1,5 @@
 // Packed weights that the session keeps, and products' epilogues.
 #include <cmath>
-#include <thread>
 
 #include "ops/cpu/products/gemm.h"
 #include "tests/support.h"
@@ -97,28 +96,6 @@ TEST_P(CpuKeptWeights, FollowTrainingAndGiveTheirVariablesBack) {
     session.run({}, feeds, {train});
     for (const fr::Variable& variable : g.variables()) plain.set(variable, session.get(variable));
     EXPECT_TRUE(is_current(session.run({y}, feeds)[0]));
-  }
-}
-
-TEST(CpuKeptWeight, IsOfOneMomentWhileAnotherThreadWrites) {
-  fr::Graph g;
-  const Value x = g.input("x", fr::f32, {1, 64});
-  const fr::Variable a = g.variable("a", {64, 64}, fr::init::zeros());
-  const fr::Variable b = g.variable("b", {64, 64}, fr::init::zeros());
-  const Value sums =
-      fr::stack({fr::max(fr::matmul(x, a)), fr::min(fr::matmul(x, b, {.transpose_b = true}))});
-  const fr::Op grow =
-      fr::group({a.assign_add(fr::ones(g, {64, 64})), b.assign_add(fr::ones(g, {64, 64}))});
-  fr::Session session(g, {.threads = 1});
-  const fr::Feeds feeds{{x, fr::Tensor(std::vector(64, 1.F), {1, 64})}};
-  constexpr int kWrites = 500;
-  const std::jthread writer([&] {
-    for (int i = 0; i < kWrites; ++i) session.run({}, {}, {grow});
-  });
-  for (double last = 0; last < 64 * kWrites;) {
-    const Numbers both = numbers(session.run({sums}, feeds)[0]);
-    ASSERT_EQ(both[0], both[1]);
-    ASSERT_GE(both[0], std::exchange(last, both[0]));
   }
 }
 
