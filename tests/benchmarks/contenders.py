@@ -80,8 +80,14 @@ def server(name: str, processes: ExitStack, *arguments: object) -> Contender:
             sys.exit(f"{' '.join(line)} failed")
         return Run(float(answer.split()[1]), int(peak[1]) / 1024)
 
-    run(0)
     return Contender(name, run)
+
+
+def ready(servers: list[Contender]) -> list[Contender]:
+    """They start side by side, and none may still be starting when one is timed."""
+    for each in servers:
+        each.run(0)
+    return servers
 
 
 def bench(programs: Path, workload: str, name: str = "Freshet") -> Contender:
@@ -118,7 +124,8 @@ def written_contest(programs: Path, workload: str, quick: bool, processes: ExitS
     ]
     counted = workload + suffixes.get("cell", "")
     flops = last_number(sys.executable, HERE / "torch_peer.py", counted, "flops").milliseconds
-    return Contest(ours, peers + ([] if quick or workload == "inception_v4" else others), flops)
+    others = [] if quick or workload == "inception_v4" else others
+    return Contest(ours, ready(peers) + others, flops)
 
 
 def imported_contest(programs: Path, workload: str, quick: bool, processes: ExitStack) -> Contest:
@@ -139,7 +146,7 @@ def imported_contest(programs: Path, workload: str, quick: bool, processes: Exit
         roles |= {"onnxruntime": "ONNX Runtime"} if work.precision == "f32" else {}
     elif not quick:
         roles["compiled"] = "PyTorch, compiled"
-    peers = [server(name, processes, *peer, role) for role, name in roles.items()]
+    peers = ready([server(name, processes, *peer, role) for role, name in roles.items()])
     ours = freshet("Freshet", work.precision)
     ours.run(0)
     expected = load_file(folder / "expected")
