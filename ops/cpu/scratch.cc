@@ -10,7 +10,8 @@ Tensor scratch(const KernelContext& c, DType dtype, const Shape& shape) {
   thread_local bool is_gone = false;
   if (is_gone || byte_size(dtype, shape) > kBytes) return c.allocate(dtype, shape);
   thread_local std::array<Tensor, 2> own;
-  thread_local const std::unique_ptr<bool, void (*)(bool*)> at_exit(&is_gone, [](bool* flag) { *flag = true; });
+  thread_local const std::unique_ptr<bool, void (*)(bool*)> at_exit(
+      &is_gone, [](bool* flag) { *flag = true; });
   for (Tensor& each : own) {
     if (TensorAccess::storage(each) == nullptr) each = uninitialized(u8, {kBytes});
     if (!is_unique(each)) continue;

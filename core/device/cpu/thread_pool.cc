@@ -214,11 +214,13 @@ struct ThreadPool::Arena {
     // Only between tasks can TBB lend this thread to another pool.
     constexpr std::chrono::milliseconds kLongestStay(2);
     const int thread = own_thread();
-    const Clock::time_point end = Clock::now() + kLongestStay;
-    for (Clock::time_point since = Clock::now(); waiting_tasks.load(std::memory_order_relaxed) == 0;) {
+    Clock::time_point since = Clock::now();
+    const Clock::time_point end = since + kLongestStay;
+    while (waiting_tasks.load(std::memory_order_relaxed) == 0) {
       if (help(thread)) {
         since = Clock::now();
-      } else if (tasks.load(std::memory_order_relaxed) == 0 || Clock::now() > std::min(since + kPatience, end)) {
+      } else if (tasks.load(std::memory_order_relaxed) == 0 ||
+                 Clock::now() > std::min(since + kPatience, end)) {
         break;
       } else {
         allowance != nullptr ? std::this_thread::yield() : relax();
@@ -326,7 +328,7 @@ void ThreadPool::parallel_for(std::int64_t count, std::int64_t grain,
     loop->help(thread);
     for (int spins = 0; !loop->is_done(); spins = std::min(spins + 1, kSpins)) {
       if (spins > kSpins / 16 && arena.help(thread)) continue;
-      arena.allowance == nullptr && spins != kSpins ? relax() : std::this_thread::yield();
+      arena.allowance == nullptr&& spins != kSpins ? relax() : std::this_thread::yield();
     }
     error = loop->release();
   }
