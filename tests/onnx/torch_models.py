@@ -120,7 +120,10 @@ def exports(name: str, model: nn.Module, folder: Path) -> dict[str, Path]:
     """As each exporter writes it by default, and with the norms and weights left as they are."""
     kinds = ["script", "script_unfolded", "dynamo_unfolded", "dynamo"]
     paths = {kind: folder / f"{name}.{kind}.onnx" for kind in kinds}
-    if all(path.exists() for path in paths.values()):
+    # Random weights differ between versions of PyTorch, so those of the exports are kept too.
+    weights = folder / f"{name}.pt"
+    if weights.exists():
+        model.load_state_dict(torch.load(weights))
         return paths
     inputs = CASES[name].inputs(2)
     axes = {0: "batch", 1: "length"} if "mask" in inputs else {0: "batch"}
@@ -141,4 +144,5 @@ def exports(name: str, model: nn.Module, folder: Path) -> dict[str, Path]:
     program.save(paths["dynamo_unfolded"], external_data=True)
     program.optimize()
     program.save(paths["dynamo"], external_data=True)
+    torch.save(model.state_dict(), weights)
     return paths

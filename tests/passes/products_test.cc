@@ -119,6 +119,22 @@ TEST(CpuKeptWeight, ComesBackFromAnyPacking) {
   }
 }
 
+TEST(CpuKeptWeight, FollowsFromLargeValuesThatAreFusedWithFeeds) {
+  fr::Graph g;
+  const fr::Shape shape{200, 200};
+  const Value x = g.input("x", fr::f32, shape);
+  const Value w = g.variable("w", shape, noise(shape));
+  const Value large = fr::exp(w);
+  const Value mixed = large * x;
+  const Value flipped = fr::transpose(large, {1, 0});
+  const fr::Values outputs{fr::matmul(mixed, w) + fr::max(flipped), flipped + x};
+  const fr::Feeds feeds{{x, noise(shape, fr::f32, 2)}};
+  const std::vector got = fr::Session(g).run(outputs, feeds);
+  const std::vector wanted = fr::Session(g, {.passes = fr::Passes::none()}).run(outputs, feeds);
+  for (std::size_t i = 0; i < got.size(); ++i)
+    EXPECT_TRUE(near(got[i], numbers(wanted[i]), 1e-5 * largest_of(numbers(wanted[i]))));
+}
+
 TEST_P(CpuKeptWeights, TakeAtMostHalfAsMuchAgainAsTheWeightsForAnyNumberOfSizes) {
   constexpr std::size_t kWidest = sizeof(float) * 2 * 16 * 16 * 128;
   Value h = x;

@@ -10,6 +10,19 @@
 #include "runtime/plan/plan.h"
 
 namespace freshet::internal {
+namespace {
+
+/// A copy that nothing else uses, so later passes leave it alone. They may fuse the original's
+/// inputs with values that are not settled.
+Node* private_copy(GraphState& graph, Node& node, std::map<const Node*, Node*>& copies) {
+  if (node.role != Role::kernel || node.primitive == &kept_record()) return &node;
+  if (const auto known = copies.find(&node); known != copies.end()) return known->second;
+  Ports inputs;
+  for (const Port input : node.inputs) inputs.push_back({private_copy(graph, *input.node, copies)});
+  return copies[&node] = copy_node(graph, node, std::move(inputs));
+}
+
+}  // namespace
 
 Settled::Settled(Editor& editor) : editor_(editor) {
   const GraphState& graph = editor.graph();
@@ -61,6 +74,7 @@ void keep_settled(Editor& editor) {
   GraphState& graph = editor.graph();
   const Settled settled(editor);
   if (settled.bytes() == 0) return;
+  std::map<const Node*, Node*> copies;
   editor.rebuild_all(*graph.root(), [&](Node& node) {
     if (node.role != Role::kernel || !settled.has(node) || node.primitive->traits.makes_outputs ||
         node.types[0].dtype == DType::none)
@@ -69,7 +83,8 @@ void keep_settled(Editor& editor) {
     if (!packs && byte_size(node.types[0].dtype, node.types[0].shape) > kSmall) return;
     const ContextGuard outermost(graph, graph.root());
     Node* kept = add_node(graph, Role::kernel, {}, node.types,
-                          KeptNode{&node, packs ? cpu::unpacker(signature_of(node)) : nullptr});
+                          KeptNode{private_copy(graph, node, copies),
+                                   packs ? cpu::unpacker(signature_of(node)) : nullptr});
     kept->primitive = &kept_record();
     editor.replace({&node}, {kept});
   });
