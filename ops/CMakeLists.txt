@@ -23,6 +23,10 @@ if(FRESHET_WITH_CUDA)
   target_include_directories(freshet_kernels PRIVATE ${PROJECT_SOURCE_DIR} include ${PROJECT_SOURCE_DIR}/core/include)
   target_compile_options(freshet_kernels PRIVATE --expt-relaxed-constexpr
     --diag-suppress=186  # the table compares every type with 0, unsigned ones too
+    -Xptxas=--warn-on-spills,--warn-on-local-memory-usage
     $<$<BOOL:${FRESHET_WERROR}>:--Werror=all-warnings>)
+  if(NOT CMAKE_CUDA_ARCHITECTURES)
+    target_compile_options(freshet_kernels PRIVATE --gpu-architecture=compute_75 --gpu-code=compute_75,sm_80,sm_90,sm_100)
+  endif()
   target_sources(freshet_ops PRIVATE $<TARGET_OBJECTS:freshet_kernels>)
 endif()

@@ -57,7 +57,9 @@ Value read_before(GraphState& graph, Node* write) {
   return value_of(graph, {read});
 }
 
-Op adjust_scale(const Value& finite, const Values& losses) {
+/// Only its last write waits for `step`. So a GPU has computed the rest by the time that the host
+/// asks whether the gradients are finite.
+Op adjust_scale(const Value& finite, const Values& losses, const Ops& step) {
   Graph& graph = finite.graph();
   const LossScaling& options = options_of(graph);
   const Variable scale = scale_of(graph);
@@ -80,10 +82,12 @@ Op adjust_scale(const Value& finite, const Values& losses) {
               "loss scale; look for NaN or huge values in the data, lower the "
               "learning rate, or use bf16",
               options.most_skips + 1));
-  return group(
-      {scale.assign(clip(scale * select(finite, select(grows, 2, 1), 0.5), 1, kLargestScale)),
-       good.assign(select(grows, 0, streak)), in_all.assign_add(cast(!finite, i64)),
-       in_vain.assign(vain), skipped.assign(with_dependencies({bearable}, skips))});
+  Ops writes{scale.assign(clip(scale * select(finite, select(grows, 2, 1), 0.5), 1, kLargestScale)),
+             good.assign(select(grows, 0, streak)), in_all.assign_add(cast(!finite, i64)),
+             in_vain.assign(vain)};
+  const auto after = graph.control_dependencies(step);
+  writes.emplace_back(skipped.assign(with_dependencies({bearable}, skips)));
+  return group(writes);
 }
 
 }  // namespace
@@ -111,8 +115,7 @@ Op unless_overflowed(const Value& finite, const Values& losses, const std::vecto
     return Op();
   });
   // Plain writes ask for the updates, so that in a frame they run whenever the step does.
-  const auto after = graph.control_dependencies({op_of(ir, add_group(ir, updates)), either});
-  return adjust_scale(finite, losses);
+  return adjust_scale(finite, losses, {op_of(ir, add_group(ir, updates)), either});
 }
 
 }  // namespace freshet::internal

@@ -135,8 +135,16 @@ void with_average(const Variable& variable, Ops& writes,
                   const std::function<void(Update&, const Variable&, const Variable&)>& use) {
   const auto slots = variable.graph().scope(variable.name());
   const auto beside = variable.graph().colocate_with(variable);
-  Update update(variable, {}, {}, 0, writes);
+  Update update(variable, {}, {}, 0);
   use(update, update.slot("average"), update.counter("averaged"));
+  update.assign_all(writes);
+}
+
+Gradients clipped(const Recipe& recipe, Gradients gradients) {
+  if (recipe.clip_norm == 0) return gradients;
+  const Values values = clip_by_global_norm(values_in(gradients), recipe.clip_norm);
+  for (std::size_t i = 0; i < values.size(); ++i) gradients[i].value = values[i];
+  return gradients;
 }
 
 /// `gradients` are clipped already.
@@ -152,8 +160,9 @@ void update_variables(const Recipe& recipe, const Gradients& gradients, const Va
     if (recipe.skipping == Skipping::always) slope = Slope::of(gradient.value, 0);
     if (recipe.skipping == Skipping::without_decay && decay == 0) slope = Slope::of(gradient.value);
     Update update(gradient.variable, slope, own.rate_factor == 1 ? rate : rate * own.rate_factor,
-                  decay, writes);
+                  decay);
     recipe.update(update);
+    update.assign_all(writes);
   }
   for (const Gradient& gradient : recipe.average_decay > 0 ? gradients : Gradients()) {
     with_average(
@@ -228,12 +237,8 @@ Op Optimizer::step(std::vector<Share> shares) {
   }
   const std::vector<bool> used = used_by(state, values_in(all));
   const std::vector<Node*> updates = updates_behind(state, used);
-  const auto descend = [&](Gradients gradients, const Op& first) {
+  const auto descend = [&](const Gradients& gradients, const Op& first) {
     Ops writes;
-    const Values clipped = recipe_->clip_norm > 0
-                               ? clip_by_global_norm(values_in(gradients), recipe_->clip_norm)
-                               : values_in(gradients);
-    for (std::size_t i = 0; i < clipped.size(); ++i) gradients[i].value = clipped[i];
     const Variable steps = global_step(graph);
     Value taken = graph.constant(0.0);
     if (recipe_->learning_rate.reads_step_) {
@@ -245,10 +250,13 @@ Op Optimizer::step(std::vector<Share> shares) {
     writes.emplace_back(steps.assign(with_dependencies({first}, steps + 1)));
     return group(writes);
   };
+  // Clipping comes before the branch on overflow, so that this leaves a GPU nothing but the commit.
+  const Gradients ready = recipe_->accumulate == 1 ? clipped(*recipe_, all) : Gradients();
   const auto take_step = [&](const Op& first) {
-    if (recipe_->accumulate == 1) return descend(all, first);
-    return accumulate(shares, recipe_->accumulate, first,
-                      [&](const Gradients& means) { return descend(means, {}); });
+    if (recipe_->accumulate == 1) return descend(ready, first);
+    return accumulate(shares, recipe_->accumulate, first, [&](const Gradients& means) {
+      return descend(clipped(*recipe_, means), {});
+    });
   };
   Op whole;
   if (state.loss_scaling.has_value()) {

@@ -13,13 +13,12 @@ Variable optimizer_state(Graph& graph, std::string_view name, const Shape& shape
                   graph.variable(name, shape, init::zeros(), {.dtype = dtype, .trainable = false}));
 }
 
-Update::Update(Variable variable, Slope slope, Value rate, double weight_decay, Ops& writes)
+Update::Update(Variable variable, Slope slope, Value rate, double weight_decay)
     : variable_(std::move(variable)),
       slope_(std::move(slope)),
       weights_(read(variable_)),
       rate_(std::move(rate)),
-      weight_decay_(weight_decay),
-      writes_(writes) {
+      weight_decay_(weight_decay) {
   if (!is_half(variable_.dtype())) return;
   // The copy follows the variable wherever something else has set that.
   master_ = owned_by(
@@ -57,10 +56,13 @@ void Update::set_weights(const Value& value) {
 }
 
 Value Update::write(const Variable& target, const Value& value) {
-  const bool by_rows = is_by_rows(target);
-  const Value written = target.assign(by_rows ? write_rows(target, slope_.indices, value) : value);
-  writes_.emplace_back(written);
-  return by_rows ? value : written;
+  pending_.emplace_back(target,
+                        is_by_rows(target) ? write_rows(target, slope_.indices, value) : value);
+  return value;
+}
+
+void Update::assign_all(Ops& writes) const {
+  for (const auto& [target, value] : pending_) writes.emplace_back(target.assign(value));
 }
 
 }  // namespace freshet::internal

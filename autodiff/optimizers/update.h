@@ -13,7 +13,7 @@ namespace freshet::internal {
 class Update {
  public:
   /// `rate` is an f64. The current scope is the one for the variable's slots.
-  Update(Variable variable, Slope slope, Value rate, double weight_decay, Ops& writes);
+  Update(Variable variable, Slope slope, Value rate, double weight_decay);
 
   /// The variable's value. A 16-bit one has an f32 copy, which keeps steps too small for it.
   const Value& weights() const { return weights_; }
@@ -28,8 +28,10 @@ class Update {
   Variable slot(std::string_view name) const;
   Variable counter(std::string_view name) const;
   Value read(const Variable& source) const;
-  /// Assigns as part of the step, and gives the new value.
+  /// Gives the value back. It is assigned after all the others have been computed, so that one
+  /// fusion can compute them all.
   Value write(const Variable& target, const Value& value);
+  void assign_all(Ops& writes) const;
 
  private:
   bool is_by_rows(const Variable& variable) const;
@@ -40,7 +42,7 @@ class Update {
   Value weights_;
   Value rate_;
   double weight_decay_;
-  Ops& writes_;
+  std::vector<std::pair<Variable, Value>> pending_;
 };
 
 /// An optimizer's variable, under the current scope, that starts at zero.

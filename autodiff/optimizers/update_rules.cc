@@ -1,4 +1,5 @@
-// The update rule of each optimizer. Fusion makes each write one pass over memory, in place.
+// The update rule of each optimizer. Fusion makes each write at most one pass over memory, in
+// place.
 #include <freshet/math.h>
 #include <freshet/optimizers.h>
 

@@ -1,6 +1,8 @@
 // A session's devices.
 #include "core/device/device.h"
 
+#include <cstdlib>
+
 #include "core/build/scopes.h"
 #include "core/device/cpu/device.h"
 #include "core/device/gpus.h"
@@ -13,6 +15,12 @@ namespace internal {
 GpuCount count_gpus() { return {0, "this Freshet was built without CUDA"}; }
 std::shared_ptr<Device> make_gpu(int /*index*/, const DeviceOptions& /*options*/) { return {}; }
 #endif
+
+bool gpu_uses(std::string_view mechanism) {
+  const char* without = std::getenv("FRESHET_GPU_WITHOUT");  // NOLINT(concurrency-mt-unsafe)
+  return without == nullptr ||
+         message(",{},", without).find(message(",{},", mechanism)) == std::string::npos;
+}
 
 void require_device(const std::string& name) {
   if (name.starts_with("cpu:")) return;

@@ -61,6 +61,22 @@ class Device {
   Backend backend() { return accelerator() != nullptr ? Backend::cuda : Backend::cpu; }
 };
 
+/// While it lasts, the kernels that one run submits with it are held back, and launched together.
+/// Their tensors lie in an arena, and must be gone before the next such run.
+class Batching {
+ public:
+  Batching() = default;
+  Batching(const Batching&) = delete;
+  Batching& operator=(const Batching&) = delete;
+  Batching(Batching&&) = delete;
+  Batching& operator=(Batching&&) = delete;
+  /// It drops what has not been launched.
+  virtual ~Batching() = default;
+
+  /// Launches what is held back. It must come before any copy of that work's results.
+  virtual void flush() = 0;
+};
+
 /// A device with memory of its own, whose work is enqueued on streams and done later.
 ///
 /// It orders all work on one buffer as that work was submitted. So callers may treat a result as
@@ -71,12 +87,16 @@ class Accelerator : public Device {
     std::span<const Tensor* const> inputs;
     /// Whether it is worth a stream of its own.
     bool forks;
-    const Node& node;
+    /// Null for a commit.
+    const Node* node;
     Faults& faults;
+    bool is_batched = false;
   };
 
   Accelerator* accelerator() final { return this; }
 
+  /// For a run of the kernels that this number stands for. Null while another run has it.
+  virtual std::unique_ptr<Batching> batch(std::uint64_t kernels) = 0;
   /// Picks a stream, makes it wait for the inputs, and calls `enqueue`. Only that may allocate.
   virtual void submit(const Submission& submission, const std::function<void()>& enqueue) = 0;
   /// In a submission: its kernel writes this tensor, which it did not allocate.
@@ -87,7 +107,8 @@ class Accelerator : public Device {
   virtual std::unique_ptr<Stamp> stamp() = 0;
 
   /// Starts copying a tensor from the host or from another accelerator.
-  virtual Tensor copy_in(const Tensor& tensor) = 0;
+  /// A brief copy, such as a feed's, takes a buffer that earlier ones have had.
+  virtual Tensor copy_in(const Tensor& tensor, bool is_brief) = 0;
   /// Starts copying one of its tensors to the host. The copy is good once it has arrived.
   virtual Tensor copy_out(const Tensor& tensor) = 0;
   /// An empty tensor that arrives once all that has been submitted is done.
@@ -99,6 +120,9 @@ inline const std::function<Kernel(const Signature&)>& kernel_maker(const Primiti
                                                                    Backend backend) {
   return backend == Backend::cpu ? primitive.cpu : primitive.cuda;
 }
+
+/// Whether FRESHET_GPU_WITHOUT leaves one of a GPU's mechanisms on. docs/gpu.md lists them.
+bool gpu_uses(std::string_view mechanism);
 
 /// An error that says why, unless there is a device of that canonical name.
 void require_device(const std::string& name);

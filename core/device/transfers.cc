@@ -9,12 +9,12 @@
 
 namespace freshet::internal {
 
-Tensor copy_to(Accelerator* memory, const Tensor& tensor) {
-  return map_list(tensor, [memory](const Tensor& item) {
+Tensor copy_to(Accelerator* memory, const Tensor& tensor, bool is_brief) {
+  return map_list(tensor, [=](const Tensor& item) {
     if (memory_of(item) == memory) return item;
     if (item.bytes().empty())
       return TensorAccess::adopt(nullptr, nullptr, item.dtype(), item.shape());
-    return memory != nullptr ? memory->copy_in(item) : memory_of(item)->copy_out(item);
+    return memory != nullptr ? memory->copy_in(item, is_brief) : memory_of(item)->copy_out(item);
   });
 }
 

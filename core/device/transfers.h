@@ -10,7 +10,7 @@
 namespace freshet::internal {
 
 /// Starts copying a tensor or a list to a GPU, or to the host for null, unless it is there.
-Tensor copy_to(Accelerator* memory, const Tensor& tensor);
+Tensor copy_to(Accelerator* memory, const Tensor& tensor, bool is_brief = false);
 /// Whether such a copy to the host is complete. It never waits.
 bool has_arrived(const Tensor& copy);
 /// A copy that has arrived, moved out of its staging buffer into `host`'s memory.
@@ -20,7 +20,8 @@ Tensor landed(const Tensor& copy, Device& host);
 /// zeros. The notes go to the host ahead of every value, so no such zero is ever seen there.
 class Faults {
  public:
-  /// The note for the kernels on `stream`. `make` gives a new one, filled with zeros.
+  /// The note for the kernels on `stream`, which is null for a batch. `make` gives a new one,
+  /// filled with zeros.
   Tensor note_for(const void* stream, const std::function<Tensor()>& make);
   /// Starts copying the notes given out so far to the host.
   void collect();

@@ -78,8 +78,8 @@ void map(const KernelContext& c, const Recipe& recipe, const Tensors& inputs,
   f.recipe.space = recipe.space.grouped(N);
   for (int k = 0; k < recipe.arity; ++k) {
     const Tensor& input = *inputs[k];
-    if (memory_of(input) != nullptr) {
-      f.inputs[k] = raw<const std::byte>(input);
+    if (const void* place = address_of(c, input)) {
+      f.inputs[k] = static_cast<const std::byte*>(place);
     } else {
       f.numbers[k] = input.dtype() == boolean ? *raw<bool>(input) : widen(*raw<T>(input));
     }
@@ -101,6 +101,7 @@ void run(const KernelContext& c, const Recipe& recipe, const Tensors& inputs,
 }  // namespace
 
 Kernel elementwise(Elementwise op, Domain domain, const Signature& s) {
+  if (is_float(s.dtype(0)) && is_generated(op)) return fusions(std::array{one_step(op, s)});
   const Shape& shape = s.outputs[0].shape;
   std::vector<Strides> strides;
   for (const Type& input : s.inputs) strides.push_back(strides_of(input.shape, shape.rank()));

@@ -25,10 +25,12 @@ struct Assertion {
 template <class T>
 struct Draw {
   FRESHET_HD void operator()(Index i) const {
-    out[i] = convert<T>(random_element<Wide<T>>(key, i, draw));
+    out[i] = convert<T>(random_element<Wide<T>>(key_at != nullptr ? *key_at : key, i, draw));
   }
 
   Ptr<T> out;
+  /// The key is there, unless that is null.
+  Ptr<const std::int64_t> key_at;
   std::int64_t key;
   RandomDraw draw;
 };
@@ -63,7 +65,9 @@ Kernel check_all(const Signature& s) {
 Kernel random(const Type& type, const RandomDraw& draw) {
   return visit_any_float(type.dtype, [&]<class T>(T) -> Kernel {
     return [count = type.shape.elements(), draw](const KernelContext& c) {
-      for_each(c, count, Draw<T>{c.output<T>(0), *c.input<std::int64_t>(0), draw});
+      const auto* key = static_cast<const std::int64_t*>(address_of(c, c.input_tensor(0)));
+      for_each(c, count,
+               Draw<T>{c.output<T>(0), key, key != nullptr ? 0 : *c.input<std::int64_t>(0), draw});
     };
   });
 }

@@ -14,9 +14,11 @@ template <class T>
 using Ptr = T*;
 
 constexpr int kBlock = 256;
+/// On a multiprocessor. Unless it is told, ptxas spills registers to make room for more.
+constexpr int kLeastBlocks = 2;
 
 template <class F>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, kLeastBlocks)
     each_kernel(const __grid_constant__ F f, std::int64_t count) {
   const std::int64_t step = std::int64_t{gridDim.x} * kBlock;
   for (std::int64_t i = (std::int64_t{blockIdx.x} * kBlock) + threadIdx.x; i < count; i += step)
@@ -24,7 +26,7 @@ __global__ void __launch_bounds__(kBlock)
 }
 
 template <class F>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, kLeastBlocks)
     blocks_kernel(const __grid_constant__ F f, std::int64_t count) {
   __shared__ typename F::Shared shared;
   for (std::int64_t block = blockIdx.x; block < count; block += gridDim.x) {

@@ -13,7 +13,11 @@
 namespace freshet::internal::cuda {
 
 Kernel elementwise(Elementwise op, Domain domain, const Signature& s);
-Kernel fusion(const Fusion& fusion);
+/// One launch for all of them, so none may read what another writes.
+Kernel fusions(std::span<const Fusion> all);
+/// Makes the writes in one launch, in place where it can. If it throws, no variable has changed.
+/// Their kernels are from `fusions`, each of one fusion with no sums.
+void commit(const KernelContext& c, std::span<const FinalWrite> updates);
 Kernel random(const Type& type, const RandomDraw& draw);
 Kernel range(const Signature& s);
 Kernel check_all(const Signature& s);
@@ -23,10 +27,12 @@ Kernel strided_copy(const StridedCopies& work, const Signature& s);
 Kernel reduce(Fold kind, const Type& input, const Shape& result);
 
 Kernel matmul(const Signature& s);
-Kernel convolution(ConvPass pass, const Window& window, DType dtype, GradientIn gradient);
+/// The filter or its gradient is HWIO, or if `is_packed` OHWI, as cuDNN has it.
+Kernel convolution(ConvPass pass, const Window& window, DType dtype, GradientIn gradient,
+                   bool is_packed = false);
 Kernel pooling(PoolPass pass, const Window& window, bool count_padding, DType dtype);
 
-// The parts that those share. Each enqueues on the context's stream.
+// The parts that those share. Each enqueues its work.
 void copy(const KernelContext& c, const StridedCopy& move, const Tensor& from, const Tensor& to);
 /// `scalar` is on the host, and of the dtype of `to`.
 void fill(const KernelContext& c, const Tensor& scalar, const Tensor& to);
@@ -54,6 +60,6 @@ class Factors {
 /// results that are there already and are not finite, with its zeros giving zero.
 Kernel direct_matmul(const Signature& s);
 void direct_convolution(const KernelContext& c, ConvPass pass, const Window& window,
-                        GradientIn gradient);
+                        GradientIn gradient, bool is_packed);
 
 }  // namespace freshet::internal::cuda

@@ -27,14 +27,20 @@ constexpr Index kMostBlocks = 1 << 20;
 /// Calls `f(i)` for each i below `count`, in no order. Adjacent threads get adjacent numbers.
 template <class F>
 void for_each(const KernelContext& c, Index count, const F& f) {
-  if (count > 0) start_each(c.stream(), std::min(ceil_div(count, kBlock), kMostBlocks), f, count);
+  if (count == 0) return;
+  enqueue(c, [f, count](cudaStream_t stream) {
+    start_each(stream, std::min(ceil_div(count, kBlock), kMostBlocks), f, count);
+  });
 }
 
 /// For each of `count` blocks, calls `f(block, phase, thread, shared)` on kBlock threads that share
 /// an uninitialized `F::Shared`. All finish one of `f.phases()` before any starts the next.
 template <class F>
 void for_blocks(const KernelContext& c, Index count, const F& f) {
-  if (count > 0) start_blocks(c.stream(), std::min(count, kMostBlocks), f, count);
+  if (count == 0) return;
+  enqueue(c, [f, count](cudaStream_t stream) {
+    start_blocks(stream, std::min(count, kMostBlocks), f, count);
+  });
 }
 
 /// The type that arithmetic on `T` is done in.
@@ -133,15 +139,6 @@ struct Space {
     space.sizes[0] /= width;
     for (Index& stride : space.strides[0]) stride *= width;
     return space;
-  }
-  FRESHET_HD std::array<Index, Shape::kMaxRank> position(Index number) const {
-    std::array<Index, Shape::kMaxRank> at;
-    for (int axis = 0; axis < rank; ++axis) {
-      const Index rest = axis + 1 < rank ? number / sizes[axis] : 0;
-      at[axis] = number - (rest * sizes[axis]);
-      number = rest;
-    }
-    return at;
   }
   FRESHET_HD std::array<Index, Arrays> offsets(Index number) const {
     std::array<Index, Arrays> at{};

@@ -102,6 +102,21 @@ bool transpose(const KernelContext& c, std::vector<Axis> axes, Index item, const
   return true;
 }
 
+/// The parts of a split or a concat, so that they take one launch; or none.
+std::vector<Fusion> as_fusions(const StridedCopies& work, DType dtype) {
+  constexpr std::size_t kMostParts = 8;
+  std::vector<Fusion> all;
+  if (!is_float(dtype) || work.copies.size() < 2 || work.copies.size() > kMostParts ||
+      !gpu_uses("fusion"))
+    return all;
+  for (const auto& [space, from, to, input, output] : work.copies) {
+    if (space.elements() > 0)
+      all.push_back(
+          {space, dtype == f64 ? f64 : f32, {{input, dtype, from}}, {}, {{output, dtype, to}}});
+  }
+  return all;
+}
+
 }  // namespace
 
 void copy(const KernelContext& c, const StridedCopy& move, const Tensor& from, const Tensor& to) {
@@ -136,19 +151,26 @@ void fill(const KernelContext& c, const Tensor& scalar, const Tensor& to) {
 
 void fill_with_zeros(const KernelContext& c, const Tensor& to) {
   if (to.bytes().empty()) return;
-  FRESHET_CUDA(cudaMemsetAsync, raw<void>(to), 0, to.bytes().size(),
-               static_cast<cudaStream_t>(c.stream()));
+  enqueue(c, [start = raw<void>(to), bytes = to.bytes().size()](cudaStream_t stream) {
+    FRESHET_CUDA(cudaMemsetAsync, start, 0, bytes, stream);
+  });
 }
 
 Kernel strided_copy(const StridedCopies& work, const Signature& s) {
+  if (const std::vector<Fusion> parts = as_fusions(work, s.dtype(0)); !parts.empty())
+    return fusions(parts);
   return [work, filler = Tensor(work.fill.value_or(0)).to(s.dtype(0))](const KernelContext& c) {
     if (work.fill) fill(c, filler, c.output_tensor(0));
     for (const StridedCopy& each : work.copies) {
       const Tensor& from = c.input_tensor(each.input);
-      if (from.size() == 1 && memory_of(from) == nullptr) {  // only broadcast is given one
-        fill(c, from, c.output_tensor(0));
-      } else {
+      if (from.size() != 1 || memory_of(from) != nullptr) {
         copy(c, each, from, c.output_tensor(each.output));
+      } else if (const void* place =
+                     address_of(c, from)) {  // only broadcast is given a host's scalar
+        copy(c, each, TensorAccess::adopt(nullptr, const_cast<void*>(place), from.dtype(), {}),
+             c.output_tensor(0));
+      } else {
+        fill(c, from, c.output_tensor(0));
       }
     }
   };

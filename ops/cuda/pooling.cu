@@ -94,7 +94,7 @@ struct Maximum : Geometry {
 
 /// Adds up what the windows that cover a pixel give it: a share, or all if it is their maximum.
 template <class T, int N>
-struct Sharding : Geometry {
+struct Spreading : Geometry {
   FRESHET_HD void add(std::array<Wide<T>, N>& total, const Pixel& p, Index y, Index x) const {
     const Index at =
         (((((p.image * w.rows.output) + y) * w.columns.output) + x) * w.input_channels) + p.channel;
@@ -140,7 +140,7 @@ void pool(const KernelContext& c, PoolPass pass, const Geometry& geometry) {
   for_each(c, positions.size() / N,
            Maximum<T, N>{geometry, image, nullptr, nullptr, raw<std::int32_t>(positions)});
   for_each(c, c.output_tensor(0).size() / N,
-           Sharding<T, N>{geometry, in, raw<const std::int32_t>(positions), out});
+           Spreading<T, N>{geometry, in, raw<const std::int32_t>(positions), out});
 }
 
 }  // namespace

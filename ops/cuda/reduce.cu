@@ -13,7 +13,7 @@ struct Reduce {
   FRESHET_HD Total identity() const { return first; }
   FRESHET_HD Total load(Index at, Index /*row*/, Index /*column*/) const { return widen(in[at]); }
   FRESHET_HD Total combine(Total a, Total b) const {
-    if (kind == Fold::sum) return static_cast<Total>(a + b);
+    if (kind == Fold::sum) return scalar::plus(a, b);
     return kind == Fold::max ? scalar::larger(a, b) : scalar::smaller(a, b);
   }
   FRESHET_HD void store(Index at, Total total) const { out[at] = convert<T>(total); }

@@ -158,10 +158,11 @@ Activation& Workspace::acquire(const Block& block, Activation* parent) {
 }
 
 void Workspace::release(Activation& activation) {
-  // A small loop variable may be a row of a large array, which must not outlive the run.
+  // Neither a row of a large array, which a small loop variable may be, nor a part of a GPU's arena
+  // must outlive the run.
   for (const int slot : activation.block->kept) {
     const Storage* storage = TensorAccess::storage(activation.slots[slot]);
-    if (storage != nullptr && storage->bytes() > kKeptBytes)
+    if (storage != nullptr && (storage->bytes() > kKeptBytes || storage->memory() != nullptr))
       TensorAccess::clear(activation.slots[slot]);
   }
   const std::scoped_lock lock(mutex_);
@@ -199,6 +200,7 @@ void Execution::run_leaf(const Instruction& instruction, Activation& activation)
   const Prepared& prepared = this->prepared(instruction);
   switch (instruction.kind) {
     case Kind::kernel:
+      if (!instruction.writes.empty() && prepared.kernel) return put_off(instruction, activation);
       if (prepared.cache == nullptr) return run_kernel(instruction, prepared, activation);
       return run_kernel(instruction, *prepare_now(instruction, prepared, activation), activation);
     case Kind::check_shape: {
@@ -221,9 +223,9 @@ void Execution::run_leaf(const Instruction& instruction, Activation& activation)
       return;
     }
     case Kind::copy:
-      if (instruction.accelerator == nullptr) faults_.collect();
+      if (instruction.accelerator == nullptr) collect_faults();
       activation.slots[instruction.output] =
-          copy_to(instruction.accelerator, activation[instruction.inputs.front()]);
+          copy_to(instruction.accelerator, activation[instruction.inputs.front()], true);
       return;
     case Kind::await:
       activation.slots[instruction.output] =
@@ -254,9 +256,9 @@ void Execution::run_kernel(const Instruction& instruction, const Prepared& prepa
                            Activation& activation) {
   if (instruction.accelerator == nullptr) return compute(instruction, prepared, activation);
   const auto enqueue = [&] { compute(instruction, prepared, activation); };
-  instruction.accelerator->submit(
-      {Inputs(instruction, activation).all(), instruction.forks, *instruction.node, faults_},
-      std::cref(enqueue));
+  instruction.accelerator->submit({Inputs(instruction, activation).all(), instruction.forks,
+                                   instruction.node, faults_, batching_ != nullptr},
+                                  std::cref(enqueue));
 }
 
 void Execution::compute(const Instruction& instruction, const Prepared& prepared,

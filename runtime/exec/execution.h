@@ -8,6 +8,7 @@
 
 #include "core/device/cpu/thread_pool.h"
 #include "core/device/transfers.h"
+#include "ops/defs/elementwise/fusion.h"
 #include "runtime/exec/limits.h"
 #include "runtime/exec/recorder.h"
 #include "runtime/plan/plan.h"
@@ -107,6 +108,8 @@ class Execution {
         random_(random),
         recorder_(recorder) {}
 
+  /// From now on its kernels are batched, unless another run's are.
+  void batch_on(Accelerator& gpu) { batching_ = gpu.batch(workspace_.bound().id); }
   ThreadPool& pool() { return pool_; }
   /// For this run's sizes, which the instruction's own may not be.
   const Prepared& prepared(const Instruction& instruction) const {
@@ -122,6 +125,10 @@ class Execution {
   /// Waits for the GPUs to finish the plan, and throws what they report. Gives those of the
   /// fetches that were on GPUs, by position.
   std::map<std::size_t, Tensor> finish(const Plan& plan, Activation& root, Device& host);
+
+  /// Gives the variables on the plan's GPU their final values, all or none, and empties the slots
+  /// that have its tensors. The caller holds the lock on `values`.
+  void commit_on_gpu(const Plan& plan, Activation& root, std::vector<Tensor>& values);
 
   /// Runs an instruction that is not scheduled, from start to end.
   void run(const Instruction& instruction, Activation& activation);
@@ -142,6 +149,9 @@ class Execution {
   void run_leaf(const Instruction& instruction, Activation& activation);
   void run_kernel(const Instruction& instruction, const Prepared& prepared, Activation& activation);
   void compute(const Instruction& instruction, const Prepared& prepared, Activation& activation);
+  void put_off(const Instruction& instruction, Activation& activation);
+  /// Before anything is copied from a GPU.
+  void collect_faults();
 
   std::shared_ptr<const Prepared> prepare_now(const Instruction& instruction,
                                               const Prepared& planned,
@@ -153,7 +163,10 @@ class Execution {
   const Limits& limits_;
   RandomSteps& random_;
   Recorder* recorder_;
+  std::unique_ptr<Batching> batching_;
   Faults faults_;
+  std::mutex put_off_mutex_;
+  std::vector<std::pair<const Instruction*, std::vector<Tensor>>> put_off_;
   std::atomic<bool> abandoned_ = false;
   std::function<const char*()> reason_to_stop_ = [this] {
     return abandoned_.load(std::memory_order_relaxed) ? "the run has failed" : limits_.exceeded();

@@ -228,9 +228,7 @@ void run_root(Execution& execution, Activation& root) {
   const Block& block = *root.block;
   if (!block.serial) return Scheduler(execution).run(root);
   const auto run_all = [&] {
-    for (const Instruction& instruction : block.instructions) {
-      execution.run(instruction, root);
-    }
+    for (const int i : block.tasks.front().instructions) execution.run(block.instructions[i], root);
   };
   // Entering the arena once saves each parallel kernel from doing so, but costs more than a tiny
   // run.

@@ -8,6 +8,11 @@
 
 namespace freshet::internal {
 
+void Execution::collect_faults() {
+  if (batching_ != nullptr) batching_->flush();
+  faults_.collect();
+}
+
 bool Execution::can_run(const Instruction& await, Activation& activation) {
   if (!faults_.check()) return false;
   return as_node(*await.node, [&] { return has_arrived(activation[await.inputs.front()]); });
@@ -21,7 +26,7 @@ void Execution::wait_until(const Instruction& await, const std::function<bool()>
 
 std::map<std::size_t, Tensor> Execution::finish(const Plan& plan, Activation& root, Device& host) {
   std::map<std::size_t, Tensor> fetched;
-  faults_.collect();
+  collect_faults();
   std::vector<Tensor> awaited;
   for (std::size_t i = 0; plan.fetches_to_host && i < plan.fetches.size(); ++i) {
     const Tensor& fetch = root[plan.fetches[i]];

@@ -19,8 +19,9 @@ struct BackendPasses {
   std::vector<GraphPass> passes;
   /// The most elements of a constant that planning computes, beside scalars.
   std::int64_t largest_folded;
-  bool fuses_scalars;
-  bool fuses_sums = false;
+  /// Whether each fusion costs a launch. It then takes in all that it can, but no scalar's work,
+  /// which is the host's.
+  bool launches;
 };
 
 const BackendPasses& cpu_passes();
@@ -66,5 +67,10 @@ void add_epilogues(Editor& editor);
 void keep_settled(Editor& editor);
 void join_bands(Editor& editor);
 void join_moments(Editor& editor);
+
+void pack_filters(Editor& editor);
+
+/// Whether the node is a single fusion with no sums.
+bool is_one_sweep(const Node& node);
 
 }  // namespace freshet::internal

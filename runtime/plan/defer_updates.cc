@@ -2,10 +2,12 @@
 //
 // A failed run must change no variable, so an update may do that only after everything else has
 // succeeded, and only if it cannot fail itself. Any other write makes a new buffer, which then
-// takes the old one's place.
+// takes the old one's place. Any launch on a GPU can fail, so there all updates must be one launch,
+// and that only a plan for a single GPU has.
 #include <algorithm>
 
 #include "core/tensor/elements.h"
+#include "runtime/passes/passes.h"
 #include "runtime/plan/plan.h"
 
 namespace freshet::internal {
@@ -15,7 +17,7 @@ namespace {
 int updated_slot(const Instruction& instruction, const Block& root,
                  const std::map<int, int>& first_by_final, const std::vector<bool>& read_later) {
   if (instruction.kind != Instruction::Kind::kernel || !instruction.prepared.kernel) return -1;
-  if (instruction.accelerator != nullptr) return -1;  // any launch can fail
+  if (instruction.accelerator != nullptr) return -1;
   const Traits& traits = instruction.node->primitive->traits;
   const auto found = first_by_final.find(instruction.output);
   // A user's kernel can still fail its checks.
@@ -30,6 +32,30 @@ int updated_slot(const Instruction& instruction, const Block& root,
              : -1;
 }
 
+/// `variables` has those that the block's slots become the final values of.
+void mark_final_writes(Block& block, std::map<int, int> variables) {
+  std::erase_if(variables,
+                [&](const auto& entry) { return block.slots[entry.first].references != 1; });
+  for (Instruction& instruction : block.instructions) {
+    for (Block& side : instruction.blocks) {
+      std::map<int, int> inner;
+      for (const Transfer& result : side.results) {
+        if (result.from.level == side.level && variables.contains(result.to))
+          inner[result.from.index] = variables.at(result.to);
+      }
+      if (instruction.kind == Instruction::Kind::branch) mark_final_writes(side, inner);
+    }
+    if (instruction.kind != Instruction::Kind::kernel || instruction.accelerator == nullptr ||
+        !is_one_sweep(*instruction.node))
+      continue;
+    const auto first = variables.lower_bound(instruction.output);
+    const auto last = variables.lower_bound(instruction.output +
+                                            static_cast<int>(instruction.node->types.size()));
+    if (std::distance(first, last) != std::ssize(instruction.node->types)) continue;
+    for (auto each = first; each != last; ++each) instruction.writes.push_back(each->second);
+  }
+}
+
 }  // namespace
 
 void defer_updates(Plan& plan) {
@@ -37,9 +63,15 @@ void defer_updates(Plan& plan) {
   std::map<int, int> first_by_variable;
   for (const Plan::Argument read : plan.reads) first_by_variable[read.index] = read.slot.index;
   std::map<int, int> first_by_final;
+  std::map<int, int> variable_by_final;
   for (const Plan::Argument write : plan.writes) {
     if (write.slot.level != kRootLevel) continue;
     first_by_final[write.slot.index] = first_by_variable.at(write.index);
+    variable_by_final[write.slot.index] = write.index;
+  }
+  if (plan.accelerators.size() == 1 && plan.fetches_to_host && gpu_uses("commit")) {
+    plan.commits_on = *plan.accelerators.begin();
+    mark_final_writes(root, variable_by_final);
   }
 
   std::vector<bool> awaited(root.instructions.size());

@@ -112,6 +112,9 @@ struct Instruction {
   /// The slots to free afterwards, and the inputs whose memory it may take; both in order.
   std::vector<LastUse> releases;
   std::vector<LastUse> donors;
+  /// For a GPU's fusion that is put off until the run commits: the variable of each output. Those
+  /// slots stay empty.
+  std::vector<int> writes;
   /// For an item: nothing else reads its list.
   bool consumes_list = false;
 };
@@ -194,6 +197,10 @@ struct Plan {
   std::vector<Instruction> commit;
   /// The GPUs that it uses.
   std::set<Accelerator*> accelerators;
+  /// Its one GPU, if that writes all its variables with one launch; and if it takes the plan's
+  /// kernels in batches.
+  Accelerator* commits_on = nullptr;
+  Accelerator* batches_on = nullptr;
   /// How many variables the graph had.
   int variables = 0;
 };
@@ -228,10 +235,12 @@ using GpuConstants =
 void lower(const Rewritten& optimized, const Planning& planning, GpuConstants& constants,
            Plan& plan);
 
-/// Moves the updates that can be made in place from the root to `commit`.
+/// Moves the CPU's updates that can be made in place from the root to `commit`, and marks a GPU's.
 void defer_updates(Plan& plan);
 /// Groups instructions into tasks. `grain` is the nanoseconds of work that are worth a thread.
 void schedule(Block& block, int threads, double grain);
+/// The same for a plan whose GPU can take its kernels in batches; false if it cannot.
+bool schedule_in_batches(Plan& plan, double grain);
 /// Decides when each slot is freed, and whose memory an instruction may take.
 void plan_memory(Block& block);
 

@@ -38,6 +38,7 @@ struct Planning {
   /// As in SessionOptions.
   bool decompose;
   bool check_nans;
+  bool replay;
   /// In a plan that initializes variables, the index of the first that has no value yet; else -1.
   int initialize_from;
   /// Called with the graph that each stage leaves, unless it is empty.

@@ -107,7 +107,53 @@ class Clustering {
   int source_task_ = -1;  // gathers the cheap instructions that wait for nothing
 };
 
+/// Calls `function` on the instructions of the block and of all inside it.
+template <class F>
+void for_each_instruction(const Block& block, const F& function) {
+  for (const Instruction& instruction : block.instructions) {
+    function(instruction);
+    for (const Block& inner : instruction.blocks) for_each_instruction(inner, function);
+  }
+}
+
+/// Each wait for the GPU ends a batch. So all that needs none goes first, then all the copies to
+/// the host, then their waits, and so on.
+void order_by_waits(Block& root) {
+  std::vector<int> rounds(root.instructions.size());
+  std::vector<std::pair<int, int>> keys;
+  for (std::size_t i = 0; const Instruction& instruction : root.instructions) {
+    const bool downloads = instruction.kind == Kind::copy && instruction.accelerator == nullptr;
+    for (const int earlier : instruction.after) rounds[i] = std::max(rounds[i], rounds[earlier]);
+    rounds[i] += downloads ? 1 : 0;
+    keys.emplace_back(rounds[i++], downloads ? 0 : 1);
+  }
+  std::ranges::stable_sort(root.tasks[0].instructions, {}, [&](int i) { return keys[i]; });
+}
+
 }  // namespace
+
+bool schedule_in_batches(Plan& plan, double grain) {
+  // The GPU would be idle while the host does such work, and a collective's is another stream's.
+  constexpr double kMostHostCost = 500'000;
+  double host_cost = 0;
+  bool launches = false;
+  bool communicates = false;
+  for_each_instruction(plan.root, [&](const Instruction& instruction) {
+    if (instruction.kind != Kind::kernel) return;
+    const Traits& traits = instruction.node->primitive->traits;
+    launches = launches || instruction.accelerator != nullptr;
+    if (instruction.accelerator != nullptr) return;
+    communicates = communicates || (traits.stateful && traits.reads_no_data);
+    if (instruction.prepared.cache == nullptr && !traits.makes_outputs)
+      host_cost = std::max(host_cost, instruction.cost);
+  });
+  if (plan.commits_on == nullptr || !launches || communicates || host_cost > kMostHostCost)
+    return false;
+  plan.batches_on = plan.commits_on;
+  schedule(plan.root, 1, grain);  // in one order, so that tensors get the same places in each run
+  order_by_waits(plan.root);
+  return true;
+}
 
 void schedule(Block& block, int threads, double grain) {
   int costly = 0;

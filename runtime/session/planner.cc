@@ -47,7 +47,8 @@ void Planner::make(const PlanRequest& request, const std::vector<Tensor>& feeds,
         compiled.plan);
   lock.unlock();
   defer_updates(compiled.plan);
-  schedule(compiled.plan.root, planning.threads, task_grain);
+  if (!planning.replay || !schedule_in_batches(compiled.plan, task_grain))
+    schedule(compiled.plan.root, planning.threads, task_grain);
   plan_memory(compiled.plan.root);
 }
 

@@ -89,7 +89,7 @@ std::shared_ptr<BoundPlan> plan_for(PreparedStep* step, std::vector<Tensor>& fee
     if (const auto& replicated = cached->compiled->replicated) feeds = replicated->share_out(feeds);
     for (const Plan::Argument feed : cached->compiled->plan.feeds) {
       if (stages && feed.memory != nullptr)
-        feeds[feed.index] = copy_to(feed.memory, feeds[feed.index]);
+        feeds[feed.index] = copy_to(feed.memory, feeds[feed.index], true);
     }
     return cached;
   } catch (...) {

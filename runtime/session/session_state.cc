@@ -32,6 +32,7 @@ SessionState::SessionState(std::shared_ptr<GraphState> graph, const SessionOptio
       seed_(options.seed),
       checks_nans_(options.check_nans),
       decomposes_(options.decompose),
+      replays_(options.replay && !options.check_nans && gpu_uses("replay")),
       passes_(options.check_nans ? Passes::none() : options.passes),
       trace_(options.trace),
       replication_(SessionAccess::start_strategy(options)),
@@ -55,9 +56,11 @@ std::shared_ptr<const CompiledPlan> SessionState::make_plan(const PlanRequest& r
                                                             int initialize_from,
                                                             std::string* text) {
   const auto compiled = std::make_shared<CompiledPlan>();
-  Planning planning{
-      devices_, compiled->symbols, limits,       initialize_from < 0 ? passes_ : Passes::none(),
-      threads_, decomposes_,       checks_nans_, initialize_from};
+  Planning planning{devices_,       compiled->symbols,
+                    limits,         initialize_from < 0 ? passes_ : Passes::none(),
+                    threads_,       decomposes_,
+                    checks_nans_,   replays_,
+                    initialize_from};
   if (text != nullptr) planning.show = stage_printer(compiled->symbols, *text);
   planner_.make(request, feeds, planning, *compiled);
   const std::scoped_lock lock(values_mutex_);
@@ -220,6 +223,8 @@ std::vector<Tensor> SessionState::execute(BoundPlan& bound, std::vector<Tensor> 
   for (const Plan::Argument feed : plan.feeds) root[feed.slot] = std::move(feeds[feed.index]);
   take_snapshot(compiled, root, *pool, limits);
   Execution execution(*workspace, *pool, limits, random, recorder);
+  // A trace takes the time of each launch.
+  if (plan.batches_on != nullptr && recorder == nullptr) execution.batch_on(*plan.batches_on);
   run_root(execution, root);
   std::map<std::size_t, Tensor> from_gpus;
   if (!plan.accelerators.empty()) from_gpus = execution.finish(plan, root, devices_.host());
@@ -252,11 +257,13 @@ std::vector<Tensor> SessionState::commit(const Plan& plan, Execution& execution,
                                       : update.device->allocate(old.dtype(), old.shape());
     });
   }
+  if (plan.commits_on != nullptr) execution.commit_on_gpu(plan, root, values_);
   // Nothing below can fail.
   for (const Instruction& update : plan.commit)
     execution.call(update, execution.prepared(update).kernel, root);
   for (const Plan::Argument write : plan.writes) {
-    values_[write.index] = root[write.slot];
+    if (plan.commits_on == nullptr || memory_of(values_[write.index]) == nullptr)
+      values_[write.index] = root[write.slot];
     kept_.note_write(write.index);
   }
   for (const Slot fetch : plan.fetches) results.push_back(root[fetch]);

@@ -104,6 +104,7 @@ class SessionState {
   std::atomic<std::uint64_t> seed_;
   bool checks_nans_;
   bool decomposes_;
+  bool replays_;
   Passes passes_;
   std::optional<Trace> trace_;
   std::shared_ptr<Replication> replication_;

@@ -128,6 +128,10 @@ def written_contest(programs: Path, workload: str, quick: bool, processes: ExitS
     return Contest(ours, ready(peers) + others, flops)
 
 
+def multiplies_bf16() -> bool:
+    return re.search(r"\b(avx512_|amx_)?bf16\b", Path("/proc/cpuinfo").read_text()) is not None
+
+
 def imported_contest(programs: Path, workload: str, quick: bool, processes: ExitStack) -> Contest:
     """Of a model that all take from PyTorch. It ends the program unless their results agree."""
     work = MODEL_WORKLOADS[workload]
@@ -146,6 +150,8 @@ def imported_contest(programs: Path, workload: str, quick: bool, processes: Exit
         roles |= {"onnxruntime": "ONNX Runtime"} if work.precision == "f32" else {}
     elif not quick:
         roles["compiled"] = "PyTorch, compiled"
+    if work.precision == "bf16" and not multiplies_bf16():
+        roles = {}  # they would take minutes for a step, or compute in f32
     peers = ready([server(name, processes, *peer, role) for role, name in roles.items()])
     ours = freshet("Freshet", work.precision)
     ours.run(0)

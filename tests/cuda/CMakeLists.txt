@@ -9,6 +9,8 @@ set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
   SKIP_PRECOMPILE_HEADERS ON)
 add_library(freshet_emulator OBJECT ${sources} ${kernels})
 target_include_directories(freshet_emulator PRIVATE emulator/include)
+target_compile_definitions(freshet_emulator PRIVATE FRESHET_HOST_COMPILER="${CMAKE_CXX_COMPILER}"
+  FRESHET_KERNEL_CACHE="${PROJECT_BINARY_DIR}/emulated/kernels")
 freshet_compile_options(freshet_emulator)
 freshet_precompile(freshet_emulator <random>)
 target_link_libraries(freshet_emulator PUBLIC freshet::freshet freshet::cuda freshet::dnnl)
@@ -40,22 +42,37 @@ endforeach()
 
 # Starting CUDA is slow, so a CTest test is a group of cases. The last group is all the others.
 function(freshet_gpu_group name filter)
+  cmake_parse_arguments(PARSE_ARGV 2 group "" WITHOUT LABELS)
   add_test(NAME gpu.${name} COMMAND gpu_tests --gtest_filter=${filter} --gtest_brief=1)
   add_test(NAME emulated.${name} COMMAND emulated_gpu_tests --gtest_filter=${filter} --gtest_brief=1)
-  set_tests_properties(gpu.${name} PROPERTIES LABELS gpu SKIP_RETURN_CODE 77 TIMEOUT ${timeout})
-  set_tests_properties(emulated.${name} PROPERTIES LABELS "cuda-emulated;${ARGN}" TIMEOUT ${timeout})
+  set_tests_properties(gpu.${name} PROPERTIES LABELS gpu SKIP_RETURN_CODE 77)
+  set_tests_properties(emulated.${name} PROPERTIES LABELS "cuda-emulated;${group_LABELS}")
+  set_tests_properties(gpu.${name} emulated.${name} PROPERTIES
+    TIMEOUT ${timeout} ENVIRONMENT FRESHET_GPU_WITHOUT=${group_WITHOUT})
 endfunction()
-freshet_gpu_group(OpTable "*OpTable*-*OnReplicas*")
+# Most of these cases run a step only once, so to be replayed it must be captured at once.
+function(freshet_gpu_group_twice name filter)
+  freshet_gpu_group(${name} ${filter} WITHOUT rehearsal ${ARGN})
+  freshet_gpu_group(${name}WithoutReplay ${filter} WITHOUT replay ${ARGN})
+  set_tests_properties(emulated.${name}WithoutReplay PROPERTIES DEPENDS emulated.${name})  # for its kernels
+endfunction()
+freshet_gpu_group_twice(OpTable "*OpTable*-*OnReplicas*")
 freshet_gpu_group(OpTableOnReplicas "*OnReplicas*/1")
-freshet_gpu_group(Scenarios "*/Scenario.*-*Video*" scenarios)
-freshet_gpu_group(MirroredScenarios "*Mirrored*-RandomPrograms.*:*Sine*/0:*Sine*/2:*Sine*/3:*Sine*/4" scenarios)
-freshet_gpu_group(VideoGradients "*RecomputingAVideo*/4Threads8Iterations" scenarios)
-freshet_gpu_group(VideoMemory "*OverAVideo*/4Threads8Iterations*" scenarios)
-freshet_gpu_group(RandomPrograms "RandomPrograms.*" scenarios)
+freshet_gpu_group_twice(Scenarios "*/Scenario.*-*Video*" LABELS scenarios)
+freshet_gpu_group(MirroredScenarios "*Mirrored*-RandomPrograms.*:*Sine*/0:*Sine*/2:*Sine*/3:*Sine*/4" LABELS scenarios)
+freshet_gpu_group(VideoGradients "*RecomputingAVideo*/4Threads8Iterations" LABELS scenarios)
+freshet_gpu_group(VideoMemory "*OverAVideo*/4Threads8Iterations*" LABELS scenarios)
+freshet_gpu_group_twice(RandomPrograms "RandomPrograms.*" LABELS scenarios)
 freshet_gpu_group(BesideTheCpu "*Towers*:*Colocated*:Gpu.Values*")
-freshet_gpu_group(Faults "*Faults.*")
+freshet_gpu_group(Faults "*Faults.*-*OneGpu*")
+freshet_gpu_group_twice(FaultsOnOneGpu "*Faults.*OneGpu*")
 freshet_gpu_group(Misuse "Misuse.*")
-freshet_gpu_group(Others "-*OpTable*:*/Scenario.*:*Mirrored*:RandomPrograms.*:*Faults.*:Misuse.*")
+freshet_gpu_group(Others "-*OpTable*:*/Scenario.*:*Mirrored*:RandomPrograms.*:*Faults.*:Misuse.*:GpuBudgets.*")
 # Memory does not depend on the values, and computing those of 200 frames takes the emulator minutes.
 set_tests_properties(emulated.VideoMemory PROPERTIES ENVIRONMENT FRESHET_EMULATOR_DRY=1)
 set_tests_properties(emulated.BesideTheCpu PROPERTIES ENVIRONMENT FRESHET_EMULATOR_ONE_GPU=1)
+
+# With no cache, so that the real NVRTC sees each kernel.
+add_test(NAME emulated.Budgets COMMAND emulated_gpu_tests --gtest_filter=GpuBudgets.*)
+set_tests_properties(emulated.Budgets PROPERTIES LABELS "cuda-emulated;gpu-budgets" TIMEOUT ${timeout}
+  ENVIRONMENT "FRESHET_EMULATOR_NVRTC=1;FRESHET_CACHE=")

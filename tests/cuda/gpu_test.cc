@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "tests/programs.h"
+#include "tests/reliability/faults.h"
 
 namespace {
 
@@ -66,6 +67,36 @@ TEST(Gpu, LargeAndOddShapesMatchTheCpu) {
          fr::pad(x, {{0, 1}, {2, 0}, {1, 1}, {4, 0}}, 7), fr::random_uniform(g, {5000}, dtype)},
         0);
   }
+}
+
+TEST(Gpu, LargeNormsAndSumsMatchTheCpu) {
+  for (const fr::Shape& shape : {fr::Shape{2100, 20}, {700, 131}, {70, 1100}, {3, 5000}}) {
+    fr::Graph g;
+    const fr::Value x = g.constant(noise(shape));
+    const fr::Value y = fr::nn::layer_norm(fr::nn::batch_norm(x, true) + fr::nn::rms_norm(x));
+    fr::Values xs{x};
+    for (const fr::Variable& variable : g.trainable_variables()) xs.push_back(variable);
+    fr::Values values = fr::gradients(fr::sum(y * g.constant(noise(shape, fr::f32, 2))), xs);
+    values.insert(values.end(), {y, fr::sum(fr::exp(x), 0)});
+    expect_like_the_cpu(values, 1e-4);
+  }
+}
+
+TEST(Gpu, GradientsInBf16MatchTheCpus) {
+  fr::Graph g;
+  const auto precision = fr::mixed_precision(g, fr::bf16);
+  fr::Value h = g.constant(noise({8, 17, 17, 3}));
+  for (const auto& [window, options] :
+       {std::pair<fr::Size2, fr::nn::Conv2dOptions>{3, {.strides = 2}},
+        {1, {}},
+        {{1, 7}, {}},
+        {3, {.groups = 32}},
+        {2, {.groups = 2}}})
+    h = fr::tanh(fr::nn::conv2d(h, 32, window, options));
+  const fr::Value loss = fr::mean(fr::square(fr::cast(fr::nn::dense(h, 8), fr::f32) - 1));
+  fr::Values xs;
+  for (const fr::Variable& variable : g.trainable_variables()) xs.push_back(variable);
+  expect_like_the_cpu(fr::gradients(loss, xs), 3e-2);
 }
 
 TEST(Gpu, RowsThatAreNotAlignedGoThroughEveryKindOfKernel) {
@@ -212,6 +243,15 @@ TEST(Gpu, ValuesListsAndGradientsCrossBetweenDevices) {
             << devices[0] << devices[1] << i;
     }
   } while (std::ranges::next_permutation(devices).found);
+}
+
+TEST(GpuFaults, AnExceptionOrACancellationAtAnyNodeOnOneGpuChangesNothing) {
+  const auto throws = [](const fr::Cancellation&) { throw std::runtime_error("it broke"); };
+  EXPECT_GT(strike_everywhere({.strike = throws, .text = "it broke"}, {}, true, 1).errors, 100);
+  const Mishap cancellation{.strike = [](const fr::Cancellation& run) { run.cancel(); },
+                            .text = "the run was cancelled",
+                            .is_immediate = false};
+  EXPECT_GT(strike_everywhere(cancellation, {}, true, 1).errors, 100);
 }
 
 TEST(Gpu, RunsAUsersKernelOnItsStream) {

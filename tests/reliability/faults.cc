@@ -59,7 +59,8 @@ class Saboteur {
       const auto trip = [this, site = &instruction] {
         if (site == target_ && --turns_left_ == 0) fault_.strike(cancellation_);
       };
-      if (!fault_.at_allocations && instruction.prepared.kernel) {
+      // A GPU does not call the kernels that it has put off, but joins them.
+      if (!fault_.at_allocations && instruction.prepared.kernel && instruction.writes.empty()) {
         instruction.prepared.kernel = [trip, real = instruction.prepared.kernel](const auto& c) {
           trip();
           real(c);
@@ -131,8 +132,9 @@ class Saboteur {
 
 }  // namespace
 
-Tally strike_everywhere(const Mishap& fault, fr::SessionOptions options, bool every_iteration) {
-  options.strategy = replicas(3);
+Tally strike_everywhere(const Mishap& fault, fr::SessionOptions options, bool every_iteration,
+                        int devices) {
+  if (devices > 1) options.strategy = replicas(devices);
   options.deterministic = true;
   const Tally tally = Saboteur(fault, options).run(every_iteration);
   std::printf("%d faults, %d errors\n", tally.strikes, tally.errors);

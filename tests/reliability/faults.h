@@ -1,4 +1,4 @@
-// Makes each node of a training step on three replicas fail in turn.
+// Makes each node of a training step fail in turn, by default on three replicas.
 //
 // It changes the session's finished plan, so the library needs no hooks.
 #pragma once
@@ -25,4 +25,5 @@ struct Tally {
 
 /// Strikes each node, in each iteration or only in the first. Each time, the step must either
 /// succeed or fail whole, and the next must give the bits of a session that was left alone.
-Tally strike_everywhere(const Mishap& fault, fr::SessionOptions options, bool every_iteration);
+Tally strike_everywhere(const Mishap& fault, fr::SessionOptions options, bool every_iteration,
+                        int devices = 3);

@@ -1,4 +1,5 @@
-// A GPU's copies. All go on its copy stream, and those to and from the host through pinned memory.
+// A GPU's copies. Those of tensors go on its copy stream, and to and from the host through pinned
+// memory.
 #include <algorithm>
 
 #include "core/device/cuda/gpu.h"
@@ -6,6 +7,14 @@
 #include "core/tensor/storage.h"
 
 namespace freshet::internal::cuda {
+namespace {
+
+void start_upload(const Tensor& staging, const Tensor& to, cudaStream_t stream) {
+  FRESHET_CUDA(cudaMemcpyAsync, raw<void>(to), raw<void>(staging), staging.bytes().size(),
+               cudaMemcpyHostToDevice, stream);
+}
+
+}  // namespace
 
 class Gpu::Arrival final : public Storage {
  public:
@@ -53,17 +62,30 @@ Tensor Gpu::track(const Tensor& staging, const std::function<void()>& copy) {
                              raw<void>(staging), staging.dtype(), staging.shape());
 }
 
-Tensor Gpu::copy_in(const Tensor& tensor) {
+void Gpu::send(std::span<const std::byte> bytes, const Tensor& to) {
+  const Tensor staging = stage(u8, {std::ssize(bytes)});
+  std::ranges::copy(bytes, raw<std::byte>(staging));
+  track(staging, [&] { start_upload(staging, to, current_stream()); });
+}
+
+Tensor Gpu::upload(const Tensor& tensor) {
+  stream();
+  Tensor copy = borrow(tensor.dtype(), tensor.shape());
+  streams_.write(*uses_of(copy));
+  send(tensor.bytes(), copy);
+  return copy;
+}
+
+Tensor Gpu::copy_in(const Tensor& tensor, bool is_brief) {
   if (Accelerator* peer = memory_of(tensor))
     return copy_from_peer(static_cast<Gpu&>(*peer), tensor);
   const Tensor staging = stage(tensor.dtype(), tensor.shape());
-  std::ranges::copy(tensor.bytes(), raw<std::byte>(staging));
+  std::ranges::copy(tensor.bytes(), raw<std::byte>(staging));  // which holds no lock
   const Turn turn(*this, kCopyStream);
-  Tensor copy = allocate(tensor.dtype(), tensor.shape());
-  track(staging, [&] {
-    FRESHET_CUDA(cudaMemcpyAsync, raw<void>(copy), raw<void>(staging), tensor.bytes().size(),
-                 cudaMemcpyHostToDevice, current_stream());
-  });
+  Tensor copy = is_brief ? counted(borrow(tensor.dtype(), tensor.shape()))
+                         : allocate(tensor.dtype(), tensor.shape());
+  streams_.write(*uses_of(copy));
+  track(staging, [&] { start_upload(staging, copy, current_stream()); });
   return copy;
 }
 

@@ -24,9 +24,17 @@ void watch_for_exit() {
 
 bool is_exiting() { return exiting; }
 
-void* find_function(const char* library, const char* name) {
+std::mutex& synchronizing_mutex() {
+  static std::mutex mutex;
+  return mutex;
+}
+
+void* find_function(std::initializer_list<const char*> libraries, const char* name) {
   if (void* linked = dlsym(RTLD_DEFAULT, name)) return linked;
-  void* handle = dlopen(library, RTLD_NOW);
+  void* handle = nullptr;
+  for (const char* library : libraries) {
+    if (handle == nullptr) handle = dlopen(library, RTLD_NOW);
+  }
   void* function = handle != nullptr ? dlsym(handle, name) : nullptr;
   // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message for each thread
   if (function == nullptr) fail("cannot load {}: {}", name, dlerror());

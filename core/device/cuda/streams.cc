@@ -55,7 +55,8 @@ cudaStream_t Streams::handle(int stream) {
 int Streams::choose(const Uses* input, bool forks) const {
   const bool has_input = input != nullptr;
   const int own = has_input ? input->writer : last_compute_;
-  if (!forks || streams_[own].forked <= (has_input ? input->written : 0)) return own;
+  if (streams_[own].forked <= (has_input ? input->written : 0)) return own;
+  if (!forks) return kSideStream;
   const auto* const idlest = std::ranges::min_element(
       streams_.data(), streams_.data() + kComputeStreams, {}, &Stream::tail);
   return static_cast<int>(idlest - streams_.data());

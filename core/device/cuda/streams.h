@@ -17,7 +17,10 @@
 namespace freshet::internal::cuda {
 
 constexpr int kComputeStreams = 4;
-constexpr int kCopyStream = kComputeStreams;
+/// For the small kernels, such as a weight's cast, that would otherwise wait for an unrelated large
+/// one, and make their own users wait too.
+constexpr int kSideStream = kComputeStreams;
+constexpr int kCopyStream = kSideStream + 1;
 constexpr int kCollectiveStream = kCopyStream + 1;
 constexpr int kStreams = kCollectiveStream + 1;
 
@@ -45,8 +48,7 @@ class Streams {
   /// Null if it has not been.
   cudaStream_t existing(int stream) const { return streams_[stream].handle.get(); }
   /// The stream for a kernel whose newest computed input is `input`, if it has one. That is the
-  /// input's own, unless both this kernel and one that has taken that stream since are worth
-  /// running apart.
+  /// input's own, unless a kernel that is worth running apart has taken that stream since.
   int choose(const Uses* input, bool forks) const;
 
   /// Starts the next ticket's work. Until `end`, the calls below concern it.

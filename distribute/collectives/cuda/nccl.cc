@@ -5,7 +5,9 @@
 #include <nccl.h>
 
 #include <algorithm>
+#include <condition_variable>
 #include <cstring>
+#include <thread>
 
 #include "core/device/cuda/gpu.h"
 #include "core/device/cuda/status.h"
@@ -13,16 +15,18 @@
 #include "core/tensor/storage.h"
 #include "runtime/exec/limits.h"
 
-#define FRESHET_NCCL(function) FRESHET_LOADED("libnccl.so.2", function)
+#define FRESHET_NCCL(function) FRESHET_LOADED(function, FRESHET_NCCL_LIBRARY, "libnccl.so.2")
 
 namespace freshet::internal {
 namespace {
 
 /// How long closing waits for the other processes, which may have died or gone on with other work.
 constexpr std::chrono::seconds kLongestClosing(10);
+constexpr std::chrono::milliseconds kGuardPeriod(100);
 
 /// NCCL takes one thread at a time on a GPU, whichever communicator it uses, and all GPUs must get
-/// their launches in one order. It is taken before the GPUs' locks.
+/// their launches in one order. It is taken last, and never held during a call that may block, so
+/// that the watchdog always gets it.
 std::mutex calling;
 
 void check(ncclResult_t result, const char* call) {
@@ -70,6 +74,7 @@ class Communicators final : public Nccl {
     const std::scoped_lock lock(calling);
     or_abort([&] { connect(id); });
     cuda::watch_for_exit();
+    watchdog_ = std::jthread([this](const std::stop_token& stop) { guard(stop); });
   }
   Communicators(const Communicators&) = delete;
   Communicators& operator=(const Communicators&) = delete;
@@ -78,39 +83,44 @@ class Communicators final : public Nccl {
   // The last collective's data may still be on its way to other processes, and only finalizing
   // flushes it.
   ~Communicators() override {
+    watchdog_ = {};
+    if (cuda::is_exiting()) std::ignore = last_.release();
     if (communicators_.empty() || cuda::is_exiting()) return;
     const std::scoped_lock lock(calling);
     timeout_ = std::min<std::chrono::duration<double>>(timeout_, kLongestClosing);
     try {
       in_group("ncclCommFinalize",
                [&](int i) { return FRESHET_NCCL(ncclCommFinalize)(communicators_[i]); });
-      for (ncclComm_t communicator : communicators_) FRESHET_NCCL(ncclCommDestroy)(communicator);
-    } catch (const std::exception&) {
-      abort_all();
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): there is no one to tell
     }
+    abort_all();  // which frees them; ncclCommDestroy would wait for the host's other ranks
   }
 
-  std::vector<Tensor> all_reduce(const std::vector<Tensor>& parts) override {
-    const std::scoped_lock lock(calling);
-    std::vector<Tensor> sums;
-    or_abort([&] {
-      if (communicators_.empty()) {
-        require(!replicas_.spans_processes(),
-                "an earlier run failed, so the processes are out of step; restart the job");
-        connect(new_id());
-      }
-      sums = cuda::Gpu::together(parts, [&](const std::vector<cuda::Gpu::Part>& each) {
-        // Aborting comes before the outputs are freed, while the streams are still locked.
-        or_abort([&] {
-          in_group("ncclAllReduce", [&](int i) {
-            return FRESHET_NCCL(ncclAllReduce)(each[i].input, each[i].output, parts[i].size(),
-                                               nccl_type(parts[i].dtype()), ncclSum,
-                                               communicators_[i], each[i].stream);
-          });
+  std::vector<Tensor> all_reduce(const std::vector<Tensor>& parts) override try {
+    return cuda::Gpu::together(parts, [&](const std::vector<cuda::Gpu::Part>& each) {
+      const std::scoped_lock alone(cuda::synchronizing_mutex());
+      const std::scoped_lock lock(calling);
+      // Aborting comes before the outputs are freed, while the streams are still locked.
+      or_abort([&] {
+        is_settled({});
+        if (communicators_.empty()) {
+          require(!replicas_.spans_processes(),
+                  "an earlier run failed, so the processes are out of step; restart the job");
+          connect(new_id());
+        }
+        in_group("ncclAllReduce", [&](int i) {
+          return FRESHET_NCCL(ncclAllReduce)(each[i].input, each[i].output, parts[i].size(),
+                                             nccl_type(parts[i].dtype()), ncclSum,
+                                             communicators_[i], each[i].stream);
         });
+        if (last_ == nullptr) last_ = cuda::make_event();
+        FRESHET_CUDA(cudaEventRecord, last_.get(), each.back().stream);
+        deadline_ = std::chrono::steady_clock::now() + timeout_;
       });
     });
-    return sums;
+  } catch (...) {
+    abort();
+    throw;
   }
 
   void watch(std::chrono::steady_clock::duration waited) override {
@@ -134,7 +144,27 @@ class Communicators final : public Nccl {
     }
   }
 
+  /// A thread that launches may block behind a stuck collective, and could then not look at the
+  /// clock. This one never launches.
+  void guard(const std::stop_token& stop) {
+    std::mutex idle;
+    std::unique_lock resting(idle);
+    std::condition_variable_any nothing;
+    while (!nothing.wait_for(resting, stop, kGuardPeriod, [&] { return stop.stop_requested(); })) {
+      const std::scoped_lock lock(calling);
+      if (cuda::is_exiting()) return;
+      if (!deadline_ || std::chrono::steady_clock::now() < *deadline_) continue;
+      deadline_.reset();
+      cudaSetDevice(device_index(replicas_.devices.back()));
+      if (cudaEventQuery(last_.get()) != cudaErrorNotReady) continue;
+      abort_all();
+      was_overdue_ = true;
+    }
+  }
+
   void abort_all() noexcept {
+    deadline_.reset();
+    was_overdue_ = false;
     for (ncclComm_t communicator : std::exchange(communicators_, {})) {
       if (communicator != nullptr) FRESHET_NCCL(ncclCommAbort)(communicator);
     }
@@ -149,7 +179,7 @@ class Communicators final : public Nccl {
       check(state, "an NCCL operation");
       settled = settled && state == ncclSuccess;
     }
-    require(waited <= timeout_,
+    require(waited <= timeout_ && !was_overdue_,
             "NCCL has not finished in {} seconds: a GPU or another process has stopped",
             timeout_.count());
     return settled;
@@ -188,6 +218,12 @@ class Communicators final : public Nccl {
   Replicas replicas_;
   std::chrono::duration<double> timeout_;
   std::vector<ncclComm_t> communicators_;
+  /// The end of the last collective on the last GPU, and when it is overdue.
+  cuda::Event last_{nullptr, &cudaEventDestroy};
+  std::optional<std::chrono::time_point<std::chrono::steady_clock, std::chrono::duration<double>>>
+      deadline_;
+  bool was_overdue_ = false;
+  std::jthread watchdog_;
 };
 
 }  // namespace

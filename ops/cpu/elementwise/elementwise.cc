@@ -112,16 +112,6 @@ Loops find_loops(Elementwise op, DType dtype) {
   return kFinders.at(static_cast<std::size_t>(op))(dtype);
 }
 
-Fusion one_step(Elementwise op, const Signature& s) {
-  const auto& [dtype, shape, depth] = s.outputs[0];
-  Fusion fusion{shape, dtype};
-  for (std::size_t k = 0; k < s.inputs.size(); ++k)
-    fusion.loads.push_back({k, dtype, {strides_of(s.shape(k), shape.rank())}});
-  fusion.steps = {{op, {0, 1, 2}, dtype}};
-  fusion.stores = {{0, dtype, whole(shape), static_cast<int>(s.inputs.size())}};
-  return fusion;
-}
-
 }  // namespace
 
 CellStep::Function cell_function(Elementwise op, DType dtype) {

@@ -30,6 +30,7 @@ template <class T> HWY_INLINE Pack<T> operator&&(Pack<T> a, Pack<T> b) { return 
 template <class T> HWY_INLINE Pack<T> operator||(Pack<T> a, Pack<T> b) { return hn::Max(a.v, b.v); }
 template <class T> HWY_INLINE Pack<T> operator!(Pack<T> a) { return Pack<T>(1) - a; }
 template <class T> HWY_INLINE Pack<T> where(Pack<T> a, Pack<T> b, Pack<T> c) { return where(a == Pack<T>(0), c, b); }
+template <class T> HWY_INLINE Pack<T> minus(Pack<T> a, Pack<T> b) { return a - b; }
 // clang-format on
 
 #define FRESHET_OP(name, arity, domain, value, ...) \

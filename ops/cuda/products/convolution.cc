@@ -45,8 +45,8 @@ Tensor aligned(const KernelContext& c, const Tensor& tensor) {
 
 class Convolution {
  public:
-  Convolution(ConvPass pass, const Window& window, DType dtype)
-      : pass_(pass), dtype_(dtype), asked_(window), padded_(window) {
+  Convolution(ConvPass pass, const Window& window, DType dtype, bool is_packed)
+      : pass_(pass), dtype_(dtype), is_packed_(is_packed), asked_(window), padded_(window) {
     padded_.rows = symmetric(window.rows);
     padded_.columns = symmetric(window.columns);
     const Shape image = padded_.image();
@@ -76,14 +76,15 @@ class Convolution {
   void operator()(const KernelContext& c) const {
     if (c.input_tensor(0).size() == 0 || c.input_tensor(1).size() == 0)
       return fill_with_zeros(c, c.output_tensor(0));
-    if (part_ > 0 && with_cudnn(c)) return;
+    std::string why_not = "it is too large";
+    if (part_ > 0 && with_cudnn(c, why_not)) return;
     static std::array<std::array<std::once_flag, 3>, 4> warned;  // by dtype and pass
     std::call_once(warned.at(static_cast<int>(dtype_)).at(static_cast<int>(pass_)), [&] {
       if (dtype_ != f64)
-        warn(message("{}: cuDNN cannot do this in {}, so a slow kernel does",
-                     describe(*current_node(c)), dtype_));
+        warn(message("{}: cuDNN cannot do this in {}, so a slow kernel does: {}",
+                     describe(*current_node(c)), dtype_, why_not));
     });
-    direct_convolution(c, pass_, asked_, GradientIn::neither);
+    direct_convolution(c, pass_, asked_, GradientIn::neither, is_packed_);
   }
 
  private:
@@ -99,30 +100,41 @@ class Convolution {
     return image;
   }
 
-  bool with_cudnn(const KernelContext& c) const {
+  Tensor filter_for(const KernelContext& c) const {
+    if (is_packed_)
+      return pass_ == ConvPass::filter ? c.output_tensor(0) : aligned(c, c.input_tensor(1));
+    Tensor filter = c.allocate(dtype_, pack_.space);
+    if (pass_ != ConvPass::filter) copy(c, pack_, c.input_tensor(1), filter);
+    return filter;
+  }
+
+  bool with_cudnn(const KernelContext& c, std::string& why_not) const {
     const Tensor& result = c.output_tensor(0);
     const Tensor image = image_for(c);
     const Tensor output = pass_ == ConvPass::forward
                               ? result
                               : aligned(c, c.input_tensor(pass_ == ConvPass::image ? 0 : 1));
-    const Tensor filter = c.allocate(dtype_, pack_.space);
-    if (pass_ != ConvPass::filter) copy(c, pack_, c.input_tensor(1), filter);
+    const Tensor filter = filter_for(c);
     for (std::int64_t first = 0; first < asked_.batch; first += part_) {
       const std::int64_t last = std::min(first + part_, asked_.batch);
       Window window = padded_;
       window.batch = last - first;
-      if (!Cudnn::find(c, pass_, window, dtype_)
-               ->run(c, raw<void>(image.rows(first, last)), raw<void>(filter),
-                     raw<void>(output.rows(first, last)), pass_ == ConvPass::filter && first > 0))
-        return false;
+      const bool adds = pass_ == ConvPass::filter && first > 0;
+      const std::shared_ptr<Cudnn> cudnn = Cudnn::find(c, {pass_, window, dtype_, adds});
+      if (cudnn->run(c, {raw<void>(image.rows(first, last)), raw<void>(filter),
+                         raw<void>(output.rows(first, last))}))
+        continue;
+      why_not = cudnn->last_refusal();
+      return false;
     }
-    if (pass_ == ConvPass::filter) copy(c, reversed(pack_), filter, result);
+    if (pass_ == ConvPass::filter && !is_packed_) copy(c, reversed(pack_), filter, result);
     if (pass_ == ConvPass::image && pads()) copy(c, reversed(pad_), image, result);
     return true;
   }
 
   ConvPass pass_;
   DType dtype_;
+  bool is_packed_;
   Window asked_;
   Window padded_;
   StridedCopy pad_;
@@ -133,10 +145,11 @@ class Convolution {
 
 }  // namespace
 
-Kernel convolution(ConvPass pass, const Window& window, DType dtype, GradientIn gradient) {
-  return [=, product = Convolution(pass, window, dtype)](const KernelContext& c) {
+Kernel convolution(ConvPass pass, const Window& window, DType dtype, GradientIn gradient,
+                   bool is_packed) {
+  return [=, product = Convolution(pass, window, dtype, is_packed)](const KernelContext& c) {
     product(c);
-    if (gradient != GradientIn::neither) direct_convolution(c, pass, window, gradient);
+    if (gradient != GradientIn::neither) direct_convolution(c, pass, window, gradient, is_packed);
   };
 }
 

@@ -64,6 +64,10 @@ struct Convolve {
 
   FRESHET_HD Index inputs() const { return w.input_channels / w.groups; }
   FRESHET_HD Index outputs() const { return w.output_channels / w.groups; }
+  FRESHET_HD Index depth() const { return w.rows.window * w.columns.window * inputs(); }
+  FRESHET_HD T weight(Index row, Index o) const {
+    return second[is_packed ? (o * depth()) + row : (row * w.output_channels) + o];
+  }
   /// The pixel of the batch that a tap of an output pixel reads, or -1 for padding.
   FRESHET_HD Index read_by(Index pixel, Index tap) const {
     const Index row = pixel / w.columns.output;
@@ -88,7 +92,7 @@ struct Convolve {
       const Index source = read_by(pixel, tap);
       for (Index i = 0; source >= 0 && i < inputs(); ++i) {
         total += terms.of<T>(first[(source * w.input_channels) + (o / outputs() * inputs()) + i],
-                             second[(((tap * inputs()) + i) * w.output_channels) + o]);
+                             weight((tap * inputs()) + i, o));
       }
     }
     return total;
@@ -104,9 +108,8 @@ struct Convolve {
       if (y < 0 || x < 0) continue;
       const Index target = (((row / w.rows.input * w.rows.output) + y) * w.columns.output) + x;
       for (Index o = group * outputs(); o < (group + 1) * outputs(); ++o) {
-        total += terms.of<T>(
-            first[(target * w.output_channels) + o],
-            second[(((tap * inputs()) + (channel % inputs())) * w.output_channels) + o]);
+        total += terms.of<T>(first[(target * w.output_channels) + o],
+                             weight((tap * inputs()) + (channel % inputs()), o));
       }
     }
     return total;
@@ -127,17 +130,19 @@ struct Convolve {
 
   FRESHET_HD void operator()(Index i) const {
     if (!terms.are_needed<T>(out[i])) return;
-    const Index width = pass == ConvPass::image ? w.input_channels : w.output_channels;
-    if (pass == ConvPass::forward) {
-      out[i] = convert<T>(output_at(i / width, i % width));
+    if (pass == ConvPass::filter) {
+      out[i] = convert<T>(filter_at(is_packed ? i % depth() : i / w.output_channels,
+                                    is_packed ? i / depth() : i % w.output_channels));
+    } else if (pass == ConvPass::image) {
+      out[i] = convert<T>(image_at(i / w.input_channels, i % w.input_channels));
     } else {
-      out[i] = convert<T>(pass == ConvPass::image ? image_at(i / width, i % width)
-                                                  : filter_at(i / width, i % width));
+      out[i] = convert<T>(output_at(i / w.output_channels, i % w.output_channels));
     }
   }
 
   Terms terms;
   ConvPass pass;
+  bool is_packed;
   Window w;
   Ptr<const T> first;
   Ptr<const T> second;
@@ -168,10 +173,12 @@ Kernel direct_matmul(const Signature& s) {
 }
 
 void direct_convolution(const KernelContext& c, ConvPass pass, const Window& window,
-                        GradientIn gradient) {
+                        GradientIn gradient, bool is_packed) {
   visit_any_float(c.output_tensor(0).dtype(), [&]<class T>(T) {
-    for_each(c, c.output_tensor(0).size(),
-             Convolve<T>{{gradient}, pass, window, c.input<T>(0), c.input<T>(1), c.output<T>(0)});
+    for_each(
+        c, c.output_tensor(0).size(),
+        Convolve<T>{
+            {gradient}, pass, is_packed, window, c.input<T>(0), c.input<T>(1), c.output<T>(0)});
   });
 }
 

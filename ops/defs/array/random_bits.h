@@ -24,7 +24,12 @@ FRESHET_HD T fraction(std::uint64_t bits) {
 /// Box and Muller's transform.
 FRESHET_HD double normal_from(std::uint64_t bits) {
   const double radius = std::sqrt(-2 * std::log(1 - fraction<double>(bits)));
-  return radius * std::cos(2 * std::numbers::pi * fraction<double>(mix(bits, 1)));
+  const double half_turns = 2 * fraction<double>(mix(bits, 1));
+#ifdef __CUDA_ARCH__
+  return radius * cospi(half_turns);  // which needs no stack
+#else
+  return radius * std::cos(std::numbers::pi * half_turns);
+#endif
 }
 
 struct RandomDraw {

@@ -24,7 +24,7 @@ FRESHET_OP(divide, 2, numbers, quotient(a, b), chain_divide(g, b), -chain(chain_
 FRESHET_OP(negate, 1, numbers, -a, -g)
 FRESHET_OP(maximum, 2, numbers, larger(a, b), select(a >= b, g, 0), select(a >= b, 0, g))
 FRESHET_OP(minimum, 2, numbers, smaller(a, b), select(a <= b, g, 0), select(a <= b, 0, g))
-FRESHET_OP(abs, 1, numbers, where(a <= V(0), V(0) - a, a), chain(g, sign(a)))
+FRESHET_OP(abs, 1, numbers, where(a <= V(0), minus(V(0), a), a), chain(g, sign(a)))
 FRESHET_OP(sign, 1, numbers, where(a > V(0), V(1), where(a < V(0), V(-1), a)), zero)
 FRESHET_OP(relu, 1, numbers, where(a <= V(0), V(0), a), if_positive(g, y))
 FRESHET_OP(less, 2, comparison, a < b, zero)

@@ -21,7 +21,7 @@ struct Fusion {
     Region region;
     /// What a store stores.
     int value = 0;
-    /// Whether a store takes the sum over all axes but the last. Only the CPU has those.
+    /// Whether a store takes the sum over all axes but the last.
     bool sums = false;
   };
   struct Step {
@@ -51,6 +51,18 @@ struct Fusion {
     }
     return all;
   }
+};
+
+/// The element-wise op alone, on inputs of its result's dtype.
+Fusion one_step(Elementwise op, const Signature& s);
+
+/// A GPU's fusion that gives variables their final values, and so waits until its run commits.
+struct FinalWrite {
+  /// Null for a copy of the one input.
+  const Kernel* kernel;
+  std::vector<Tensor> inputs;
+  /// By output: where the session has the variable.
+  std::vector<Tensor*> variables;
 };
 
 }  // namespace freshet::internal

@@ -31,6 +31,21 @@ FRESHET_HD T by_lane(T a, F function) {
   return function(a);
 }
 
+/// Integers wrap around. Device code has no -fwrapv, so there only unsigned ones do.
+template <class T>
+using Wrapping = typename std::conditional_t<std::signed_integral<T>, std::make_unsigned<T>,
+                                             std::type_identity<T>>::type;
+
+template <class T>
+FRESHET_HD T plus(T a, T b) {
+  return static_cast<T>(static_cast<Wrapping<T>>(a) + static_cast<Wrapping<T>>(b));
+}
+
+template <class T>
+FRESHET_HD T minus(T a, T b) {
+  return static_cast<T>(static_cast<Wrapping<T>>(a) - static_cast<Wrapping<T>>(b));
+}
+
 /// NaN wins.
 template <class T>
 FRESHET_HD T larger(T a, T b) {
@@ -48,8 +63,7 @@ FRESHET_HD T quotient(T a, T b) {
 #ifndef __CUDA_ARCH__  // a CUDA kernel has looked already
     require(b != 0, "integer division by zero");
 #endif
-    if (std::is_signed_v<T> && b == T(-1))
-      return static_cast<T>(-a);  // the lowest value would trap
+    if (std::is_signed_v<T> && b == T(-1)) return minus(T(0), a);  // the lowest value would trap
   }
   return static_cast<T>(a / b);
 }
@@ -57,7 +71,8 @@ FRESHET_HD T quotient(T a, T b) {
 template <class T>
 FRESHET_HD T modulo(T a, T b) {
   if constexpr (std::integral<T>) {
-    return static_cast<T>(a - (quotient(a, b) * b));
+    return minus(
+        a, static_cast<T>(static_cast<Wrapping<T>>(quotient(a, b)) * static_cast<Wrapping<T>>(b)));
   } else {
     return std::fmod(a, b);
   }

@@ -52,6 +52,7 @@ const Primitive& gradient_record() {
                                                             : MaybeSharding();
                                     },
                                 .cpu = cpu::row_norm,
+                                .cuda = FRESHET_IF_CUDA(cuda::row_norm),
                                 .traits = {.pure = true}};
   return record;
 }
@@ -81,6 +82,7 @@ const Primitive& row_norm_record() {
                                   : MaybeSharding();
           },
       .cpu = cpu::row_norm,
+      .cuda = FRESHET_IF_CUDA(cuda::row_norm),
       .traits = {.pure = true}};
   return record;
 }

@@ -86,6 +86,8 @@ struct SessionOptions {
   bool check_nans = false;
   /// For testing: every composite runs as its decomposition, even where it has a kernel.
   bool decompose = false;
+  /// Lets a GPU give a step's tensors fixed places, and replay its kernels as one CUDA graph.
+  bool replay = true;
 };
 
 /// A tensor for an input. A scalar is converted to the input's dtype if it fits.

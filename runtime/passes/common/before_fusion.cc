@@ -36,11 +36,11 @@ Values parts_of(const Editor& editor, Port port, const std::vector<std::int64_t>
 void distribute_split(Editor& editor, Node& split) {
   constexpr int kDeepest = 3;
   const Port source = split.inputs[0];
-  const auto is_fusible = [&](const Node* node) {
+  const auto is_member = [&](const Node* node) {
     return node != nullptr && fusion_dtype(editor, *node);
   };
-  if (!editor.is(split, split_record()) || !split.controls.empty() || !is_fusible(source.node) ||
-      !std::ranges::all_of(editor.users(split), is_fusible))
+  if (!editor.is(split, split_record()) || !split.controls.empty() || !is_member(source.node) ||
+      !std::ranges::all_of(editor.users(split), is_member))
     return;
   const int axis = split.get<Split>().axis - source.type().shape.rank();
   std::vector<std::int64_t> sizes;
@@ -56,9 +56,7 @@ void distribute_split(Editor& editor, Node& split) {
 bool sums_rows_of(const Editor& editor, const Node& node) {
   constexpr std::int64_t kFewestColumns = 16;
   const Type& type = node.inputs[0].type();
-  if (!editor.is_pure(node) || !passes_of(editor.backend_of(node)).fuses_sums ||
-      !is_float(type.dtype) || type.shape.rank() < 2)
-    return false;
+  if (!is_fusible(editor, node) || !is_float(type.dtype) || type.shape.rank() < 2) return false;
   const Shape& sums = node.types[0].shape;
   const std::int64_t columns = type.shape[-1];
   const bool keeps_columns =

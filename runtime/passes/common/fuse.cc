@@ -29,7 +29,12 @@ class Fuser {
  public:
   explicit Fuser(Editor& editor)
       : editor_(editor), group_of_(editor.graph().nodes.size(), -1), update_of_(group_of_.size()) {
-    for (const Node* node : std::views::reverse(editor.graph().root()->nodes)) find_update(*node);
+    for (const Frame& frame : editor.graph().frames) {
+      // A GPU also puts off the updates in a branch, such as that of a step under loss scaling.
+      const bool is_root = frame.parent == nullptr;
+      if (!is_root && (frame.kind != Frame::Kind::branch || editor.only == Backend::cpu)) continue;
+      for (const Node* node : std::views::reverse(frame.nodes)) find_update(*node);
+    }
   }
 
   void find_groups(const Frame& frame) {
@@ -64,7 +69,8 @@ class Fuser {
     const Group& group = groups_[index];
     const bool has_view = std::ranges::any_of(
         node.inputs, [&](Port input) { return view_of(editor_, *input.node) != nullptr; });
-    if (group.members.size() > 1 || has_view || (is_any_sum(node) && is_half(node.types[0].dtype)))
+    const bool is_better = is_any_sum(node) && (launches(node) || is_half(node.types[0].dtype));
+    if (group.members.size() > 1 || has_view || is_better)
       add_fused(editor_, {{group.members, group.dtype}}, nullptr);
   }
 
@@ -77,19 +83,23 @@ class Fuser {
     bool in_concat = false;
   };
 
-  /// A variable's new value is fused only with what nothing else uses, so it is that fusion's only
-  /// result and can overwrite the variable. Gradients stay out, or their terms would be kept.
+  bool launches(const Node& node) const { return passes_of(editor_.backend_of(node)).launches; }
+
+  /// A variable's new value is fused only with what nothing else uses, so it can overwrite the
+  /// variable. On a GPU it may join other such values, as a weight's does its slots'. Gradients
+  /// stay out, or their terms would be kept; a cast's input takes less room than its result.
   void find_update(const Node& node) {
     const std::span<Node* const> users = editor_.users(node);
     if (users.empty() || !fusion_dtype(editor_, node)) return;
     const auto update_of = [&](const Node* user) {
-      return user != nullptr ? update_of_[user->id] : nullptr;
+      return user != nullptr ? update_of_[user->id] : 0;
     };
+    const bool widens = node.primitive == &cast_record() && is_half(node.inputs[0].type().dtype);
     if (std::ranges::any_of(users, [](const Node* user) {
           return user != nullptr && user->role == Role::assign;
         })) {
-      update_of_[node.id] = &node;
-    } else if (!node.marks.is_gradient &&
+      update_of_[node.id] = launches(node) ? -1 : node.id + 1;
+    } else if ((!node.marks.is_gradient || (widens && launches(node))) &&
                std::ranges::count(users, update_of(users[0]), update_of) == std::ssize(users)) {
       update_of_[node.id] = update_of(users[0]);
     }
@@ -177,7 +187,8 @@ class Fuser {
   std::vector<Group> groups_;
   // By node id.
   std::vector<int> group_of_;
-  std::vector<const Node*> update_of_;
+  /// 0 for a node that is part of none.
+  std::vector<std::int64_t> update_of_;
   std::map<const Node*, std::vector<Members>> concats_;
   /// Numbers the frames, with a loop's test and its body apart.
   int part_ = 0;
@@ -186,8 +197,12 @@ class Fuser {
 
 }  // namespace
 
+bool is_fusible(const Editor& editor, const Node& node) {
+  return editor.is_pure(node) && (editor.backend_of(node) == Backend::cpu || gpu_uses("fusion"));
+}
+
 std::optional<DType> fusion_dtype(const Editor& editor, const Node& node) {
-  if (!editor.is_pure(node) || node.types[0].shape.elements() == 0) return {};
+  if (!is_fusible(editor, node) || node.types[0].shape.elements() == 0) return {};
   const bool is_cast = node.primitive == &cast_record() && node.types[0].dtype != boolean;
   if (!is_cast && !table_op(node.primitive)) return {};
   DType dtype = held_as(node.types[0].dtype);
@@ -197,7 +212,7 @@ std::optional<DType> fusion_dtype(const Editor& editor, const Node& node) {
     if (dtype == boolean) dtype = held;
   }
   const bool is_placed =
-      passes_of(editor.backend_of(node)).fuses_scalars || node.types[0].shape.rank() > 0;
+      !passes_of(editor.backend_of(node)).launches || node.types[0].shape.rank() > 0;
   return dtype != DType::none && is_placed ? std::optional(dtype) : std::nullopt;
 }
 

@@ -27,10 +27,9 @@ std::string to_string(const Fused& fused) {
   return "{" + text + "}";
 }
 
-template <Kernel (*Make)(const Fusion&)>
-Kernel fused_kernel(const Signature& s) {
+Kernel cpu_kernel(const Signature& s) {
   std::vector<Kernel> kernels;
-  for (const Fusion& fusion : s.get<Fused>().fusions) kernels.push_back(Make(fusion));
+  for (const Fusion& fusion : s.get<Fused>().fusions) kernels.push_back(cpu::fusion(fusion));
   if (kernels.size() == 1) return kernels[0];
   return [kernels](const KernelContext& c) {
     for (const Kernel& kernel : kernels) kernel(c);
@@ -51,8 +50,9 @@ const Primitive& fused_record(bool in_place, bool has_sums) {
     return Primitive{
         .name = "fused",
         .infer = [](const Signature& s) { return s.get<Fused>().outputs; },
-        .cpu = fused_kernel<cpu::fusion>,
-        .cuda = FRESHET_IF_CUDA(fused_kernel<cuda::fusion>),
+        .cpu = cpu_kernel,
+        .cuda = FRESHET_IF_CUDA(
+            [](const Signature& s) { return cuda::fusions(s.get<Fused>().fusions); }),
         .cost = fused_cost,
         .traits = {.in_place = donors, .infallible = infallible, .takes_host_scalars = true}};
   };
@@ -250,7 +250,21 @@ std::span<const Port> operands_of(const Node& member) {
   return std::span(member.inputs).first(is_any_sum(member) ? 1 : member.inputs.size());
 }
 
+bool is_one_sweep(const Node& node) {
+  const bool is_fused =
+      node.primitive == &fused_record(true, false) || node.primitive == &fused_record(false, false);
+  return is_fused && node.get<Fused>().fusions.size() == 1;
+}
+
 CopiesOf view_of(const Editor& editor, const Node& node) {
+  if (const std::vector<int> order = transposed_axes(node); !order.empty()) {
+    // Other orders are for a kernel that goes through tiles, but a filter is too small to repay it.
+    const bool is_cheap = order.back() + 1 == std::ssize(order) ||
+                          order == std::vector{3, 0, 1, 2} || order == std::vector{1, 2, 3, 0};
+    return is_cheap && editor.is_pure(node) && passes_of(editor.backend_of(node)).launches
+               ? transpose_copies
+               : nullptr;
+  }
   return editor.is(node, split_record())       ? split_copies
          : editor.is(node, slice_record())     ? slice_copies
          : editor.is(node, broadcast_record()) ? broadcast_copies

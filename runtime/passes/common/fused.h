@@ -26,6 +26,7 @@ CopiesOf view_of(const Editor& editor, const Node& node);
 /// some of their values, and is replaced too.
 void add_fused(Editor& editor, const std::vector<Members>& fusions, Node* concat);
 
+bool is_fusible(const Editor& editor, const Node& node);
 /// If a fusion can take the node's sum, the dtype that it adds in.
 std::optional<DType> sum_dtype(const Editor& editor, const Node& node);
 void prepare_for_fusion(Editor& editor);

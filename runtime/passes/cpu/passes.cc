@@ -16,8 +16,7 @@ const BackendPasses& cpu_passes() {
                  {"moments", &Passes::fuse, join_moments},
                  {"fuse", &Passes::fuse, fuse}},
       .largest_folded = 2048,  // a plan holds its constants for good
-      .fuses_scalars = true,
-      .fuses_sums = true};
+      .launches = false};
   return all;
 }
 

@@ -5,10 +5,11 @@ namespace freshet::internal {
 
 const BackendPasses& cuda_passes() {
   static const BackendPasses all{
-      .passes = {{"rematerialize", &Passes::rematerialize, rematerialize},
+      .passes = {{"pack_filters", &Passes::hoist, pack_filters},
+                 {"rematerialize", &Passes::rematerialize, rematerialize},
                  {"fuse", &Passes::fuse, fuse}},
       .largest_folded = -1,
-      .fuses_scalars = false};
+      .launches = true};
   return all;
 }
 

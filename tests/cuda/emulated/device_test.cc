@@ -1,8 +1,11 @@
 // What only the emulator can show: what waits, what overlaps, and what a failure leaves behind.
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
+#include <filesystem>
 #include <thread>
 
+#include "ops/cuda/generated/compiler.h"
 #include "tests/cuda/emulator/emulator.h"
 #include "tests/support.h"
 
@@ -67,14 +70,13 @@ TEST(Emulated, ASteadyStepCopiesOnlyItsBatchAndLossAndNeverBlocks) {
   const Model model;
   fr::Session session(model.g);
   const fr::Step step = model.step(session);
-  step({model.batch});
   const auto once = [&] { step({model.batch}); };
-  EXPECT_EQ(count_during("upload", once), 1);
-  EXPECT_LE(count_during("download", once),
-            3);  // the loss, and the notes of the lookup and its gradient
+  for (int i = 0; i < 3; ++i) once();
+  EXPECT_EQ(count_during("upload", once), 3);    // the batch, the scalars and the table of updates
+  EXPECT_EQ(count_during("download", once), 2);  // the loss, and the note of faults
   for (const char* call :
        {"cudaStreamSynchronize", "cudaDeviceSynchronize", "cudaHostAlloc", "cudnnCreate",
-        "cublasCreate", "cudnnGetConvolutionForwardAlgorithm_v7"}) {
+        "cublasCreate_v2", "cudnnGetConvolutionForwardAlgorithm_v7"}) {
     EXPECT_EQ(count_during(call, once), 0) << call;
   }
 }
@@ -144,14 +146,16 @@ TEST(Emulated, LargeBranchesOverlapAndAChainStaysOnOneStream) {
   const fr::Value branches = fr::concat({layer(x), layer(x), layer(x)}, -1);
   const fr::Value chain = layer(layer(layer(x)));
   const emulator::With dry({.dry = true});
-  fr::Session session(g, {.threads = 1});
-  session.run({branches, chain});
-  fr::Session unfused(g, {.threads = 1, .passes = fr::Passes::none()});
-  unfused.run({branches});
-  // Two branches of three kernels or more; fused, only each convolution's two are their own.
-  EXPECT_GE(count_during("overlap", [&] { unfused.run({branches}); }), 6);
-  EXPECT_GE(count_during("overlap", [&] { session.run({branches}); }), 4);
-  EXPECT_EQ(count_during("overlap", [&] { session.run({chain}); }), 0);
+  for (const bool replay : {false, true}) {
+    const auto overlaps = [&](const fr::Value& value, const fr::Passes& passes) {
+      fr::Session session(g, {.threads = 1, .passes = passes, .replay = replay});
+      for (int i = 0; i < 3; ++i) session.run({value});
+      return count_during("overlap", [&] { session.run({value}); });
+    };
+    EXPECT_EQ(overlaps(branches, fr::Passes::none()), 2) << replay;
+    EXPECT_EQ(overlaps(branches, {}), 2) << replay;
+    EXPECT_EQ(overlaps(chain, {}), 0) << replay;
+  }
 }
 
 TEST(Emulated, AStagedBatchIsCopiedWhileKernelsRun) {
@@ -165,7 +169,7 @@ TEST(Emulated, AStagedBatchIsCopiedWhileKernelsRun) {
   const fr::StagedStep second = step.stage({model.batch});
   EXPECT_EQ(emulator::copies_left(), 0);
   busy.reset();
-  EXPECT_EQ(count_during("upload", [&] { first(); }), 0);
+  EXPECT_EQ(count_during("upload", [&] { first(); }), 2);  // the scalars and the table of updates
   for (int i = 0; i < 2; ++i) model.step(plain)({model.batch});
   EXPECT_TRUE(near(second()[0], numbers(model.step(plain)({model.batch})[0])));
   EXPECT_TRUE(fails_with([] { fr::StagedStep()(); }, {"is empty"}));
@@ -180,41 +184,90 @@ TEST(Emulated, PlansShareOneCopyOfAConstant) {
   EXPECT_LT(session.memory("gpu:0").in_use, 500'000);
 }
 
-TEST(Emulated, AFailureOfAnyCallOfAStepIsAnErrorThatChangesNothing) {
+/// Fails each call of a session's step of that number. Gives the errors, and how many name a node.
+std::pair<int, int> fail_each_call(int number) {
   const Model model;
   const fr::SessionOptions options{.threads = 1, .task_grain = {}, .deterministic = true};
-  fr::Session undisturbed(model.g, options);
   const auto state = [&](fr::Session& session) {
     Numbers all;
     for (const fr::Variable& v : model.g.variables())
       std::ranges::copy(numbers(session.get(v)), std::back_inserter(all));
     return all;
   };
+  const auto warmed_up = [&] {
+    fr::Session session(model.g, options);
+    session.get(model.g.variables()[0]);
+    for (int i = 1; i < number; ++i) model.step(session)({model.batch});
+    return session;
+  };
+  fr::Session undisturbed = warmed_up();
   const Numbers before = state(undisturbed);
   model.step(undisturbed)({model.batch});
   const Numbers after = state(undisturbed);
   int errors = 0;
   int named = 0;
-  for (int call = 1;; call += 1 + (call / 200)) {
+  for (int call = 1; !testing::Test::HasFailure(); call += 1 + (call / (number == 1 ? 200 : 30))) {
     SCOPED_TRACE(call);
-    fr::Session session(model.g, options);
-    session.get(model.g.variables()[0]);
+    fr::Session session = warmed_up();
     const fr::Step step = model.step(session);
     emulator::fail_call(call);
     try {
-      step({model.batch});  // a failure to free is not an error
+      step({model.batch});  // a failure to free or to capture is not an error
       if (!emulator::fail_call(0)) break;
     } catch (const fr::Error& error) {
       ++errors;
       named +=
           std::string_view(error.what()).find("device_test.cc") != std::string_view::npos ? 1 : 0;
-      ASSERT_EQ(state(session), before) << error.what();
+      EXPECT_EQ(state(session), before) << error.what();
       step({model.batch});
     }
-    ASSERT_EQ(state(session), after);
+    EXPECT_EQ(state(session), after);
   }
+  return {errors, named};
+}
+
+TEST(Emulated, AFailureOfAnyCallOfAStepIsAnErrorThatChangesNothing) {
+  const auto [errors, named] = fail_each_call(1);
   EXPECT_GT(errors, 300);
-  EXPECT_GT(named, errors * 9 / 10);  // the others come while the run waits for all nodes
+  EXPECT_GT(named, errors * 8 / 10);  // the others come while the run waits or commits
+}
+
+TEST(Emulated, SoIsOneOfAStepThatIsTapedCapturedOrReplayed) {
+  testing::internal::CaptureStderr();
+  for (const int number : {2, 3, 4}) EXPECT_GT(fail_each_call(number).first, 15) << number;
+  testing::internal::GetCapturedStderr();
+}
+
+TEST(Emulated, IfCaptureFailsOneWarningSaysSoAndKernelsAreLaunchedOneByOne) {
+  const Model model;
+  fr::Session session(model.g, {.deterministic = true});
+  fr::Session plain(model.g, {.deterministic = true, .replay = false});
+  emulator::fail_call(1, "cudaGraphInstantiate");
+  testing::internal::CaptureStderr();
+  const auto train = [&] {
+    for (int i = 0; i < 8; ++i)
+      EXPECT_EQ(numbers(model.step(session)({model.batch})[0]),
+                numbers(model.step(plain)({model.batch})[0]));
+  };
+  EXPECT_EQ(count_during("cudaGraphLaunch", train), 0);
+  const std::string warning = testing::internal::GetCapturedStderr();
+  EXPECT_EQ(std::ranges::count(warning, '\n'), 1);
+  EXPECT_TRUE(
+      fails_with([&] { throw fr::Error(warning); }, {"one by one", "cudaGraphInstantiate"}));
+}
+
+TEST(Emulated, AnArenaGivesWayWhenMemoryIsShort) {
+  fr::Graph g;
+  const fr::Value size = g.input("size", fr::i64, {});
+  const fr::Value total = fr::max(fr::ones(g, {size}));
+  const fr::Variable small = g.variable("small", {2}, fr::init::ones());
+  fr::Session session(g);
+  session.get(small);
+  const emulator::With tight({.memory_per_device = 5'000'000});
+  for (int i = 0; i < 4; ++i) EXPECT_TRUE(near(session.run({total}, {{size, 1'000'000}})[0], {1}));
+  EXPECT_TRUE(near(session.run({total}, {{size, 1'000'000}}, {}, {.trace = fr::Trace()})[0], {1}));
+  for (const int count : {1'000'000, 1'000'000, 1'150'000, 1'150'000})
+    EXPECT_TRUE(near(session.run({total}, {{size, count}})[0], {1}));
 }
 
 [[noreturn]] void break_the_gpu() {
@@ -239,7 +292,7 @@ TEST(Emulated, ABrokenGpuGivesErrorsAndItsSessionStillCloses) {
 
 std::int64_t things_given_back() {
   std::int64_t calls = 0;
-  for (const char* call : {"cudaFreeAsync", "cudaFreeHost", "cublasDestroy", "ncclCommFinalize"})
+  for (const char* call : {"cudaFreeAsync", "cudaFreeHost", "cublasDestroy_v2", "ncclCommFinalize"})
     calls += emulator::count_of(call);
   return calls;
 }
@@ -301,6 +354,54 @@ TEST(Emulated, ConvolutionsThatCudnnLacksAreDoneAnyway) {
     EXPECT_TRUE(near(actual[i], numbers(expected[i]), 1e-4));
 }
 
+TEST(Emulated, Bf16GoesThroughTheGraphApiOrElseTheLegacyCalls) {
+  fr::Graph g;
+  const fr::Value y =
+      fr::conv2d(fr::ones(g, {1, 2, 2, 8}, fr::bf16), fr::ones(g, {1, 1, 8, 1}, fr::bf16));
+  for (const bool has_engines : {true, false}) {
+    const emulator::With with({.has_engines = has_engines});
+    const auto run = [&] { EXPECT_TRUE(near(evaluate(y), {8, 8, 8, 8})); };
+    EXPECT_EQ(count_during("cudnnBackendExecute", run) > 0, has_engines);
+    EXPECT_EQ(count_during("cudnnGetConvolutionForwardAlgorithm_v7", run) > 0, !has_engines);
+  }
+}
+
+TEST(Emulated, ABrokenCudnnIsAnErrorAndNotASlowRun) {
+  fr::Graph g;
+  const fr::Value y = fr::conv2d(fr::ones(g, {1, 2, 2, 8}), fr::ones(g, {1, 1, 8, 1}));
+  for (const auto& [settings, why] :
+       {std::pair{emulator::Settings{.heuristic_status = 3005}, "INCOMPATIBLE_CUDA_DRIVER"},
+        {{.heuristic_status = 3009}, "SUBLIBRARY_UNAVAILABLE"},
+        {{.cudnn_runtime = 11'080}, "this cuDNN is for CUDA 11"}}) {
+    const emulator::With with(settings);
+    EXPECT_TRUE(fails_with([&] { evaluate(y); }, {"conv2d", why}));
+  }
+}
+
+TEST(Emulated, CompiledKernelsAreKeptOnTheDiskAndMadeAgainIfDamaged) {
+  const TemporaryFolder folder;
+  // NOLINTBEGIN(concurrency-mt-unsafe): no other thread runs
+  const std::string before = std::getenv("FRESHET_CACHE");
+  const auto compilations_in = [&](const std::string& cache) {
+    setenv("FRESHET_CACHE", cache.c_str(), 1);
+    return count_during("nvrtcCompileProgram", [] {
+      fr::internal::cuda::load_kernel(
+          "\nstruct Parameters {};\nvoid freshet_fusion(const __grid_constant__ Parameters) {}",
+          90);
+    });
+  };
+  cudaSetDevice(0);
+  EXPECT_EQ(compilations_in(folder.path()), 1);
+  EXPECT_EQ(compilations_in(folder.path()), 0);
+  const std::filesystem::path file = *std::filesystem::directory_iterator(folder.path());
+  std::filesystem::resize_file(file, std::filesystem::file_size(file) - 9);
+  EXPECT_EQ(compilations_in(folder.path()), 1);
+  EXPECT_EQ(compilations_in(folder.path()), 0);
+  EXPECT_EQ(compilations_in(file / "not a folder"), 1);
+  setenv("FRESHET_CACHE", before.c_str(), 1);
+  // NOLINTEND(concurrency-mt-unsafe)
+}
+
 TEST(Emulated, PaddingThatAnIntCannotHoldIsKeptFromCudnn) {
   fr::Graph g;
   const fr::Value y = fr::conv2d(fr::ones(g, {1, 2, 1, 1}), fr::ones(g, {301, 1, 1, 1}) * 3,
@@ -316,6 +417,8 @@ TEST(Emulated, ArraysOfMoreThanTwoToThe31ElementsAreGivenToTheLibrariesInParts) 
   const fr::Value product = fr::matmul(fr::reshape(x, {-1, 1}), fr::ones(g, {1, 2}, fr::bf16));
   const fr::Values slopes = fr::gradients(y, {x, filter});
   const emulator::With dry({.dry = true});
+  fr::Session(g).run({}, {}, {y, slopes[0], slopes[1]});
+  const emulator::With legacy({.dry = true, .has_engines = false});
   for (const char* call : {"cudnnConvolutionForward", "cudnnConvolutionBackwardData",
                            "cudnnConvolutionBackwardFilter"})
     EXPECT_EQ(

@@ -90,15 +90,31 @@ TEST_F(OverNccl, AFailureOrAHangInAStepIsAnErrorThatChangesNothing) {
   }
 }
 
-TEST_F(OverNccl, ClosingFlushesTheCommunicatorsAndAbortsThemOnlyIfThatHangs) {
-  for (const auto& [how, last_call] :
-       {std::pair{Nccl::works, "ncclCommDestroy"}, {Nccl::hangs, "ncclCommAbort"}}) {
+TEST_F(OverNccl, AHangEndsEvenIfEveryThreadThatLaunchesIsBlocked) {
+  fr::Value h = x;
+  for (int i = 0; i < 30; ++i) h = fr::tanh(fr::nn::batch_norm(fr::nn::dense(h, 4), true));
+  const fr::Op deep = fr::Sgd().minimize(fr::mean(h));
+  fr::Session session(g, {.strategy = fr::mirrored({}, {.timeout = 1000ms}), .threads = 1});
+  const auto run = [&] { session.run({}, {{x, noise({8, 1})}}, {deep}); };
+  run();
+  {
+    const emulator::With stuck({.nccl = Nccl::hangs, .blocks_after = 20});
+    EXPECT_TRUE(fails_with(run, {"has not finished in 1 seconds"}));
+  }
+  run();
+  EXPECT_TRUE(near(session.get(fr::global_step(g)), {2}));
+}
+
+TEST_F(OverNccl, ClosingFlushesTheCommunicatorsAndEndsEvenIfThatHangs) {
+  for (const Nccl how : {Nccl::works, Nccl::hangs}) {
     std::optional session = start({.timeout = 2000ms});
     step(*session);
-    const std::int64_t calls = emulator::count_of(last_call);
+    const std::int64_t flushed = emulator::count_of("ncclCommFinalize");
+    const std::int64_t freed = emulator::count_of("ncclCommAbort");
     const emulator::With closing({.nccl = how});
     session.reset();
-    EXPECT_EQ(emulator::count_of(last_call), calls + 4);
+    EXPECT_EQ(emulator::count_of("ncclCommFinalize"), flushed + 4);
+    EXPECT_EQ(emulator::count_of("ncclCommAbort"), freed + 4);
   }
 }
 

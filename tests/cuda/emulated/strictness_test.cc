@@ -87,4 +87,82 @@ TEST_F(Emulator, RunsLateAndPoisonsFreshMemory) {
   EXPECT_EQ(pinned[32], 0xff);
 }
 
+class EmulatedCapture : public Emulator {
+ protected:
+  void begin() { cudaStreamBeginCapture(a, cudaStreamCaptureModeThreadLocal); }
+  void fork() {
+    cudaEventRecord(event, a);
+    cudaStreamWaitEvent(b, event);
+  }
+  void join() {
+    cudaEventRecord(event, b);
+    cudaStreamWaitEvent(a, event);
+  }
+  /// Null if it fails.
+  std::shared_ptr<CUgraphExec_st> end() {
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t made = nullptr;
+    if (cudaStreamEndCapture(a, &graph) != cudaSuccess) return nullptr;
+    cudaGraphInstantiate(&made, graph, 0);
+    cudaGraphDestroy(graph);
+    return {made, &cudaGraphExecDestroy};
+  }
+  int first_byte() {
+    cudaMemcpyAsync(pinned, memory, 1, cudaMemcpyDeviceToHost, a);
+    cudaStreamSynchronize(a);
+    return pinned[0];
+  }
+};
+
+TEST_F(EmulatedCapture, RunsNothingAndFreezesTheArguments) {
+  begin();
+  cudaMemsetAsync(memory, 7, 64, a);
+  const auto graph = end();
+  EXPECT_EQ(first_byte(), 0xff);
+  for (int i = 0; i < 2; ++i) {
+    cudaMemsetAsync(memory, i, 64, a);
+    cudaGraphLaunch(graph.get(), a);
+    EXPECT_EQ(first_byte(), 7);
+  }
+  cudaFreeAsync(memory, a);
+  cudaMallocFromPoolAsync(&memory, 64, pool, a);
+  cudaGraphLaunch(graph.get(), a);
+  EXPECT_TRUE(objects("freed"));
+}
+
+TEST_F(EmulatedCapture, IsInvalidatedByAnIllegalCall) {
+  void* more = nullptr;
+  for (const std::function<void()>& call : std::vector<std::function<void()>>{
+           [&] { cudaStreamSynchronize(a); }, [&] { cudaEventQuery(event); },
+           [&] { cudaHostAlloc(&more, 8, 0); },
+           [&] { cudaMallocFromPoolAsync(&more, 8, pool, a); }}) {
+    begin();
+    call();
+    EXPECT_TRUE(objects("not allowed during a capture"));
+    EXPECT_EQ(end(), nullptr);
+  }
+  cudaEventRecord(event, b);
+  begin();
+  cudaStreamWaitEvent(a, event);
+  EXPECT_TRUE(objects("outside this capture"));
+  end();
+}
+
+TEST_F(EmulatedCapture, WantsStreamsJoinedAndUsesOfMemoryOrdered) {
+  begin();
+  fork();
+  cudaMemsetAsync(memory, 0, 64, b);
+  EXPECT_EQ(end(), nullptr);
+  EXPECT_TRUE(objects("not been joined"));
+  for (const std::size_t bytes : {32, 33}) {
+    begin();
+    fork();
+    cudaMemsetAsync(memory, 0, bytes, b);
+    cudaMemsetAsync(static_cast<char*>(memory) + 32, 0, 32, a);
+    join();
+    EXPECT_EQ(end() != nullptr, bytes == 32);
+  }
+  EXPECT_TRUE(objects("no edge orders"));
+}
+
 }  // namespace

@@ -159,8 +159,11 @@ cublasStatus_t cublasGemmStridedBatchedEx_64(
                          (((batchCount - 1) * stored->stride) + stored->span()) * size_of(p.dtype),
                          stored == &p.c);
     }
-    demand(p.c.region.allocation != p.a.region.allocation &&
-               p.c.region.allocation != p.b.region.allocation,
+    const auto all_of = [&](const Stored& stored, const void* address) {
+      return Access{address,
+                    (((batchCount - 1) * stored.stride) + stored.span()) * size_of(p.dtype), false};
+    };
+    demand(!all_of(p.c, C).overlaps(all_of(p.a, A)) && !all_of(p.c, C).overlaps(all_of(p.b, B)),
            "C overlaps an operand");
     Operation operation{Operation::Kind::kernel};
     operation.action = (is_double ? scaled<double> : scaled<float>)(p, alpha, beta);

@@ -154,6 +154,8 @@ template <class Result>
 cudnnStatus_t suggest(const Machine& machine, const Problem& problem, int requested, int* returned,
                       Result* results) {
   if (!machine.settings.has_convolutions) return CUDNN_STATUS_NOT_SUPPORTED;
+  if (machine.settings.heuristic_status != 0)
+    return static_cast<cudnnStatus_t>(machine.settings.heuristic_status);
   // Which comes first depends on the problem, so that each is used. The math is not what was set.
   const std::array order =
       problem.w.count() % 2 == 0 ? std::array{2, 3, 0, 1} : std::array{1, 2, 0, 3};
@@ -201,11 +203,14 @@ cudnnStatus_t convolve(Machine& machine, cudnnHandle_t handle, const Problem& pr
                                 k == problem.result);
   }
   const unsigned noise = problem.repeats(call.algorithm) ? 0 : machine.random() | 1U;
-  machine.enqueue(stream,
-                  {Operation::Kind::kernel, [=, alpha = *static_cast<const float*>(call.alpha),
-                                             beta = *static_cast<const float*>(call.beta)] {
-                     problem.run(regions, alpha, beta, noise);
-                   }});
+  machine.enqueue(stream, {Operation::Kind::kernel,
+                           [=, alpha = *static_cast<const float*>(call.alpha),
+                            beta = *static_cast<const float*>(call.beta)] {
+                             problem.run(regions, alpha, beta, noise);
+                           },
+                           {},
+                           {},
+                           true});
   return CUDNN_STATUS_SUCCESS;
 }
 
@@ -216,8 +221,16 @@ using How = cudnnConvolutionDescriptor_t;
 
 }  // namespace
 
+std::size_t cudnnGetCudartVersion() {
+  const std::scoped_lock lock(Machine::get().mutex);
+  const int version = Machine::get().settings.cudnn_runtime;
+  return version != 0 ? version : CUDART_VERSION;
+}
+
 cudnnStatus_t cudnnCreate(Handle* handle) {
-  return dnn_call(__func__, [&](Machine&) {
+  return dnn_call(__func__, [&](Machine& machine) {
+    demand(machine.counts["cublasCreate_v2"] > 0,
+           "cuDNN aborts if it cannot find cuBLAS, so load that first");
     *handle = new cudnnContext{Machine::current_device()};
     return CUDNN_STATUS_SUCCESS;
   });

@@ -51,10 +51,11 @@ std::byte* Allocation::contents() {
 }
 
 Machine::Machine() : next_address_(kDeviceAddresses) {
-  // NOLINTBEGIN(concurrency-mt-unsafe): nothing sets them
+  // NOLINTBEGIN(concurrency-mt-unsafe): this comes before any other use
   const char* seed = std::getenv("FRESHET_EMULATOR_SEED");
   if (std::getenv("FRESHET_EMULATOR_ONE_GPU") != nullptr) settings.devices = 1;
   settings.dry = std::getenv("FRESHET_EMULATOR_DRY") != nullptr;
+  setenv("FRESHET_CACHE", FRESHET_KERNEL_CACHE, 0);
   // NOLINTEND(concurrency-mt-unsafe)
   random.seed(seed != nullptr ? std::stoul(seed) : 1);
   std::atexit(report_at_exit);
@@ -81,12 +82,13 @@ CUstream_st& Machine::usable(cudaStream_t stream) {
 }
 
 void Machine::enqueue(CUstream_st& stream, Operation operation) {
+  if (stream.graph != nullptr) return capture(stream, std::move(operation));
   if (operation.kind == Operation::Kind::kernel) {
+    unseen_ = &stream;
     ++counts["kernel"];
-    const auto overlaps = [&](CUstream_st* other) {
-      return other->device == stream.device && !is_ordered({{other, other->last_kernel}}, stream);
-    };
-    if (std::ranges::any_of(busy_, overlaps)) ++counts["overlap"];
+    if (operation.is_convolution &&
+        !is_ordered(std::exchange(last_convolution_, {{&stream, stream.enqueued + 1}}), stream))
+      ++counts["overlap"];
     stream.last_kernel = stream.enqueued + 1;
   }
   if (settings.dry) operation.action = nullptr;
@@ -132,6 +134,10 @@ bool Machine::advance(std::int64_t operations) {
 bool Machine::observe(const Clock& clock) {
   if (!is_done(clock)) return false;
   for (const auto& [stream, count] : clock) stream->seen = std::max(stream->seen, count);
+  if (unseen_ != nullptr && unseen_->seen >= unseen_->last_kernel) {
+    unseen_ = nullptr;
+    ++counts["wait"];
+  }
   return true;
 }
 
@@ -149,9 +155,10 @@ std::int64_t Machine::copies_left() const {
 void* Machine::allocate(CUstream_st& stream, CUmemPoolHandle_st& pool, std::size_t bytes) {
   const std::uintptr_t address = next_address_;
   next_address_ += (bytes / kAlignment + 2) * kAlignment;
-  allocations_[address] =
+  present_[address] = allocations_[address] =
       std::make_shared<Allocation>(Allocation{&pool, bytes, {{&stream, stream.enqueued + 1}}});
   bytes_on_[pool.device] += bytes;
+  peak_bytes = std::max(peak_bytes, bytes_on(-1));
   pool.reserved = std::max(pool.reserved, pool.used += bytes);
   enqueue(stream, {});
   return reinterpret_cast<void*>(address);
@@ -168,7 +175,8 @@ void Machine::free(CUstream_st& stream, void* address) {
   bytes = (last > stream.seen ? bytes : 0) + allocation->bytes;
   last = stream.enqueued + 1;
   freed_lately_ += allocation->backing.size();
-  enqueue(stream, {.action = [allocation] {
+  enqueue(stream, {.action = [this, allocation, address] {
+            present_.erase(reinterpret_cast<std::uintptr_t>(address));
             std::vector<std::byte>& backing = allocation->backing;
             const auto guard =
                 backing.end() - static_cast<std::ptrdiff_t>(std::min(backing.size(), kAlignment));
@@ -193,6 +201,10 @@ Region Machine::access(CUstream_st& stream, const void* address, std::size_t byt
          "the access runs past the end of its allocation");
   demand(allocation->pool->device == (device < 0 ? stream.device : device),
          "the memory is on another device");
+  if (stream.graph != nullptr) {
+    capture(stream, Access{address, bytes, writes});
+    return {allocation, number - start};
+  }
   demand(is_ordered(allocation->writes, stream),
          "no event orders this after the memory's allocation or last write");
   demand(!writes || is_ordered(allocation->reads, stream),
@@ -203,6 +215,16 @@ Region Machine::access(CUstream_st& stream, const void* address, std::size_t byt
   }
   (writes ? allocation->writes : allocation->reads)[&stream] = stream.enqueued + 1;
   return {allocation, number - start};
+}
+
+std::byte* Machine::contents_at(const void* address) const {
+  const auto number = reinterpret_cast<std::uintptr_t>(address);
+  auto found = present_.upper_bound(number);
+  const std::shared_ptr<Allocation> allocation =
+      found != present_.begin() ? (--found)->second.lock() : nullptr;
+  demand(allocation != nullptr && number < found->first + allocation->bytes,
+         "a kernel has found an address in memory that has been freed");
+  return allocation->contents() + (number - found->first);
 }
 
 int Machine::device_of(const void* allocation) const {
@@ -256,6 +278,11 @@ std::int64_t copies_left() {
 std::size_t bytes_allocated() {
   const std::scoped_lock lock(Machine::get().mutex);
   return Machine::get().bytes_on(-1);
+}
+
+std::size_t take_peak_bytes() {
+  const std::scoped_lock lock(Machine::get().mutex);
+  return std::exchange(Machine::get().peak_bytes, bytes_allocated());
 }
 
 std::vector<std::string> take_violations() {

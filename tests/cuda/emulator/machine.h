@@ -39,6 +39,7 @@ struct Operation {
   Clock waits_for{};
   /// A further condition for it to run.
   std::function<bool()> is_ready{};
+  bool is_convolution = false;
 };
 
 struct Allocation {
@@ -60,6 +61,28 @@ struct Region {
   std::byte* data() const { return allocation->contents() + offset; }
 };
 
+/// Of a kernel's access, only the first byte is known.
+struct Access {
+  const void* address;
+  std::size_t bytes;
+  bool writes;
+
+  bool overlaps(const Access& other) const {
+    const auto own = reinterpret_cast<std::uintptr_t>(address);
+    const auto start = reinterpret_cast<std::uintptr_t>(other.address);
+    return own < start + other.bytes && start < own + bytes;
+  }
+};
+
+/// Adds to the graph that the stream is captured into.
+void capture(CUstream_st& stream, const Access& access);
+void capture(CUstream_st& stream, Operation operation);
+/// Whether a capture has taken these calls over.
+bool capture_record(CUevent_st& event, CUstream_st& stream);
+bool capture_wait(CUstream_st& stream, const CUevent_st& event);
+/// Throws, and invalidates this thread's capture, if that call is not allowed during it.
+void demand_capturable(std::string_view call);
+
 }  // namespace emulator
 
 struct CUstream_st {
@@ -72,6 +95,9 @@ struct CUstream_st {
   /// How many of its operations the host has seen to be done.
   std::int64_t seen = 0;
   std::int64_t last_kernel = 0;
+  /// While it is captured: the graph, and the nodes that its next one follows.
+  CUgraph_st* graph = nullptr;
+  std::vector<cudaGraphNode_t> ends{};
 };
 
 struct CUevent_st {
@@ -79,6 +105,9 @@ struct CUevent_st {
   bool is_timed = false;
   emulator::Clock clock{};
   std::chrono::steady_clock::time_point recorded{};
+  /// If it was recorded in a capture.
+  CUgraph_st* graph = nullptr;
+  std::vector<cudaGraphNode_t> ends{};
 };
 
 struct CUmemPoolHandle_st {
@@ -92,6 +121,7 @@ struct CUmemPoolHandle_st {
   std::size_t used = 0;
   std::size_t reserved = 0;
   std::map<CUstream_st*, Frees> frees{};
+  bool has_peers = false;
 };
 
 namespace emulator {
@@ -109,7 +139,7 @@ class Machine {
   /// Runs up to that many operations, and gives whether it ran all that can run.
   bool advance(std::int64_t operations);
   /// Whether that work is done. If so, all that is enqueued from now on comes after it.
-  static bool observe(const Clock& clock);
+  bool observe(const Clock& clock);
   void finish(const Clock& clock);
   std::deque<CUstream_st>& streams() { return streams_; }
   std::int64_t copies_left() const;
@@ -120,6 +150,8 @@ class Machine {
   Region access(CUstream_st& stream, const void* address, std::size_t bytes, bool writes,
                 int device = -1);
 
+  /// For a running kernel that has found the address in memory.
+  std::byte* contents_at(const void* address) const;
   int device_of(const void* allocation) const;
   /// For -1, on all.
   std::size_t bytes_on(int device) const;
@@ -132,6 +164,9 @@ class Machine {
   std::vector<std::string> violations;
   /// Pinned host memory: its size, and the copies that use it.
   std::map<const std::byte*, std::pair<std::size_t, Clock>> pinned;
+  /// NCCL's, in all threads.
+  int open_groups = 0;
+  std::size_t peak_bytes = 0;
   std::int64_t fails_in = 0;
   std::string failing;
 
@@ -144,6 +179,11 @@ class Machine {
   std::int64_t queued_ = 0;
   std::size_t freed_lately_ = 0;
   std::map<std::uintptr_t, std::shared_ptr<Allocation>> allocations_;
+  /// Those too whose free is enqueued and has not run.
+  std::map<std::uintptr_t, std::weak_ptr<Allocation>> present_;
+  /// The last kernel, until the host has seen it done.
+  CUstream_st* unseen_ = nullptr;
+  Clock last_convolution_;
   std::map<int, std::size_t> bytes_on_;
   std::uintptr_t next_address_;
 };
@@ -160,11 +200,27 @@ Status call(const char* name, Status failure, Status misuse, const Body& body) {
                           text == "cudaFreeHost" || text == "cudaFree";
   if (machine.should_fail(name, !gives_back)) return failure;
   try {
+    demand_capturable(text);
     return body(machine);
   } catch (const Violation& violation) {
     machine.violations.push_back(std::string(name) + ": " + violation.what());
     return misuse;
   }
+}
+
+/// The same for the CUDA runtime.
+cudaError_t runtime_status(const char* name, const std::function<cudaError_t(Machine&)>& body);
+/// `body` returns nothing if it succeeds whenever it keeps the contract.
+template <class Body>
+cudaError_t runtime_call(const char* name, const Body& body) {
+  return runtime_status(name, [&](Machine& machine) {
+    if constexpr (std::is_void_v<decltype(body(machine))>) {
+      body(machine);
+      return cudaSuccess;
+    } else {
+      return body(machine);
+    }
+  });
 }
 
 }  // namespace emulator

@@ -45,7 +45,6 @@ struct ncclComm {
 
 namespace {
 
-int open_groups = 0;
 thread_local int group_depth = 0;
 thread_local std::set<ncclComm_t> grouped;
 thread_local std::set<std::string> kinds_grouped;
@@ -53,7 +52,7 @@ thread_local std::set<std::string> kinds_grouped;
 template <class Body>
 ncclResult_t nccl_call(const char* name, const Body& body) {
   return call(name, ncclSystemError, ncclInvalidUsage, [&](Machine& machine) {
-    demand(open_groups == group_depth, "another thread is in the middle of a group");
+    demand(machine.open_groups == group_depth, "another thread is in the middle of a group");
     return body(machine);
   });
 }
@@ -161,17 +160,17 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId c
 }
 
 ncclResult_t ncclGroupStart() {
-  return nccl_call(__func__, [](Machine&) {
-    ++open_groups;
+  return nccl_call(__func__, [](Machine& machine) {
+    ++machine.open_groups;
     ++group_depth;
     return ncclSuccess;
   });
 }
 
 ncclResult_t ncclGroupEnd() {
-  return nccl_call(__func__, [](Machine&) {
+  return nccl_call(__func__, [](Machine& machine) {
     demand(group_depth > 0, "no group has been started");
-    --open_groups;
+    --machine.open_groups;
     if (--group_depth > 0) return ncclSuccess;
     kinds_grouped.clear();
     for (ncclComm_t communicator : std::exchange(grouped, {})) communicator->state = ncclInProgress;
@@ -226,11 +225,9 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   });
 }
 
-ncclResult_t ncclCommDestroy(ncclComm_t comm) {
-  return nccl_call(__func__, [&](Machine&) {
-    demand(comm->finalized && comm->state == ncclSuccess, "it is not finalized, so this may block");
-    delete comm;
-    return ncclSuccess;
+ncclResult_t ncclCommDestroy(ncclComm_t /*comm*/) {
+  return nccl_call(__func__, [](Machine&) -> ncclResult_t {
+    throw Violation("it waits for the host's other ranks, with no limit");
   });
 }
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <thread>
 #include <utility>
 
 #include "ops/cuda/grid.h"
@@ -13,32 +14,19 @@ namespace {
 thread_local cudaError_t last_error = cudaSuccess;
 thread_local bool has_set_device = false;
 
-/// `body` returns nothing if it succeeds whenever it keeps the contract.
-template <class Body>
-cudaError_t runtime_call(const char* name, const Body& body) {
-  const auto checked = [&](Machine& machine) {
-    if (machine.settings.driver < CUDART_VERSION / 1000 * 1000) return cudaErrorInsufficientDriver;
-    if (machine.settings.devices == 0) return cudaErrorNoDevice;
-    demand(has_set_device || std::string_view(name).find("Device") != std::string_view::npos,
-           "this thread has set no device, so the call may start one on gpu:0");
-    if constexpr (std::is_void_v<decltype(body(machine))>) {
-      body(machine);
-      return cudaSuccess;
-    } else {
-      return body(machine);
-    }
-  };
-  const cudaError_t status = call(name, cudaErrorLaunchFailure, cudaErrorInvalidValue, checked);
-  if (status != cudaSuccess && status != cudaErrorNotReady) last_error = status;
-  return status;
-}
-
 void use_pinned(Machine& machine, CUstream_st& stream, const void* host, std::size_t bytes) {
   const auto* first = static_cast<const std::byte*>(host);
   auto found = machine.pinned.upper_bound(first);
   demand(found != machine.pinned.begin() && first + bytes <= (--found)->first + found->second.first,
          "the host memory is pageable, so the copy may block");
   found->second.second[&stream] = stream.enqueued + 1;
+}
+
+bool must_block(cudaStream_t stream) {
+  Machine& machine = Machine::get();
+  const std::scoped_lock lock(machine.mutex);
+  const std::int64_t most = machine.settings.blocks_after;
+  return most > 0 && machine.advance(INT64_MAX) && std::ssize(stream->queue) > most;
 }
 
 std::size_t hash_of(const void* host, std::size_t bytes) {
@@ -67,6 +55,19 @@ void download(Machine& machine, CUstream_st& stream, void* to, const void* from,
 
 }  // namespace
 
+cudaError_t runtime_status(const char* name, const std::function<cudaError_t(Machine&)>& body) {
+  const auto checked = [&](Machine& machine) {
+    if (machine.settings.driver < CUDART_VERSION / 1000 * 1000) return cudaErrorInsufficientDriver;
+    if (machine.settings.devices == 0) return cudaErrorNoDevice;
+    demand(has_set_device || std::string_view(name).find("Device") != std::string_view::npos,
+           "this thread has set no device, so the call may start one on gpu:0");
+    return body(machine);
+  };
+  const cudaError_t status = call(name, cudaErrorLaunchFailure, cudaErrorInvalidValue, checked);
+  if (status != cudaSuccess && status != cudaErrorNotReady) last_error = status;
+  return status;
+}
+
 struct Launch {
   Machine& machine;
   CUstream_st& stream;
@@ -81,6 +82,8 @@ void* bind(Launch& launch, const void* address, bool writes) {
 
 cudaError_t launch(void* stream, unsigned grid, std::size_t argument_bytes,
                    const std::function<Threads()>& copy_functor) {
+  while (must_block(static_cast<cudaStream_t>(stream)))
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
   return runtime_call("cudaLaunchKernel", [&](Machine& machine) {
     demand(grid > 0 && grid < 1U << 31U, "the grid is empty or too large");
     demand(argument_bytes <= 4096, "the arguments are too large");
@@ -123,9 +126,11 @@ cudaError_t cudaSetDevice(int device) {
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attr, int /*device*/) {
   return runtime_call(__func__, [&](Machine&) {
-    demand(attr == cudaDevAttrMemoryPoolsSupported || attr == cudaDevAttrComputeCapabilityMajor,
-           "that attribute is not emulated");
-    *value = attr == cudaDevAttrMemoryPoolsSupported ? 1 : 9;
+    const std::map<cudaDeviceAttr, int> known{{cudaDevAttrMemoryPoolsSupported, 1},
+                                              {cudaDevAttrComputeCapabilityMajor, 9},
+                                              {cudaDevAttrComputeCapabilityMinor, 0}};
+    demand(known.contains(attr), "that attribute is not emulated");
+    *value = known.at(attr);
   });
 }
 
@@ -156,6 +161,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
   return runtime_call(__func__, [&](Machine& machine) {
+    if (capture_wait(Machine::usable(stream), *event)) return;
     demand(!event->clock.empty(), "the event has not been recorded, so this waits for nothing");
     Clock& clock = Machine::usable(stream).clock;
     for (const auto& [other, count] : event->clock) clock[other] = std::max(clock[other], count);
@@ -176,6 +182,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   return runtime_call(__func__, [&](Machine& machine) {
     demand(event->device == Machine::usable(stream).device, "the event is of another device");
+    if (capture_record(*event, *stream)) return;
     machine.enqueue(*stream, {});
     event->clock = stream->clock;
     event->recorded = std::chrono::steady_clock::now();
@@ -184,11 +191,11 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 
 /// It gives the time between the calls that recorded them.
 cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) {
-  return runtime_call(__func__, [&](Machine&) {
+  return runtime_call(__func__, [&](Machine& machine) {
     for (const CUevent_st* event : {start, end}) {
       demand(event->is_timed && event->device == start->device,
              "the events must take the time, and be of one device");
-      demand(!event->clock.empty() && Machine::observe(event->clock), "an event is not complete");
+      demand(!event->clock.empty() && machine.observe(event->clock), "an event is not complete");
     }
     *ms = std::chrono::duration<float, std::milli>(end->recorded - start->recorded).count();
   });
@@ -197,12 +204,15 @@ cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   return runtime_call(__func__, [&](Machine& machine) {
     if (machine.random() % 2 == 0) machine.advance(std::int64_t{1} << (machine.random() % 10));
-    return Machine::observe(event->clock) ? cudaSuccess : cudaErrorNotReady;
+    return machine.observe(event->clock) ? cudaSuccess : cudaErrorNotReady;
   });
 }
 
 cudaError_t cudaMemPoolCreate(cudaMemPool_t* memPool, const cudaMemPoolProps* poolProps) {
-  return runtime_call(__func__, [&](Machine&) {
+  return runtime_call(__func__, [&](Machine& machine) {
+    constexpr int kMostPools = 8;
+    demand(++machine.counts["pools"] <= kMostPools,
+           "each pool reserves twice the GPU's memory in addresses");
     demand(poolProps->allocType == cudaMemAllocationTypePinned &&
                poolProps->location.type == cudaMemLocationTypeDevice,
            "that kind of pool does not exist");
@@ -211,7 +221,9 @@ cudaError_t cudaMemPoolCreate(cudaMemPool_t* memPool, const cudaMemPoolProps* po
 }
 
 cudaError_t cudaMemPoolDestroy(cudaMemPool_t memPool) {
-  return runtime_call(__func__, [&](Machine&) {
+  return runtime_call(__func__, [&](Machine& machine) {
+    demand(!memPool->has_peers, "its peers' access would leak into the next pool");
+    --machine.counts["pools"];
     if (memPool->used == 0) delete memPool;  // or else it lasts as long as its allocations
   });
 }
@@ -241,6 +253,7 @@ cudaError_t cudaMemPoolSetAccess(cudaMemPool_t memPool, const cudaMemAccessDesc*
   return runtime_call(__func__, [&](Machine&) {
     demand(count == 1 && descList->location.id / 2 == memPool->device / 2,
            "only the GPUs of one pair can reach each other");
+    memPool->has_peers = true;
   });
 }
 
@@ -254,8 +267,9 @@ cudaError_t cudaMallocFromPoolAsync(void** ptr, std::size_t size, cudaMemPool_t 
                                     cudaStream_t stream) {
   return runtime_call(__func__, [&](Machine& machine) {
     std::size_t needed = machine.bytes_on(memPool->device) + size;
-    for (const auto& [other, frees] : memPool->frees)
-      needed += other != stream && frees.last > other->seen ? frees.bytes : 0;
+    std::erase_if(memPool->frees,
+                  [](const auto& each) { return each.second.last <= each.first->seen; });
+    for (const auto& [other, frees] : memPool->frees) needed += other != stream ? frees.bytes : 0;
     if (needed > machine.settings.memory_per_device) return cudaErrorMemoryAllocation;
     *ptr = machine.allocate(Machine::usable(stream), *memPool, size);
     return cudaSuccess;
@@ -286,6 +300,8 @@ cudaError_t cudaHostAlloc(void** pHost, std::size_t size, unsigned /*flags*/) {
 
 cudaError_t cudaFreeHost(void* ptr) {
   return runtime_call(__func__, [&](Machine& machine) {
+    demand(machine.open_groups == 0,
+           "it waits for the GPUs, so amid a group's launches it may deadlock");
     const auto entry = machine.pinned.extract(static_cast<std::byte*>(ptr));
     demand(!entry.empty(), "that is not pinned memory");
     for (const auto& [stream, count] : entry.mapped().second)

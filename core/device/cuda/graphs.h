@@ -1,0 +1,44 @@
+// The CUDA graphs that one GPU has captured, each found by its tape's key.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <list>
+#include <unordered_map>
+
+#include "core/device/cuda/tape.h"
+
+namespace freshet::internal::cuda {
+
+class Graphs {
+ public:
+  /// Enqueues a tape's work: launch by launch at first, and as a graph once it comes again.
+  void launch(const Tape& tape, cudaStream_t stream);
+
+ private:
+  using Executable = std::unique_ptr<CUgraphExec_st, decltype(&cudaGraphExecDestroy)>;
+  struct Graph {
+    std::size_t hash;
+    std::vector<std::uint64_t> key;
+    /// They hold cuDNN's plans, whose kernels the graph runs.
+    std::vector<Launch> launches;
+    Executable executable;
+  };
+
+  const Graph* find_or_capture(const Tape& tape);
+  Executable capture(const Tape& tape);
+  void make_room(std::size_t launches);
+
+  /// Most recently used first.
+  std::list<Graph> graphs_;
+  std::unordered_map<std::size_t, std::list<Graph>::iterator> by_hash_;
+  std::size_t launches_ = 0;
+  /// How often the tapes that have no graph have come.
+  std::unordered_map<std::size_t, int> sightings_;
+  int sightings_needed_ = gpu_uses("rehearsal") ? 2 : 1;
+  bool captures_ = gpu_uses("capture");
+  /// It is only ever captured from.
+  std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)> stream_{nullptr, &cudaStreamDestroy};
+};
+
+}  // namespace freshet::internal::cuda
