@@ -10,11 +10,10 @@ using namespace internal;
 
 namespace {
 
-/// In f64: the squares of the gradients that most need clipping overflow f32.
-Value wide_norm(const Values& values) {
-  Value total = first_graph(values, "global_norm").constant(0.0);
-  for (const Value& value : values) total += sum(square(cast(Slope::of(value).values, f64)));
-  return sqrt(total);
+Value wide_norm(Values values) {
+  first_graph(values, "global_norm");
+  for (Value& value : values) value = Slope::of(value).values;
+  return sqrt(total_of_squares(values));
 }
 
 }  // namespace

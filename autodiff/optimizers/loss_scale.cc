@@ -97,10 +97,8 @@ Value loss_scale(Graph& graph) {
 }
 
 Value all_finite(const Values& values, Graph& graph) {
-  Value finite = graph.constant(true);
-  for (const Value& value : values)
-    finite = finite && max(abs(value)) < std::numeric_limits<double>::infinity();
-  return finite;
+  return values.empty() ? graph.constant(true)
+                        : total_of_squares(values) < std::numeric_limits<double>::infinity();
 }
 
 Op unless_overflowed(const Value& finite, const Values& losses, const std::vector<Node*>& updates,

@@ -61,14 +61,14 @@ void fold_stage(const KernelContext& c, FoldLoop<T> loop, const T* in, Stage sta
   if (blocks > 1) fold_stage<T>(c, loop, target, {outer, blocks, columns}, out);
 }
 
-/// A kernel that calls `row(context, index, length)` for each row along the last axis of input 0.
+/// A kernel that calls `row(context, first, last, length)` on the rows along the last axis of input
+/// 0.
 template <class Row>
 Kernel for_rows(const Signature& s, Row row) {
   const Shape& shape = s.shape(0);
   return [rows = shape.with(-1, 1).elements(), length = shape[-1], row](const KernelContext& c) {
-    c.parallel_for(rows, grain_for(4 * length), [&](std::int64_t first, std::int64_t last) {
-      for (std::int64_t i = first; i < last; ++i) row(c, i, length);
-    });
+    c.parallel_for(rows, grain_for(4 * length),
+                   [&](std::int64_t first, std::int64_t last) { row(c, first, last, length); });
   };
 }
 
@@ -137,22 +137,42 @@ Kernel argmax(const Signature& s) {
 
 Kernel softmax(const Signature& s) {
   return visit_float(s.dtype(0), [&]<class T>(T) {
-    return for_rows(s, [loop = reduce_loops(T{}).softmax, logarithm = s.get<Softmax>().logarithm](
-                           const KernelContext& c, std::int64_t row, std::int64_t length) {
-      loop(c.input<T>(0) + (row * length), length, logarithm, c.output<T>(0) + (row * length));
-    });
+    return for_rows(
+        s, [loop = reduce_loops(T{}).softmax, logarithm = s.get<Softmax>().logarithm](
+               const KernelContext& c, std::int64_t row, std::int64_t last, std::int64_t length) {
+          loop(c.input<T>(0) + (row * length), last - row, length, logarithm,
+               c.output<T>(0) + (row * length));
+        });
   });
 }
 
 Kernel cross_entropy(const Signature& s) {
   return visit_float(s.dtype(0), [&]<class T>(T) {
     return for_rows(s, [loop = reduce_loops(T{}).cross_entropy, positions = s.get<Positions>()](
-                           const KernelContext& c, std::int64_t row, std::int64_t length) {
-      const std::int64_t label = c.input<std::int64_t>(1)[row];
-      if (label < 0 || label >= length) fail(kBadLabel, label, positions.of(row), length);
-      c.output<T>(0)[row] = loop(c.input<T>(0) + (row * length), length, label);
+                           const KernelContext& c, std::int64_t row, std::int64_t last,
+                           std::int64_t length) {
+      const auto* labels = c.input<std::int64_t>(1);
+      for (std::int64_t i = row; i < last; ++i) {
+        if (labels[i] < 0 || labels[i] >= length)
+          fail(kBadLabel, labels[i], positions.of(i), length);
+      }
+      loop(c.input<T>(0) + (row * length), last - row, length, labels + row, c.output<T>(0) + row);
     });
   });
+}
+
+Kernel total_of_squares(const Signature& /*s*/) {
+  return [](const KernelContext& c) {
+    std::vector<double> totals(c.call().inputs.size());
+    c.parallel_for(std::ssize(totals), 1, [&](std::int64_t i, std::int64_t last) {
+      for (; i < last; ++i) {
+        const auto* x = c.input<float>(i);
+        totals[i] = std::transform_reduce(x, x + c.input_tensor(i).size(), 0.0, std::plus(),
+                                          [](double each) { return each * each; });
+      }
+    });
+    *c.output<double>(0) = std::reduce(totals.begin(), totals.end());
+  };
 }
 
 }  // namespace freshet::internal::cpu

@@ -97,10 +97,71 @@ void softmax_row(const T* in, std::int64_t count, bool logarithm, T* out) {
   }
 }
 
+/// Rows this short, such as a pixel's classes, would leave most lanes idle. Each takes one lane.
+constexpr std::int64_t kShortRow = 16;
+
 template <class T>
-T cross_entropy_row(const T* in, std::int64_t count, std::int64_t label) {
-  const T top = fold_all<Fold::max>(in, count);
-  return std::log(sum_of_exponentials<T>(in, count, top, nullptr)) - (in[label] - top);
+struct ShortRows {
+  using P = Pack<T>;
+
+  /// It takes up to a lane's worth of the rows.
+  ShortRows(const T* in, std::int64_t all, std::int64_t count) : rows(std::min(all, P::kLanes)) {
+    for (std::int64_t k = 0; k < count; ++k) {
+      for (std::int64_t r = 0; r < P::kLanes; ++r)
+        shifted[k][r] = in[(std::min(r, rows - 1) * count) + k];
+    }
+    P top(-P::kInfinity);
+    for (std::int64_t k = 0; k < count; ++k) top = larger(P::load(shifted[k].data()), top);
+    for (std::int64_t k = 0; k < count; ++k) {
+      const P below = P::load(shifted[k].data()) - top;
+      const P term = exp_below_one(below);
+      below.store(shifted[k].data());
+      term.store(terms[k].data());
+      total = total + term;
+    }
+  }
+
+  std::int64_t rows;
+  std::array<std::array<T, P::kLanes>, kShortRow> shifted;
+  std::array<std::array<T, P::kLanes>, kShortRow> terms;
+  P total{0};
+};
+
+template <class T>
+void softmax_rows(const T* in, std::int64_t rows, std::int64_t count, bool logarithm, T* out) {
+  const std::int64_t step = count > kShortRow ? 1 : Pack<T>::kLanes;
+  for (; rows > 0; rows -= step, in += step * count, out += step * count) {
+    if (count > kShortRow) {
+      softmax_row(in, count, logarithm, out);
+      continue;
+    }
+    const ShortRows<T> some(in, rows, count);
+    const auto factors = (logarithm ? log(some.total) : Pack<T>(1) / some.total).lanes();
+    for (std::int64_t r = 0; r < some.rows; ++r) {
+      for (std::int64_t k = 0; k < count; ++k)
+        out[(r * count) + k] =
+            logarithm ? some.shifted[k][r] - factors[r] : some.terms[k][r] * factors[r];
+    }
+  }
+}
+
+template <class T>
+void cross_entropy_rows(const T* in, std::int64_t rows, std::int64_t count,
+                        const std::int64_t* labels, T* out) {
+  for (std::int64_t row = 0; row < rows;) {
+    const T* first = in + (row * count);
+    if (count > kShortRow) {
+      const T top = fold_all<Fold::max>(first, count);
+      out[row] =
+          std::log(sum_of_exponentials<T>(first, count, top, nullptr)) - (first[labels[row]] - top);
+      ++row;
+      continue;
+    }
+    const ShortRows<T> some(first, rows - row, count);
+    const auto logs = log(some.total).lanes();
+    for (std::int64_t r = 0; r < some.rows; ++r, ++row)
+      out[row] = logs[r] - some.shifted[labels[row]][r];
+  }
 }
 
 Magnitudes row_magnitudes(const float* in, std::int64_t rows, std::int64_t columns) {
@@ -145,8 +206,8 @@ template <class T>
 ReduceLoops<T> all_loops() {
   return {{fold_rows<Fold::sum, T>, fold_rows<Fold::max, T>, fold_rows<Fold::min, T>},
           centered_sums<T>,
-          softmax_row<T>,
-          cross_entropy_row<T>};
+          softmax_rows<T>,
+          cross_entropy_rows<T>};
 }
 
 ReduceLoops<float> float_loops() { return all_loops<float>(); }

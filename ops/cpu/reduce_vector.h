@@ -15,9 +15,10 @@ struct ReduceLoops {
   /// `in` is a, a's center, b and b's center; `out` gets the two rows of sums.
   void (*centered_sums)(const std::array<const T*, 4>& in, std::int64_t rows, std::int64_t columns,
                         T* out);
-  /// One row. `out` may be `in`.
-  void (*softmax)(const T* in, std::int64_t count, bool logarithm, T* out);
-  T (*cross_entropy)(const T* in, std::int64_t count, std::int64_t label);
+  /// Of rows with `count` elements. `out` may be `in`.
+  void (*softmax)(const T* in, std::int64_t rows, std::int64_t count, bool logarithm, T* out);
+  void (*cross_entropy)(const T* in, std::int64_t rows, std::int64_t count,
+                        const std::int64_t* labels, T* out);
 };
 
 /// Those for this CPU; the argument only selects the type.

@@ -145,6 +145,35 @@ struct CrossEntropy : Exponentials<T> {
   Reporter report;
 };
 
+/// Each block adds up the squares of one piece of one of the arrays.
+struct Squares {
+  static constexpr int kArrays = 128;
+  static constexpr Index kPiece = 32 * kBlock;
+  using Shared = std::array<double, kBlock>;
+
+  FRESHET_HD static int phases() { return 2; }
+  FRESHET_HD void operator()(Index block, int phase, int thread, Shared& shares) const {
+    double total = 0;
+    if (phase == 0) {
+      int k = 0;
+      while (ends[k] <= block) ++k;
+      const Index start = (block - (k > 0 ? ends[k - 1] : 0)) * kPiece;
+      for (Index i = start + thread; i < start + kPiece && i < sizes[k]; i += kBlock)
+        total += double{arrays[k][i]} * arrays[k][i];
+      shares[thread] = total;
+    } else if (thread == 0) {
+      for (const double share : shares) total += share;
+      out[block] = total;
+    }
+  }
+
+  Ptr<double> out;
+  std::array<Ptr<const float>, kArrays> arrays{};
+  std::array<Index, kArrays> sizes{};
+  /// Of each array's blocks.
+  std::array<Index, kArrays> ends{};
+};
+
 Stage along(const Shape& shape, int axis) {
   axis = shape.index(axis);
   return {shape.axes(0, axis).elements(), shape[axis],
@@ -171,6 +200,28 @@ Kernel centered_sums(const Signature& s) {
            stage);
     };
   });
+}
+
+Kernel total_of_squares(const Signature& s) {
+  Index pieces = 0;
+  for (const Type& input : s.inputs) pieces += ceil_div(input.shape.elements(), Squares::kPiece);
+  return [pieces](const KernelContext& c) {
+    const Tensor totals = c.allocate(f64, {pieces});
+    auto* next = raw<double>(totals);
+    for (auto rest = c.call().inputs; !rest.empty();) {
+      Squares f{next};
+      Index blocks = 0;
+      for (int k = 0; k < Squares::kArrays && !rest.empty(); ++k, rest = rest.subspan(1)) {
+        f.sizes[k] = rest[0]->size();
+        f.arrays[k] = f.sizes[k] > 0 ? raw<const float>(*rest[0]) : nullptr;
+        f.ends[k] = blocks += ceil_div(f.sizes[k], Squares::kPiece);
+      }
+      for_blocks(c, blocks, f);
+      next += blocks;
+    }
+    fold(c, Reduce<double>{Fold::sum, 0, raw<const double>(totals), c.output<double>(0)},
+         Stage{1, pieces, 1});
+  };
 }
 
 Kernel argmax(const Signature& s) {

@@ -89,4 +89,7 @@ Value add_gradients(const Value& a, const Value& b);
 /// `total + part` without the dense zeros, if `part` was scattered into zeros; else empty.
 Value add_scattered(const Value& total, const Value& part);
 
+/// Over all elements of one value or more, in f64, which no squares of an f32 overflow.
+Value total_of_squares(const Values& values);
+
 }  // namespace freshet::internal

@@ -11,7 +11,8 @@ const Registry& library_ops() {
           elementwise_records, indexing_records,  layout_records,      list_records,
           loss_records,        matmul_records,    norm_records,        order_records,
           pooling_records,     random_records,    recurrence_records,  reduction_records,
-          row_norm_records,    shape_records,     size_records,        softmax_records})
+          row_norm_records,    shape_records,     size_records,        softmax_records,
+          squares_records})
       registry.add(family());
     return registry;
   }();

@@ -27,5 +27,6 @@ Records row_norm_records();
 Records shape_records();
 Records size_records();
 Records softmax_records();
+Records squares_records();
 
 }  // namespace freshet::internal

@@ -127,7 +127,7 @@ void add_fold_rows(Table& t) {
 }
 
 void add_softmax_rows(Table& t) {
-  for (const ref::Index& shape : {ref::Index{3, 19}, {0, 4}, {700, 33}}) {
+  for (const ref::Index& shape : {ref::Index{3, 19}, {0, 4}, {37, 5}, {700, 33}}) {
     const std::string size = std::to_string(shape[0]);
     for (const int axis : {0, 1}) {
       const std::string suffix = size + (axis == 0 ? "_first" : "_last");
@@ -330,6 +330,20 @@ void add_norm_rows(Table& t) {
 }  // namespace
 
 void add_reduction_rows(Table& t) {
+  for (const std::vector<Input>& inputs : {std::vector{real({5, 3}), real({5}), real({5, 0})},
+                                           {real({9000}), real({})},
+                                           std::vector(140, real({2}))}) {
+    t.add(
+        "global_norm_of_" + std::to_string(inputs.size()), inputs,
+        [](In v) { return fr::cast(fr::global_norm(v), v[0].dtype()); },
+        [](Ref x) {
+          double total = 0;
+          for (const ref::Array& each : x) {
+            for (const double element : each.data) total += element * element;
+          }
+          return ref::tabulate({}, [&](At) { return std::sqrt(total); });
+        });
+  }
   add_fold_rows(t);
   add_softmax_rows(t);
   add_norm_rows(t);

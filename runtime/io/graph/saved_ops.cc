@@ -58,6 +58,7 @@ constexpr std::pair<std::string_view, std::string_view> kOperands[] = {  // NOLI
     {"split", "ts*"},
     {"stack", "ls"},
     {"sum_to", "ts"},
+    {"total_of_squares", "tt*"},
     {"transpose", "t"},
     {"unsaved", "tt*"},
     {"unslice", "ts"},

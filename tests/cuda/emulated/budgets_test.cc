@@ -99,7 +99,7 @@ TEST(GpuBudgets, AStepInF16WaitsOnlyForItsLoss) {
   const Value loss = fr::mean(fr::nn::softmax_cross_entropy(
                          examples::inception_small(x, 10, true, 0), inputs[1])) /
                      256;
-  expect_within({1000, 6}, loss, inputs, fr::Adam({.clip_norm = 1}).minimize(loss));
+  expect_within({600, 6}, loss, inputs, fr::Adam({.clip_norm = 1}).minimize(loss));
 }
 
 TEST(GpuBudgets, ALoopThatTheGpuSteersLaunchesOneGraphAnIteration) {
