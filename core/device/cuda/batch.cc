@@ -36,8 +36,10 @@ class Gpu::Lease final : public Batching {
       batch.needed_lately = std::max(batch.needed_lately, needed);
       // A run that measures lays its tensors out a little differently.
       if (needed > batch.wanted) batch.wanted = needed + (needed / 64);
+    } else if (!batch.fits) {
+      batch.measured.erase(batch.kernels);
     }
-    batch.is_leased = batch.fits = false;
+    batch.is_leased = batch.uses_arena = batch.fits = false;
   }
 
   void flush() override {
@@ -60,7 +62,7 @@ std::unique_ptr<Batching> Gpu::batch(std::uint64_t kernels) {
   // A first run leaves the arena idle, so that it can be given up if memory is short.
   if (batch_.measured.insert(kernels).second && gpu_uses("rehearsal")) return lease;
   size_arena();
-  batch_.fits = memory_of(batch_.arena) != nullptr;
+  batch_.uses_arena = batch_.fits = memory_of(batch_.arena) != nullptr;
   return lease;
 }
 
@@ -96,7 +98,7 @@ void Gpu::launch_tape() {
     streams_.write(*uses_of(batch_.arena));
     streams_.write(*uses_of(batch_.block));
     if (!batch_.parameters.empty()) send(batch_.parameters, batch_.block);
-    graphs_.launch(batch_.tape, current_stream());
+    graphs_.launch(batch_.tape, current_stream(), streams_.handle(kCaptureStream));
   }
   forget_tape();
   batch_.layout.settle();
@@ -106,6 +108,7 @@ void Gpu::forget_tape() {
   batch_.tape.clear();
   batch_.held.clear();
   batch_.parameters.clear();
+  batch_.borrowed = 0;
 }
 
 void Gpu::go_live() {

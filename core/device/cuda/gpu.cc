@@ -41,6 +41,7 @@ namespace {
 
 /// A longer tape is launched in parts, so that the GPU has work while the host goes on.
 constexpr std::size_t kLongestTape = 1 << 14;
+constexpr std::size_t kMostBorrowed = 256 << 20;
 
 void* allocate_pinned(std::size_t bytes) {
   const std::scoped_lock lock(synchronizing_mutex());
@@ -104,6 +105,11 @@ void Gpu::submit(const Submission& submission, const std::function<void()>& enqu
     gpu->submission_ = nullptr;
   };
   const std::unique_ptr<Gpu, decltype(end)> until_done(this);
+  if (submission.is_batched &&
+      (batch_.tape.launches.size() >= kLongestTape || batch_.borrowed > kMostBorrowed)) {
+    const Turn turn(*this, 0);
+    launch_tape();
+  }
   submission_ = &submission;
   // Sharing one stream keeps effects in the order of their control edges.
   const bool stateful = submission.node != nullptr && submission.node->primitive->traits.stateful;
@@ -117,8 +123,7 @@ void Gpu::submit(const Submission& submission, const std::function<void()>& enqu
     });
     turn_.emplace(*this, stateful ? 0 : streams_.choose(newest, submission.forks),
                   submission.forks);
-  } else if (stateful || submission.node->marks.is_users ||
-             batch_.tape.launches.size() >= kLongestTape) {
+  } else if (stateful || submission.node->marks.is_users) {
     go_live();
   }
   for_each_input([&](const Tensor& tensor) { use(tensor, false); });

@@ -105,8 +105,9 @@ class Gpu final : public Accelerator, public std::enable_shared_from_this<Gpu> {
     /// The run's, and those of the runs that have been measured.
     std::uint64_t kernels = 0;
     std::set<std::uint64_t> measured{};
-    /// While a run is measured, or once its tensors do not fit the arena, it launches at once and
-    /// takes from the pool.
+    /// A run that is being measured does not use the arena. Once a tensor is from the pool instead,
+    /// launches are not held back.
+    bool uses_arena = false;
     bool fits = false;
     Layout layout{};
     Tensor arena{};
@@ -118,6 +119,8 @@ class Gpu final : public Accelerator, public std::enable_shared_from_this<Gpu> {
     Tape tape{};
     /// The tensors outside the arena that the tape uses, and whether it writes them.
     std::vector<std::pair<Tensor, bool>> held{};
+    /// What brief copies have taken since the tape began, which it would hold too.
+    std::size_t borrowed = 0;
     /// The tape's scalars from the host, and where they are sent ahead of it.
     std::vector<std::byte> parameters{};
     Tensor block{};

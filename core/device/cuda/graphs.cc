@@ -6,9 +6,9 @@
 
 // From 13 on, these calls also take the edges' data.
 #if CUDART_VERSION >= 13000
-#define FRESHET_EDGES nullptr,
+#define FRESHET_EDGES(data) data,
 #else
-#define FRESHET_EDGES
+#define FRESHET_EDGES(data)
 #endif
 
 namespace freshet::internal::cuda {
@@ -19,6 +19,7 @@ constexpr std::size_t kMostGraphs = 1024;
 constexpr std::size_t kMostSightings = 1 << 14;
 /// A graph that was dropped must come this often more, or too many would be captured in a circle.
 constexpr int kPenalty = 32;
+constexpr int kMostFailures = 4;
 
 using Nodes = std::vector<cudaGraphNode_t>;
 
@@ -31,13 +32,14 @@ void capture_entries(const Tape& tape, cudaStream_t stream) {
     for (const int entry : earlier) all.insert(ends[entry].begin(), ends[entry].end());
     Nodes before(all.begin(), all.end());
     FRESHET_CUDA(cudaStreamUpdateCaptureDependencies, stream, before.data(),
-                 FRESHET_EDGES before.size(), cudaStreamSetCaptureDependencies);
+                 FRESHET_EDGES(nullptr) before.size(), cudaStreamSetCaptureDependencies);
     tape.launch(ends.size(), stream);
     cudaStreamCaptureStatus status{};
     const cudaGraphNode_t* last = nullptr;
+    [[maybe_unused]] const cudaGraphEdgeData* edges = nullptr;  // they become full dependencies
     std::size_t count = 0;
     FRESHET_CUDA(cudaStreamGetCaptureInfo, stream, &status, nullptr, nullptr, &last,
-                 FRESHET_EDGES(&count));
+                 FRESHET_EDGES(&edges)(&count));
     require(status == cudaStreamCaptureStatusActive, "something invalidated the capture");
     ends.emplace_back(last, last + count);
   }
@@ -45,13 +47,13 @@ void capture_entries(const Tape& tape, cudaStream_t stream) {
 
 }  // namespace
 
-void Graphs::launch(const Tape& tape, cudaStream_t stream) {
-  if (const Graph* graph = find_or_capture(tape))
+void Graphs::launch(const Tape& tape, cudaStream_t stream, cudaStream_t unused) {
+  if (const Graph* graph = find_or_capture(tape, unused))
     return FRESHET_CUDA(cudaGraphLaunch, graph->executable.get(), stream);
   for (std::size_t entry = 0; entry < tape.entries.size(); ++entry) tape.launch(entry, stream);
 }
 
-const Graphs::Graph* Graphs::find_or_capture(const Tape& tape) {
+const Graphs::Graph* Graphs::find_or_capture(const Tape& tape, cudaStream_t unused) {
   if (!captures_ || tape.launches.size() < 2) return nullptr;
   const std::size_t hash = std::hash<std::string_view>()(
       {reinterpret_cast<const char*>(tape.key.data()), tape.key.size() * sizeof(std::uint64_t)});
@@ -64,13 +66,16 @@ const Graphs::Graph* Graphs::find_or_capture(const Tape& tape) {
   sightings_.erase(hash);
   make_room(tape.launches.size());
   try {
-    graphs_.push_front({hash, tape.key, tape.launches, capture(tape)});
+    graphs_.push_front({hash, tape.key, tape.launches, capture(tape, unused)});
   } catch (const Error& error) {
-    captures_ = false;
-    warn(
-        message("a step could not be captured as a CUDA graph, so this session launches its "
-                "kernels one by one: {}",
-                error.what()));
+    // Any thread that waits for the whole GPU breaks a capture, so the next may succeed.
+    sightings_[hash] = -kPenalty;
+    captures_ = ++failures_ < kMostFailures;
+    if (failures_ == 1)
+      warn(
+          message("a step could not be captured as a CUDA graph, so its kernels are launched one "
+                  "by one: {}",
+                  error.what()));
     return nullptr;
   }
   launches_ += tape.launches.size();
@@ -78,21 +83,17 @@ const Graphs::Graph* Graphs::find_or_capture(const Tape& tape) {
   return &graphs_.front();
 }
 
-Graphs::Executable Graphs::capture(const Tape& tape) {
-  if (stream_ == nullptr) {
-    cudaStream_t made = nullptr;
-    FRESHET_CUDA(cudaStreamCreateWithFlags, &made, cudaStreamNonBlocking);
-    stream_.reset(made);
-  }
-  FRESHET_CUDA(cudaStreamBeginCapture, stream_.get(), cudaStreamCaptureModeThreadLocal);
+Graphs::Executable Graphs::capture(const Tape& tape, cudaStream_t stream) {
+  const std::scoped_lock alone(synchronizing_mutex());
+  FRESHET_CUDA(cudaStreamBeginCapture, stream, cudaStreamCaptureModeThreadLocal);
   std::exception_ptr failure;
   try {
-    capture_entries(tape, stream_.get());
+    capture_entries(tape, stream);
   } catch (...) {
     failure = std::current_exception();
   }
   cudaGraph_t graph = nullptr;
-  const cudaError_t status = cudaStreamEndCapture(stream_.get(), &graph);
+  const cudaError_t status = cudaStreamEndCapture(stream, &graph);
   const std::unique_ptr<CUgraph_st, decltype(&cudaGraphDestroy)> owner(graph, &cudaGraphDestroy);
   if (failure) {
     cudaGetLastError();

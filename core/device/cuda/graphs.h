@@ -13,7 +13,8 @@ namespace freshet::internal::cuda {
 class Graphs {
  public:
   /// Enqueues a tape's work: launch by launch at first, and as a graph once it comes again.
-  void launch(const Tape& tape, cudaStream_t stream);
+  /// `unused` is a stream for captures alone.
+  void launch(const Tape& tape, cudaStream_t stream, cudaStream_t unused);
 
  private:
   using Executable = std::unique_ptr<CUgraphExec_st, decltype(&cudaGraphExecDestroy)>;
@@ -25,8 +26,8 @@ class Graphs {
     Executable executable;
   };
 
-  const Graph* find_or_capture(const Tape& tape);
-  Executable capture(const Tape& tape);
+  const Graph* find_or_capture(const Tape& tape, cudaStream_t unused);
+  static Executable capture(const Tape& tape, cudaStream_t stream);
   void make_room(std::size_t launches);
 
   /// Most recently used first.
@@ -37,8 +38,7 @@ class Graphs {
   std::unordered_map<std::size_t, int> sightings_;
   int sightings_needed_ = gpu_uses("rehearsal") ? 2 : 1;
   bool captures_ = gpu_uses("capture");
-  /// It is only ever captured from.
-  std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)> stream_{nullptr, &cudaStreamDestroy};
+  int failures_ = 0;
 };
 
 }  // namespace freshet::internal::cuda

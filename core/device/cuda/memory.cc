@@ -113,7 +113,7 @@ Tensor Gpu::allocate_scratch(DType dtype, const Shape& shape) {
   Buffer& buffer = *std::make_unique<Buffer>(*this, bytes).release();
   const Tensor owner = TensorAccess::adopt(&buffer, nullptr, u8, {0});  // in case of an error
   if (is_batching()) buffer.offset = batch_.layout.take(bytes);
-  if (buffer.offset && batch_.fits && *buffer.offset + bytes <= batch_.arena.bytes().size()) {
+  if (buffer.offset && batch_.uses_arena && *buffer.offset + bytes <= batch_.arena.bytes().size()) {
     buffer.whole = batch_.arena;
     buffer.data = raw<std::byte>(batch_.arena) + *buffer.offset;
   } else {
@@ -144,6 +144,9 @@ Tensor Gpu::borrow(DType dtype, const Shape& shape) {
     idle = inboxes.insert(inboxes.end(), {std::move(buffer)});
   }
   idle->was_used = true;
+  // Each counts as at least this, since the search above goes through them all.
+  constexpr std::size_t kLeast = 256 << 10;
+  if (batch_.is_leased) batch_.borrowed += std::max(bytes, kLeast);
   auto part = std::make_unique<Buffer>(*this, byte_size(dtype, shape));
   part->whole = idle->buffer;
   return TensorAccess::adopt(part.release(), raw<void>(idle->buffer), dtype, shape);
@@ -154,7 +157,7 @@ void Gpu::drop_spares(bool even_recent) {
     std::erase_if(inboxes, [&](const Inbox& inbox) { return even_recent || !inbox.was_used; });
     for (Inbox& inbox : inboxes) inbox.was_used = false;
   }
-  if (batch_.fits) return;
+  if (batch_.fits || (memory_of(batch_.arena) != nullptr && !is_unique(batch_.arena))) return;
   const std::size_t needed = std::exchange(batch_.needed_lately, 0);
   if (even_recent || kMostReserved * needed < batch_.wanted) {
     batch_.arena = Tensor();

@@ -17,8 +17,9 @@ void check_dnn(int status, const char* call);
 /// Linking cuBLAS and NCCL would cost every program half a second and 200 MB, GPU or not.
 void* find_function(std::initializer_list<const char*> libraries, const char* name);
 
-/// For NCCL's groups, and for the calls that wait for a whole GPU. One of those between a group's
-/// launches on two GPUs would wait for ever. Only NCCL's own lock is taken under it.
+/// For captures and NCCL's groups, and for the calls that wait for a whole GPU. One of those breaks
+/// a capture, and between a group's launches on two GPUs would wait for ever. Only NCCL's own lock
+/// is taken under it.
 std::mutex& synchronizing_mutex();
 
 /// Calls of CUDA and its libraries are undefined once their own exit handlers have run, so from

@@ -22,7 +22,9 @@ constexpr int kComputeStreams = 4;
 constexpr int kSideStream = kComputeStreams;
 constexpr int kCopyStream = kSideStream + 1;
 constexpr int kCollectiveStream = kCopyStream + 1;
-constexpr int kStreams = kCollectiveStream + 1;
+/// It is given no work.
+constexpr int kCaptureStream = kCollectiveStream + 1;
+constexpr int kStreams = kCaptureStream + 1;
 
 /// 0 is before all work.
 using Ticket = std::uint64_t;

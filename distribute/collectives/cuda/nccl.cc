@@ -25,8 +25,8 @@ constexpr std::chrono::seconds kLongestClosing(10);
 constexpr std::chrono::milliseconds kGuardPeriod(100);
 
 /// NCCL takes one thread at a time on a GPU, whichever communicator it uses, and all GPUs must get
-/// their launches in one order. It is taken last, and never held during a call that may block, so
-/// that the watchdog always gets it.
+/// their launches in one order. It is taken last, and no launch happens under it, so that the
+/// watchdog gets it.
 std::mutex calling;
 
 void check(ncclResult_t result, const char* call) {
@@ -99,7 +99,7 @@ class Communicators final : public Nccl {
   std::vector<Tensor> all_reduce(const std::vector<Tensor>& parts) override try {
     return cuda::Gpu::together(parts, [&](const std::vector<cuda::Gpu::Part>& each) {
       const std::scoped_lock alone(cuda::synchronizing_mutex());
-      const std::scoped_lock lock(calling);
+      std::unique_lock lock(calling);
       // Aborting comes before the outputs are freed, while the streams are still locked.
       or_abort([&] {
         is_settled({});
@@ -114,9 +114,14 @@ class Communicators final : public Nccl {
                                              communicators_[i], each[i].stream);
         });
         if (last_ == nullptr) last_ = cuda::make_event();
-        FRESHET_CUDA(cudaEventRecord, last_.get(), each.back().stream);
         deadline_ = std::chrono::steady_clock::now() + timeout_;
       });
+      lock.unlock();
+      if (const cudaError_t status = cudaEventRecord(last_.get(), each.back().stream);
+          status != cudaSuccess) {
+        abort();
+        cuda::check(status, "cudaEventRecord");
+      }
     });
   } catch (...) {
     abort();

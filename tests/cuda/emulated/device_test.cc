@@ -256,6 +256,35 @@ TEST(Emulated, IfCaptureFailsOneWarningSaysSoAndKernelsAreLaunchedOneByOne) {
       fails_with([&] { throw fr::Error(warning); }, {"one by one", "cudaGraphInstantiate"}));
 }
 
+TEST(Emulated, ALoopsUploadsAreNotAllHeld) {
+  fr::Graph g;
+  const fr::Value count = g.input("count", fr::i32, {});
+  const auto [turns, total] = fr::while_loop(
+      [&](const fr::Value& i, const fr::Value&) { return i < count; },
+      [&](const fr::Value& i, const fr::Value& sum) {
+        return std::tuple{i + 1, sum + fr::gather(g.constant(floats({1, 2})), i % 2)};
+      },
+      std::tuple{g.constant(0), g.constant(0.0F)});
+  fr::Session session(g);
+  for (int run = 0; run < 2; ++run)
+    EXPECT_TRUE(near(session.run({total}, {{count, 5000}})[0], {7500}));
+  EXPECT_LT(session.memory("gpu:0").peak, 1100 * sizeof(int) * 2);
+}
+
+TEST(Emulated, ARunThatOutgrowsItsArenaNeedsLittleMoreThanTheRest) {
+  fr::Graph g;
+  const fr::Value count = g.input("count", fr::i32, {});
+  const fr::Value x = g.constant(noise({10'000}));
+  const fr::Value slope = fr::sum(
+      fr::gradients(repeat(count, x, [](const fr::Value& h) { return fr::tanh(h); }), {x})[0]);
+  fr::Session session(g);
+  fr::Session cpu(g, {.device = "cpu:0"});
+  const emulator::With tight({.memory_per_device = 6'000'000});
+  for (const int turns : {100, 100, 100, 120, 120})
+    EXPECT_TRUE(near(session.run({slope}, {{count, turns}})[0],
+                     numbers(cpu.run({slope}, {{count, turns}})[0]), 1e-2));
+}
+
 TEST(Emulated, AnArenaGivesWayWhenMemoryIsShort) {
   fr::Graph g;
   const fr::Value size = g.input("size", fr::i64, {});
