@@ -20,6 +20,9 @@ HWY_BEFORE_NAMESPACE();
 namespace freshet::internal::cpu::HWY_NAMESPACE {
 namespace {
 
+/// Which operands' words are pairs of bf16.
+enum class Pairs : std::uint8_t { none, both, only_b };
+
 /// What all the strips of a product share.
 struct Operation {
   /// In words: a tap's depth, the steps along it in A and B, and those between panels.
@@ -27,7 +30,7 @@ struct Operation {
   Index step;
   Index b_step;
   Index panel_pitch;
-  bool is_paired;
+  Pairs pairs;
   /// One of these is null. Sums may be added to what the first holds.
   float* out;
   const Epilogue* epilogue;
@@ -54,9 +57,17 @@ HWY_INLINE P multiply_add(P a, P b, P sum) {
   return IsPaired ? sum : P(hn::MulAdd(a.v, b.v, sum.v));
 }
 
-template <bool IsPaired, int Vectors, std::size_t... R>
+/// The first or the second of each pair, as f32.
+template <int Which>
+HWY_INLINE P of_pairs(const float* words) {
+  const auto bits = hn::BitCast(Words(), P::load(words).v);
+  return from_halves(Which == 0 ? bits : hn::ShiftRight<16>(bits));  // a mask would take a register
+}
+
+template <Pairs Form, int Vectors, std::size_t... R>
 HWY_INLINE void multiply_tile(Operation& op, const Strip& strip, const float* panel, Index first,
                               Index columns, std::index_sequence<R...> rows) {
+  constexpr bool kIsPaired = Form == Pairs::both;
   std::array left{(static_cast<void>(R), P(0))...};
   std::array right = left;
   const Index step = op.step;
@@ -74,17 +85,29 @@ HWY_INLINE void multiply_tile(Operation& op, const Strip& strip, const float* pa
          --left_over, k += step, b += b_step) {
       __builtin_prefetch(reinterpret_cast<const void*>(ahead += ahead_step), 0,
                          2);  // NOLINT(performance-no-int-to-ptr)
-      const P b0 = P::load(b);
-      const P b1 = Vectors == 2 ? P::load(b + P::kLanes) : b0;
-      ((left[R] = multiply_add<IsPaired>(P(a[R][k]), b0, left[R]),
-        right[R] = Vectors == 2 ? multiply_add<IsPaired>(P(a[R][k]), b1, right[R]) : right[R]),
-       ...);
+      const auto add = [&](Index at, P b0, P b1) HWY_ATTR __attribute__((always_inline)) {
+        ((left[R] = multiply_add<kIsPaired>(P(a[R][at]), b0, left[R]),
+          right[R] = Vectors == 2 ? multiply_add<kIsPaired>(P(a[R][at]), b1, right[R]) : right[R]),
+         ...);
+      };
+      const float* second = b + (Vectors == 2 ? P::kLanes : 0);
+      if constexpr (Form == Pairs::only_b) {
+        add(k, of_pairs<0>(b), of_pairs<0>(second));
+        asm volatile(
+            ""
+            : "+r"(b)
+            :
+            : "memory");  // loading them again spares two registers, which AVX2 does not have
+        add(k + 1, of_pairs<1>(b), of_pairs<1>(b + (Vectors == 2 ? P::kLanes : 0)));
+      } else {
+        add(k, P::load(b), P::load(second));
+      }
     }
   }
   op.ahead = ahead;
   if (op.out == nullptr)
-    return put_tile<IsPaired, Vectors>(left, right, strip, *op.epilogue, first,
-                                       std::min(columns, kPanel), rows);
+    return put_tile<kIsPaired, Vectors>(left, right, strip, *op.epilogue, first,
+                                        std::min(columns, kPanel), rows);
   const std::array out{op.out + strip.at[R] + first...};
   if (Vectors == 2 && strip.rows == sizeof...(R) && columns >= kPanel) {
     if (op.adds)
@@ -106,33 +129,36 @@ HWY_INLINE void multiply_tile(Operation& op, const Strip& strip, const float* pa
    ...);
 }
 
-template <bool IsPaired, int Rows>
+template <Pairs Form, int Rows>
 void multiply_rows(Operation& op, const Strip& strip, const float* panels, Index first,
                    Index last) {
   for (; first < last; first += kPanel, panels += op.panel_pitch) {
     if (last - first > P::kLanes) {
-      multiply_tile<IsPaired, 2>(op, strip, panels, first, last - first,
-                                 std::make_index_sequence<Rows>());
+      multiply_tile<Form, 2>(op, strip, panels, first, last - first,
+                             std::make_index_sequence<Rows>());
     } else {
-      multiply_tile<IsPaired, 1>(op, strip, panels, first, last - first,
-                                 std::make_index_sequence<Rows>());
+      multiply_tile<Form, 1>(op, strip, panels, first, last - first,
+                             std::make_index_sequence<Rows>());
     }
   }
 }
 
-template <bool IsPaired>
+template <Pairs Form>
 auto loop_for(int rows) {
-  return rows == kRows ? multiply_rows<IsPaired, kRows>
-         : rows > 4    ? multiply_rows<IsPaired, kRows - 1>
-         : rows > 2    ? multiply_rows<IsPaired, 4>
-                       : multiply_rows<IsPaired, 2>;
+  return rows == kRows ? multiply_rows<Form, kRows>
+         : rows > 4    ? multiply_rows<Form, kRows - 1>
+         : rows > 2    ? multiply_rows<Form, 4>
+                       : multiply_rows<Form, 2>;
 }
 
 /// The strip's columns from `first` to `last`, whose panels start at `panels`.
 HWY_INLINE void multiply_strip(Operation& op, const Strip& strip, const float* panels, Index first,
                                Index last) {
-  if (op.is_paired) return loop_for<kMayHavePairs>(strip.rows)(op, strip, panels, first, last);
-  loop_for<false>(strip.rows)(op, strip, panels, first, last);
+  const auto loop = op.pairs == Pairs::none ? loop_for<Pairs::none>(strip.rows)
+                    : op.pairs == Pairs::only_b
+                        ? loop_for<Pairs::only_b>(strip.rows)
+                        : loop_for<kMayHavePairs ? Pairs::both : Pairs::none>(strip.rows);
+  loop(op, strip, panels, first, last);
 }
 
 /// As many as make the fewest strips, which are then nearly equal.
@@ -141,8 +167,14 @@ Index height_for(Index rows) {
 }
 
 void multiply_dense(const DenseProduct& p) {
-  Operation op{p.depth,     p.left.step, p.right.step, p.right.panel_pitch,
-               p.is_paired, p.out,       nullptr,      p.adds};
+  Operation op{p.depth,
+               p.left.step,
+               p.right.step,
+               p.right.panel_pitch,
+               p.is_paired ? Pairs::both : Pairs::none,
+               p.out,
+               nullptr,
+               p.adds};
   op.ahead = reinterpret_cast<std::uintptr_t>(p.right.data);
   if (p.right.next != nullptr)
     op.fetch(p.right.next, ceil_div(4 * kPanel, ceil_div(p.rows, kRows)));
@@ -163,6 +195,10 @@ void multiply_patches(const KernelContext& c, const Patches& patches, const void
                       const Weights& weights, const float* packed, const Targets& targets,
                       const Epilogue& epilogue) {
   constexpr Index kFewStrips = 8;
+  const Index pixel_words = weights.takes_pairs() ? weights.words() : weights.depth;
+  const Pairs pairs = weights.takes_pairs() ? Pairs::both
+                      : weights.is_paired   ? Pairs::only_b
+                                            : Pairs::none;
   const Index columns = weights.columns;
   const Index depth = std::ssize(patches.taps) * weights.words();
   const Index height = height_for(patches.rows());
@@ -172,7 +208,7 @@ void multiply_patches(const KernelContext& c, const Patches& patches, const void
   // the source stays there too, B passes in small blocks, each of which is fetched during the one
   // before.
   const Index source_words =
-      patches.batch * patches.source.height * patches.source.width * weights.words();
+      patches.batch * patches.source.height * patches.source.width * pixel_words;
   const bool streams = source_words <= 2 * kBlockOfB && source_words < depth * columns;
   const bool by_columns = streams || strips < kFewStrips * parts;
   const Index fitting =
@@ -180,18 +216,18 @@ void multiply_patches(const KernelContext& c, const Patches& patches, const void
   const Index width = block_width(columns, by_columns ? ceil_div(fitting, parts) * parts : fitting);
   const Index tasks = ceil_div(columns, width) * strips;
   const Operation shared{.depth = weights.words(),
-                         .step = 1,
+                         .step = pairs == Pairs::only_b ? 2 : 1,
                          .b_step = kPanel,
                          .panel_pitch = weights.taps * weights.words() * kPanel,
-                         .is_paired = weights.is_paired,
+                         .pairs = pairs,
                          .out = epilogue.is_plain ? static_cast<float*>(epilogue.out) : nullptr,
                          .epilogue = epilogue.is_plain ? nullptr : &epilogue,
                          .adds = false};
-  const Index strip_words = height * patches.stride.width * weights.words();
+  const Index strip_words = height * patches.stride.width * pixel_words;
   const Index source_step = ceil_div(4 * strip_words, std::max<Index>(depth * width / kPanel, 1));
   const Index grain = parts == 1 || by_columns ? std::max<Index>(tasks / parts, 1) : 1;
   c.parallel_for(tasks, grain, [&](Index task, Index last) {
-    Strips all(patches, source, 4 * shared.depth, targets, patches.run);
+    Strips all(patches, source, 4 * pixel_words, targets, patches.run);
     Operation op = shared;
     while (task < last) {
       const Index column = task / strips * width;

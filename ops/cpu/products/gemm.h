@@ -2,7 +2,9 @@
 // has been packed into panels.
 //
 // The loops work on words of 32 bits. A word is an f32 or, where the processor multiplies those, a
-// pair of bf16 that are neighbours along the depth. Sums are in f32 either way.
+// pair of bf16 that are neighbours along the depth. Elsewhere a bf16 matrix is still packed in
+// pairs, which the loop takes apart: a thin product's time is that of reading it. Sums are in f32
+// either way.
 #pragma once
 
 #include "ops/cpu/kernels.h"
@@ -61,6 +63,8 @@ struct Weights {
   bool is_paired = false;
 
   std::int64_t words() const { return is_paired ? depth / 2 : depth; }
+  /// Whether what they multiply is in pairs too.
+  bool takes_pairs() const;
   Type packed_type() const;
 };
 
@@ -129,7 +133,7 @@ Gemm gemm();
 
 void pack(const KernelContext& c, const Weights& weights, const Tensor& from, float* packed);
 void unpack(const Weights& weights, const Tensor& packed, const Tensor& to);
-/// patches × weights. The source is in bf16 if they are paired, and else in f32.
+/// patches × weights. The source is in bf16 if they take pairs, and else in f32.
 void multiply(const KernelContext& c, const Patches& patches, const void* source,
               const Weights& weights, const float* packed, const Targets& targets,
               const Epilogue& epilogue);

@@ -324,8 +324,10 @@ HWY_EXPORT(transposed_product);
 Weights Weights::of(const Shape& shape, bool transposed, DType dtype) {
   const std::int64_t depth = shape[transposed ? -1 : -2];
   return {shape.axes(0, shape.rank() - 2).elements(), depth, shape[transposed ? -2 : -1],
-          transposed, dtype == bf16 && depth % 2 == 0 && gemm().has_pairs};
+          transposed, dtype == bf16 && depth % 2 == 0 && (gemm().has_pairs || shape.rank() == 2)};
 }
+
+bool Weights::takes_pairs() const { return is_paired && gemm().has_pairs; }
 
 Type Weights::packed_type() const {
   return {is_paired ? bf16 : f32, {ceil_div(columns, gemm().panel) * gemm().panel * taps * depth}};

@@ -55,7 +55,7 @@ Kernel tiled(std::vector<Part> parts, const Weights& weights, const Extras& extr
     const Tensor packed =
         extras.packed > 0 ? c.input_tensor(extras.packed) : c.allocate(type.dtype, type.shape);
     if (extras.packed == 0) pack(c, weights, c.input_tensor(1), raw<float>(packed));
-    const Tensor source = weights.is_paired ? c.input_tensor(0) : widened(c, c.input_tensor(0));
+    const Tensor source = weights.takes_pairs() ? c.input_tensor(0) : widened(c, c.input_tensor(0));
     const Epilogue epilogue(c, extras);
     for (const Part& part : parts)
       multiply(c, part.patches, raw<void>(source), weights, raw<float>(packed), part.targets,
