@@ -175,6 +175,17 @@ TEST_F(Passes, AnLstmKeepsOneProductAndOneSweepInEachLoop) {
   EXPECT_TRUE(fails_with([&] { run(fetches); }, {"gather", "embedding", "is outside [0, 7)"}));
 }
 
+TEST_F(Passes, SoDoesOneUnderABf16Policy) {
+  constexpr int kSteps = 12;
+  const auto precision = fr::mixed_precision(g, fr::bf16);
+  const examples::LanguageModel model{7, 5, 20};
+  const fr::Value x = fed(tokens({kSteps, 3}, 7, 1), 1);
+  const fr::Value y = fed(tokens({kSteps, 3}, 7, 2), 1);
+  const fr::Value logits = model.predict(x, model.zero_state(g, 3)).output;
+  const fr::Values fetches = with_gradients(fr::mean(fr::nn::softmax_cross_entropy(logits, y)));
+  EXPECT_EQ(check(fetches, 2e-2).calls("matmul") / kSteps, 2);
+}
+
 TEST_F(Passes, AHandWrittenGruLosesItsInputAndWeightProducts) {
   constexpr int kSteps = 9;
   const fr::Value x = fed(noise({kSteps, 4, 6}, fr::f64), 1);

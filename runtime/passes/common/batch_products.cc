@@ -28,6 +28,11 @@ constexpr std::int64_t kMostElements = std::int64_t{32} << 20U;
 /// How many ops may lie between a loop's items and a product that is computed before it.
 constexpr int kLongestChain = 6;
 
+/// A cast that changes nothing would still hide the value from the next step.
+Value in_dtype(const Value& value, DType dtype) {
+  return value.dtype() == dtype ? value : cast(value, dtype);
+}
+
 class LoopEditor;
 using Loops = std::map<const Node*, LoopEditor>;
 
@@ -47,6 +52,7 @@ class LoopEditor {
   /// Gives each part of a joined input, or of a result that is split, a product of its own.
   void separate() {
     editor_.rebuild(frame_, [this](Node& node) {
+      narrow_parts(node);
       if (applies_weights(node)) separate_inputs(node);
       if (editor_.is(node, split_record())) separate_outputs(node);
     });
@@ -82,7 +88,7 @@ class LoopEditor {
     Value sum = editor_.value(editor_.resolved(total.inputs[0]));
     for (const Node* term : terms) {
       editor_.stand_in_for(*term);
-      sum = sum + sum_after(*term, others);
+      sum = sum + in_dtype(sum_after(unwidened(*term), others), sum.dtype());
     }
     editor_.replace({&exit}, port_of(sum));
   }
@@ -107,6 +113,17 @@ class LoopEditor {
   bool joins_columns(const Node& node) const {
     return node.primitive == &concat_record() && is_movable(node) && node.get<Along>().axis == 1 &&
            std::ranges::all_of(node.inputs, [](Port in) { return in.type().shape.elements() > 0; });
+  }
+  /// Under mixed precision, the product that a value is widened from; else the value's own node. In
+  /// f16, a sum over all iterations could overflow where its terms do not.
+  const Node& unwidened(const Node& node) const {
+    if (node.primitive != &cast_record() || !is_movable(node) || node.types[0].dtype != f32)
+      return node;
+    const Node& source = *node.inputs[0].node;
+    return source.types[0].dtype == bf16 && is_thin_product(source) &&
+                   editor_.users(source).size() == 1
+               ? source
+               : node;
   }
   bool fits_before(const Node& node) const {
     return trips_ > 1 && fits(node.types[0]) && fits(node.inputs[0].type());
@@ -198,6 +215,17 @@ class LoopEditor {
     return slice(editor_.value(product.inputs[1]), axis, {first, first + count});
   }
 
+  /// Under mixed precision, a cast would hide a concat from its product.
+  void narrow_parts(Node& node) {
+    if (node.primitive != &cast_record() || !is_movable(node) || node.types[0].dtype != bf16)
+      return;
+    const Node& joined = *node.inputs[0].node;
+    if (!joins_columns(joined) || editor_.users(joined).size() != 1) return;
+    Values parts;
+    for (const Port part : joined.inputs) parts.push_back(in_dtype(editor_.value(part), bf16));
+    editor_.replace({&node}, port_of(concat(parts, 1)));
+  }
+
   void separate_inputs(Node& product) {
     const Node& joined = *product.inputs[0].node;
     const auto comes_from_items = [this](Port part) {
@@ -230,8 +258,8 @@ class LoopEditor {
   }
 
   void separate_outputs(Node& split) {
-    const Node& product = *split.inputs[0].node;
-    if (!applies_weights(product) || editor_.users(product).size() != 1 ||
+    const Node& product = unwidened(*split.inputs[0].node);
+    if (!applies_weights(product) || editor_.users(*split.inputs[0].node).size() != 1 ||
         !split.controls.empty() || split.get<Split>().axis != 1 ||
         std::ranges::none_of(outputs_of(&split),
                              [this](Port part) { return only_leaves(part, 3); }))
@@ -239,9 +267,9 @@ class LoopEditor {
     std::int64_t first = 0;
     for (const Port part : outputs_of(&split)) {
       const std::int64_t count = part.type().shape[1];
-      editor_.replace(part, port_of(multiply(editor_.value(product.inputs[0]),
-                                             weights_for(product, false, first, count),
-                                             product.get<Matmul>())));
+      const Value own = multiply(editor_.value(product.inputs[0]),
+                                 weights_for(product, false, first, count), product.get<Matmul>());
+      editor_.replace(part, port_of(in_dtype(own, part.type().dtype)));
       first += count;
     }
   }
@@ -249,14 +277,17 @@ class LoopEditor {
   void collect_after(Node& exit) {
     const std::vector<const Node*> terms = terms_of(exit.inputs[1], nullptr);
     if (terms.empty() || !std::ranges::all_of(terms, [this](const Node* term) {
-          return applies_weights(*term) && fits(term->inputs[0].type());
+          return applies_weights(unwidened(*term)) && fits(unwidened(*term).inputs[0].type());
         }))
       return;
     Value sum;
-    for (const Node* product : terms) {
-      editor_.stand_in_for(*product);
-      const Value all = multiply_all(stacked(product->inputs[0], exit.get<Collect>().reversed),
-                                     editor_.value(product->inputs[1]), product->get<Matmul>());
+    for (const Node* term : terms) {
+      const Node& product = unwidened(*term);
+      editor_.stand_in_for(product);
+      const Value all =
+          in_dtype(multiply_all(stacked(product.inputs[0], exit.get<Collect>().reversed),
+                                editor_.value(product.inputs[1]), product.get<Matmul>()),
+                   term->types[0].dtype);
       sum = sum.defined() ? sum + all : all;
     }
     editor_.replace({&exit}, port_of(unstack_list(sum, length())));
@@ -279,18 +310,27 @@ class LoopEditor {
     return terms;
   }
 
-  /// A sum of products over their rows; or the sum of what such a product keeps anyway.
+  /// A sum of products over their rows; or the sum of what such a product keeps anyway, if only in
+  /// bf16.
   bool adds_up_after(const Node& term) const {
     const auto contracts_rows = [this](const Node* node) {
       return node != nullptr && is_thin_product(*node) && node->get<Matmul>().transpose_a &&
              !node->get<Matmul>().transpose_b && fits(node->inputs[0].type()) &&
              fits(node->inputs[1].type());
     };
-    return contracts_rows(&term) ||
-           (term.primitive == &sum_to_record() && is_movable(term) &&
-            std::ranges::any_of(editor_.users(*term.inputs[0].node), [&](const Node* user) {
-              return contracts_rows(user) && user->inputs[1] == term.inputs[0];
-            }));
+    const auto is_kept = [&](Port port) {
+      return std::ranges::any_of(editor_.users(*port.node), [&](const Node* user) {
+        return contracts_rows(user) && user->inputs[1] == port;
+      });
+    };
+    if (term.primitive != &sum_to_record() || !is_movable(term))
+      return contracts_rows(&unwidened(term));
+    return is_kept(term.inputs[0]) ||
+           std::ranges::any_of(editor_.users(*term.inputs[0].node), [&](Node* user) {
+             return user != nullptr && user->primitive == &cast_record() &&
+                    user->types[0].dtype == bf16 && user->inputs[0] == term.inputs[0] &&
+                    is_kept({user});
+           });
   }
 
   /// The rows of a value, in parts side by side. If an earlier loop saved it as a concat, those are
