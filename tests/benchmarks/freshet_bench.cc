@@ -47,12 +47,13 @@ void classifier(benchmark::State& state, examples::Classifier* model, const fr::
 }
 
 void language_model(benchmark::State& state, const examples::LanguageModel& model,
-                    std::int64_t steps, std::int64_t batch) {
+                    std::int64_t steps, std::int64_t batch, fr::DType dtype = fr::f32) {
   fr::Graph g;
   time_training(
       state, random_classes(g, {steps, batch}, model.vocabulary),
       random_classes(g, {steps, batch}, model.vocabulary),
       [&](const fr::Value& x, const fr::Value& y, [[maybe_unused]] const Training& training) {
+        const auto precision = fr::mixed_precision(g, dtype);
         return fr::mean(fr::nn::softmax_cross_entropy(
             model.predict(x, model.zero_state(g, fr::dim(x, 1))).output, y));
       },
@@ -70,6 +71,7 @@ void inception_v4_bf16(benchmark::State& state) {
   classifier(state, examples::inception_v4, {64, 299, 299, 3}, 1000, fr::bf16);
 }
 void lstm(benchmark::State& state) { language_model(state, {96, 64, 256}, 100, 32); }
+void lstm_bf16(benchmark::State& state) { language_model(state, {96, 64, 256}, 100, 32, fr::bf16); }
 void lstm_small(benchmark::State& state) { language_model(state, {96, 16, 32}, 200, 8); }
 
 void own_gru(benchmark::State& state) {
@@ -187,6 +189,7 @@ BENCHMARK(inception_small)->Apply(in_real_time);
 BENCHMARK(inception_v4)->Apply(in_real_time);
 BENCHMARK(inception_v4_bf16)->Apply(in_real_time);
 BENCHMARK(lstm)->Apply(in_real_time);
+BENCHMARK(lstm_bf16)->Apply(in_real_time);
 BENCHMARK(lstm_small)->Apply(in_real_time);
 BENCHMARK(lstm_lengths)->Iterations(1)->Apply(in_real_time);
 BENCHMARK(lstm_small_lengths)->Iterations(1)->Apply(in_real_time);

@@ -47,6 +47,8 @@ void time_step(benchmark::State& state, fr::Session& session, const fr::Step& st
   step(feeds);  // initializes, and fills the memory pool
   step(feeds);
   const fr::StagedStep staged = step.stage(feeds);  // the peers' batches are on the device too
+  for (int i = 0; i < 3 && session.device().starts_with("gpu"); ++i)
+    staged();  // until it is replayed
   const std::size_t allocations = session.memory().system_allocations;
   std::vector<double> times;
   const auto run = [&] {

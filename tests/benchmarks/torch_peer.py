@@ -10,7 +10,7 @@ DistributedDataParallel.
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from timing import LEARNING_RATE, LSTMS, MOMENTUM, VOCABULARY, Step, milliseconds, serve
@@ -119,6 +119,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "inception_v4_bf16": lambda: inception_v4(64, bf16=True),
     "lstm": lambda: lstm("lstm", fused=True),
     "lstm_cell": lambda: lstm("lstm", fused=False),
+    "lstm_cell_bf16": lambda: replace(lstm("lstm", fused=False), bf16=True),
     "lstm_small": lambda: lstm("lstm_small", fused=True),
     "lstm_small_cell": lambda: lstm("lstm_small", fused=False),
     "mlp_bn": mlp_bn,

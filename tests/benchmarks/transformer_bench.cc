@@ -15,8 +15,10 @@ examples::Decoder gpt(int layers, int width, int heads, int words, std::int64_t 
 }
 
 /// With AdamW, and no dropout.
-void time_gpt(benchmark::State& state, const examples::Decoder& model, std::int64_t batch) {
+void time_gpt(benchmark::State& state, const examples::Decoder& model, std::int64_t batch,
+              fr::DType dtype = fr::f32) {
   fr::Graph g;
+  const auto precision = fr::mixed_precision(g, dtype);
   const fr::Values inputs{g.input("x", fr::i32, {-1, model.context}),
                           g.input("y", fr::i32, {-1, model.context})};
   const fr::Value loss = fr::nn::mean_softmax_cross_entropy(model.logits(inputs[0]), inputs[1]);
@@ -27,6 +29,9 @@ void time_gpt(benchmark::State& state, const examples::Decoder& model, std::int6
             session.run({tokens(), tokens()}));
 }
 void gpt_step(benchmark::State& state) { time_gpt(state, gpt(4, 384, 6, 4096, 128), 8); }
+void gpt_step_bf16(benchmark::State& state) {
+  time_gpt(state, gpt(4, 384, 6, 4096, 128), 8, fr::bf16);
+}
 void gpt_long(benchmark::State& state) { time_gpt(state, gpt(2, 256, 4, 4096, 2048), 1); }
 
 /// 64 greedy tokens after a prompt of 8, with the shapes of distilgpt2.
@@ -58,6 +63,7 @@ void sparse_sgd(benchmark::State& state) {
 }
 
 BENCHMARK(gpt_step)->Apply(in_real_time);
+BENCHMARK(gpt_step_bf16)->Apply(in_real_time);
 BENCHMARK(gpt_long)->Apply(in_real_time);
 BENCHMARK(generate_1)->Apply(in_real_time);
 BENCHMARK(generate_1_bf16)->Apply(in_real_time);

@@ -1,12 +1,14 @@
 """Times one of transformer_bench.cc's workloads in PyTorch, and prints milliseconds a step.
 
-Usage: transformer_peer.py WORKLOAD eager|compiled SECONDS
+Usage: transformer_peer.py WORKLOAD eager|compiled SECONDS [DEVICE]
+
+With "-" for the seconds, it times as many as each line of its input says.
 """
 
 import sys
 
 import torch
-from timing import LEARNING_RATE, Step, milliseconds
+from timing import LEARNING_RATE, Step, milliseconds, serve
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -61,6 +63,10 @@ def training(layers: int, width: int, heads: int, batch: int, tokens: int, compi
     return lambda: descent(optimizer, loss(x, y))
 
 
+def in_bf16(step: Step) -> Step:
+    return torch.autocast(torch.get_default_device().type, torch.bfloat16)(step)
+
+
 def generation(batch: int) -> Step:
     import transformers
 
@@ -81,9 +87,15 @@ if __name__ == "__main__":
     workload, compiled = sys.argv[1], sys.argv[2] == "compiled"
     make = {
         "gpt_step": lambda: training(4, 384, 6, 8, 128, compiled),
+        "gpt_step_bf16": lambda: in_bf16(training(4, 384, 6, 8, 128, compiled)),
         "gpt_long": lambda: training(2, 256, 4, 1, 2048, compiled),
         "generate_1": lambda: generation(1),
         "generate_8": lambda: generation(8),
         "sparse_sgd": sparse_sgd,
     }[workload]
-    print(f"{milliseconds(make(), float(sys.argv[3])):.4g}")
+    if len(sys.argv) > 4:
+        torch.set_default_device(sys.argv[4])
+    if sys.argv[3] == "-":
+        serve(make())
+    else:
+        print(f"{milliseconds(make(), float(sys.argv[3])):.4g}")

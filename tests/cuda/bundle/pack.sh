@@ -16,7 +16,7 @@ done
 ldd "$bundle"/bin/* | awk '$3 ~ /^\// { print $3 }' | sort -u |
   grep -vE '/lib(cu[a-zA-Z_]*|nccl|nv[a-zA-Z]*|c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so' |
   xargs -I{} cp -L {} "$bundle/lib/"
-cp "$source/run.sh" "$source"/../../benchmarks/{torch_peer,timing}.py "$bundle/"
+cp "$source/run.sh" "$source"/../../benchmarks/{torch_peer,transformer_peer,timing}.py "$bundle/"
 
 # The first 2,048 records of an IDX file, given its header's size and a record's.
 first_records() {
@@ -35,7 +35,7 @@ tar -C "$build" -czf "$bundle.tar.gz" "$name"
 rm -rf "$bundle"
 bytes=$(stat -c %s "$bundle.tar.gz")
 echo "$bundle.tar.gz: $((bytes >> 20)) MiB. Unpack it on a machine with a GPU, and run $name/run.sh"
-if ((bytes >= 50 << 20)); then
-  echo "It should be under 50 MiB." >&2
+if ((bytes >= 64 << 20)); then
+  echo "It should be under 64 MiB." >&2
   exit 1
 fi

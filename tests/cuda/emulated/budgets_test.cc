@@ -102,6 +102,28 @@ TEST(GpuBudgets, AStepInF16WaitsOnlyForItsLoss) {
   expect_within({600, 6}, loss, inputs, fr::Adam({.clip_norm = 1}).minimize(loss));
 }
 
+TEST(GpuBudgets, TheTrainerReplaysItsStepsOnOneMirroredGpu) {
+  fr::Graph g;
+  const Value x = g.input("x", fr::f32, {-1, 8});
+  const Value y = g.input("y", fr::i32, {-1});
+  const Value training = g.input("training", fr::boolean, {});
+  const Value logits = fr::nn::dense(
+      fr::nn::dropout(fr::nn::batch_norm(fr::nn::dense(x, 16), training), 0.5, training), 3);
+  const Value loss = fr::mean(fr::nn::softmax_cross_entropy(logits, y));
+  fr::Session session(g, {.strategy = fr::mirrored({"gpu:0"})});
+  fr::Trainer trainer(session, {.inputs = {x, y},
+                                .training = training,
+                                .loss = loss,
+                                .train = fr::Adam().minimize(loss),
+                                .metrics = {fr::metrics::accuracy(y, logits)}});
+  const std::int64_t before = emulator::count_of("cudaGraphLaunch");
+  trainer.fit(
+      fr::data::Dataset::from_tensors({noise({400, 8}), fr::Tensor(fr::i32, {400})}).batch(4),
+      {.epochs = 2});
+  EXPECT_GE(emulator::count_of("cudaGraphLaunch") - before, 180);
+  EXPECT_LE(emulator::count_of("cudaGraphLaunch") - before, 200);
+}
+
 TEST(GpuBudgets, ALoopThatTheGpuSteersLaunchesOneGraphAnIteration) {
   fr::Graph g;
   const Value limit = g.input("limit", fr::f32, {});
