@@ -103,8 +103,7 @@ Value all_finite(const Values& values, Graph& graph) {
 
 Op unless_overflowed(const Value& finite, const Values& losses, const std::vector<Node*>& updates,
                      const std::function<Op()>& step) {
-  Graph& graph = finite.graph();
-  GraphState& ir = graph_of(graph);
+  GraphState& ir = graph_of(finite.graph());
   std::vector<std::pair<Variable, Value>> before;
   for (Node* write : first_writes(updates))
     before.emplace_back(HandleAccess::make<Variable>(ir, write->inputs[1]), read_before(ir, write));

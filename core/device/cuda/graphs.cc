@@ -1,6 +1,8 @@
 // Captures tapes as CUDA graphs, and launches those.
 #include "core/device/cuda/graphs.h"
 
+#include <set>
+
 #include "core/device/cuda/status.h"
 #include "core/tensor/message.h"
 

@@ -64,6 +64,31 @@ HWY_INLINE P of_pairs(const float* words) {
   return from_halves(Which == 0 ? bits : hn::ShiftRight<16>(bits));  // a mask would take a register
 }
 
+/// Stores a tile that has no epilogue.
+template <int Vectors, class Sums, std::size_t... R>
+HWY_INLINE void put_sums(Sums& left, Sums& right, const Operation& op, const Strip& strip,
+                         Index first, Index columns, std::index_sequence<R...> /*rows*/) {
+  const std::array out{op.out + strip.at[R] + first...};
+  if (Vectors == 2 && strip.rows == sizeof...(R) && columns >= kPanel) {
+    if (op.adds)
+      ((left[R] = left[R] + P::load(out[R]), right[R] = right[R] + P::load(out[R] + P::kLanes)),
+       ...);
+    ((left[R].store(out[R]), right[R].store(out[R] + P::kLanes)), ...);
+    return;
+  }
+  struct Store {
+    HWY_INLINE static void put(P sum, float* to, Index count, bool adds) {
+      (adds ? sum + P::load(to, count) : sum).store(to, count);
+    }
+  };
+  ((static_cast<int>(R) < strip.rows
+        ? (Store::put(left[R], out[R], columns, op.adds),
+           Vectors == 2 ? Store::put(right[R], out[R] + P::kLanes, columns - P::kLanes, op.adds)
+                        : void())
+        : void()),
+   ...);
+}
+
 template <Pairs Form, int Vectors, std::size_t... R>
 HWY_INLINE void multiply_tile(Operation& op, const Strip& strip, const float* panel, Index first,
                               Index columns, std::index_sequence<R...> rows) {
@@ -108,25 +133,7 @@ HWY_INLINE void multiply_tile(Operation& op, const Strip& strip, const float* pa
   if (op.out == nullptr)
     return put_tile<kIsPaired, Vectors>(left, right, strip, *op.epilogue, first,
                                         std::min(columns, kPanel), rows);
-  const std::array out{op.out + strip.at[R] + first...};
-  if (Vectors == 2 && strip.rows == sizeof...(R) && columns >= kPanel) {
-    if (op.adds)
-      ((left[R] = left[R] + P::load(out[R]), right[R] = right[R] + P::load(out[R] + P::kLanes)),
-       ...);
-    ((left[R].store(out[R]), right[R].store(out[R] + P::kLanes)), ...);
-    return;
-  }
-  struct Store {
-    HWY_INLINE static void put(P sum, float* to, Index count, bool adds) {
-      (adds ? sum + P::load(to, count) : sum).store(to, count);
-    }
-  };
-  ((static_cast<int>(R) < strip.rows
-        ? (Store::put(left[R], out[R], columns, op.adds),
-           Vectors == 2 ? Store::put(right[R], out[R] + P::kLanes, columns - P::kLanes, op.adds)
-                        : void())
-        : void()),
-   ...);
+  put_sums<Vectors>(left, right, op, strip, first, columns, rows);
 }
 
 template <Pairs Form, int Rows>

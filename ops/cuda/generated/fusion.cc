@@ -1,4 +1,5 @@
 // Launches generated code: a node's fusions side by side, or all of a run's updates.
+#include <deque>
 #include <mutex>
 
 #include "core/device/cuda/current.h"

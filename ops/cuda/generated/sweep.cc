@@ -63,25 +63,26 @@ Sweep::Sweep(Fusion fusion)
     : fusion_(std::move(fusion)),
       axes_(axes_of(fusion_)),
       has_vectors_(axes_[0].size % kLanes == 0) {
-  for (std::size_t k = 0; k < fusion_.loads.size() + fusion_.stores.size(); ++k) {
-    const bool is_load = k < fusion_.loads.size();
-    const Fusion::Access& access =
-        is_load ? fusion_.loads[k] : fusion_.stores[k - fusion_.loads.size()];
-    bool is_dense = true;
-    bool is_scalar = is_load;
-    bool is_aligned = access.region.offset % kLanes == 0;
-    for (std::int64_t inner = 1; const Axis& axis : axes_) {
-      const std::int64_t step = axis.size > 1 ? axis.strides[k] : 0;
-      is_dense = is_dense && (axis.size == 1 || step == inner);
-      is_scalar = is_scalar && step == 0;
-      is_aligned = is_aligned && (&axis == axes_.data() || step % kLanes == 0);
-      inner *= axis.size;
-    }
-    const Walk walk = is_scalar ? Walk::scalar : is_dense ? Walk::dense : Walk::strided;
-    arrays_.push_back({access, is_load, access.sums ? Walk::summed : walk});
-    sums_ += access.sums ? 1 : 0;
-    has_vectors_ = has_vectors_ && (takes_vectors(k) ? is_aligned : is_load || access.sums);
+  for (const Fusion::Access& access : fusion_.loads) add_array(access, true);
+  for (const Fusion::Access& access : fusion_.stores) add_array(access, false);
+}
+
+void Sweep::add_array(const Fusion::Access& access, bool is_load) {
+  const std::size_t k = arrays_.size();
+  bool is_dense = true;
+  bool is_scalar = is_load;
+  bool is_aligned = access.region.offset % kLanes == 0;
+  for (std::int64_t inner = 1; const Axis& axis : axes_) {
+    const std::int64_t step = axis.size > 1 ? axis.strides[k] : 0;
+    is_dense = is_dense && (axis.size == 1 || step == inner);
+    is_scalar = is_scalar && step == 0;
+    is_aligned = is_aligned && (&axis == axes_.data() || step % kLanes == 0);
+    inner *= axis.size;
   }
+  const Walk walk = is_scalar ? Walk::scalar : is_dense ? Walk::dense : Walk::strided;
+  arrays_.push_back({access, is_load, access.sums ? Walk::summed : walk});
+  sums_ += access.sums ? 1 : 0;
+  has_vectors_ = has_vectors_ && (takes_vectors(k) ? is_aligned : is_load || access.sums);
 }
 
 bool Sweep::takes_vectors(std::size_t array) const {

@@ -38,6 +38,7 @@ class Sweep {
   std::int64_t stride(std::size_t array, std::size_t axis) const {
     return axes_[axis].strides[array];
   }
+  void add_array(const Fusion::Access& access, bool is_load);
   bool takes_vectors(std::size_t array) const;
   /// In the order that `bind` gives them.
   std::string declare_fields() const;

@@ -410,7 +410,8 @@ TEST(Emulated, ABrokenCudnnIsAnErrorAndNotASlowRun) {
 TEST(Emulated, CompiledKernelsAreKeptOnTheDiskAndMadeAgainIfDamaged) {
   const TemporaryFolder folder;
   // NOLINTBEGIN(concurrency-mt-unsafe): no other thread runs
-  const std::string before = std::getenv("FRESHET_CACHE");
+  const char* usual = std::getenv("FRESHET_CACHE");
+  const std::string before = usual != nullptr ? usual : "";
   const auto compilations_in = [&](const std::string& cache) {
     setenv("FRESHET_CACHE", cache.c_str(), 1);
     return count_during("nvrtcCompileProgram", [] {

@@ -179,7 +179,7 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream,
                                      EDGES(const cudaGraphEdgeData** /*edgeData_out*/)
                                          std::size_t* numDependencies_out) {
   return runtime_call(__func__, [&](Machine&) {
-    demand(stream->graph != nullptr, "only a captured stream's is emulated");
+    if (stream->graph == nullptr) throw Violation("only a captured stream's is emulated");
     *captureStatus_out = stream->graph->is_invalid ? cudaStreamCaptureStatusInvalidated
                                                    : cudaStreamCaptureStatusActive;
     *dependencies_out = stream->ends.data();
