@@ -27,9 +27,11 @@ double largest(const fr::Tensor& tensor) {
 void expect_like_the_cpu(const fr::Values& values, double tolerance) {
   const std::vector<fr::Tensor> expected = run_on({.device = "cpu:0"}, values);
   const std::vector<fr::Tensor> actual = run_on({.device = "gpu:0"}, values);
-  for (std::size_t i = 0; i < values.size(); ++i)
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    EXPECT_GT(largest(expected[i]), 0) << "value " << i;
     EXPECT_TRUE(near(actual[i], numbers(expected[i]), tolerance * largest(expected[i])))
         << "value " << i;
+  }
 }
 
 TEST(Gpu, IsTheDefaultDevice) {
@@ -74,10 +76,9 @@ TEST(Gpu, LargeNormsAndSumsMatchTheCpu) {
     fr::Graph g;
     const fr::Value x = g.constant(noise(shape));
     const fr::Value y = fr::nn::layer_norm(fr::nn::batch_norm(x, true) + fr::nn::rms_norm(x));
-    fr::Values xs{x};
-    for (const fr::Variable& variable : g.trainable_variables()) xs.push_back(variable);
-    fr::Values values = fr::gradients(fr::sum(y * g.constant(noise(shape, fr::f32, 2))), xs);
-    values.insert(values.end(), {y, fr::sum(fr::exp(x), 0)});
+    const fr::Value loss = fr::sum(y * g.constant(noise(shape, fr::f32, 2)));
+    fr::Values values = fr::gradients(loss, g.trainable_variables());
+    values.insert(values.end(), {fr::gradients(loss, {x})[0], y, fr::sum(fr::exp(x), 0)});
     expect_like_the_cpu(values, 1e-4);
   }
 }
@@ -94,9 +95,7 @@ TEST(Gpu, GradientsInBf16MatchTheCpus) {
         {2, {.groups = 2}}})
     h = fr::tanh(fr::nn::conv2d(h, 32, window, options));
   const fr::Value loss = fr::mean(fr::square(fr::cast(fr::nn::dense(h, 8), fr::f32) - 1));
-  fr::Values xs;
-  for (const fr::Variable& variable : g.trainable_variables()) xs.push_back(variable);
-  expect_like_the_cpu(fr::gradients(loss, xs), 3e-2);
+  expect_like_the_cpu(fr::gradients(loss, g.trainable_variables()), 3e-2);
 }
 
 TEST(Gpu, RowsThatAreNotAlignedGoThroughEveryKindOfKernel) {
