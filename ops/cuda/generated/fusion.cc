@@ -143,7 +143,8 @@ void commit(const KernelContext& c, std::span<const FinalWrite> updates) {
   for (std::size_t row = 0; const FinalWrite& update : updates) {
     const std::shared_ptr<const Sweep> copy =
         update.kernel == nullptr ? copying(c, update.inputs[0]) : nullptr;
-    const Sweep& sweep = copy != nullptr ? *copy : update.kernel->target<Sweeps>()->all->front();
+    const Sweep& sweep =
+        update.kernel == nullptr ? *copy : update.kernel->target<Sweeps>()->all->front();
     const std::size_t first = targets.size();
     for (std::size_t i = 0; i < update.variables.size(); ++i)
       targets.push_back(target_of(c, update, sweep, i));
